@@ -1,0 +1,1 @@
+"""Reproducible builds, GPU gates and evidence-bound releases for PyTorch CUDA extensions."""

@@ -1,0 +1,3 @@
+from kernelgate.cli import main
+
+main()

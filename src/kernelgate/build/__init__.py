@@ -1,0 +1,1 @@
+"""Locks, toolchains, container engines and reproducible wheels."""

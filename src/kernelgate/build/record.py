@@ -1,0 +1,46 @@
+"""dist/TARGET/pyX.Y/: the wheels that are installed together, and build.json, which says how they were made."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from kernelgate.errors import CannotRun
+from kernelgate.files import sha256_file
+
+RECORD = "build.json"
+
+
+class Build(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: Literal[1] = 1
+    target: str
+    python: str
+    version: str
+    commit: str
+    dirty: bool
+    engine: Literal["docker", "podman", "host"]
+    locks: dict[str, str]  # path in the project -> sha256
+    wheels: dict[str, str]  # file name -> sha256
+    verified: bool = False  # built twice, with equal bytes
+
+
+def build_dir(dist: Path, target: str, python: str) -> Path:
+    return dist / target / f"py{python}"
+
+
+def built_pythons(dist: Path, target: str) -> list[str]:
+    return sorted(path.parent.name.removeprefix("py") for path in (dist / target).glob(f"py*/{RECORD}"))
+
+
+def wheel_digests(folder: Path) -> dict[str, str]:
+    """Of the files as they are now, which need not be what the record says."""
+    return {wheel.name: sha256_file(wheel) for wheel in sorted(folder.glob("*.whl"))}
+
+
+def read_build(folder: Path) -> Build:
+    try:
+        return Build.model_validate_json((folder / RECORD).read_bytes())
+    except (OSError, ValidationError):
+        raise CannotRun(f"No readable {RECORD} in {folder}. Run `kernelgate build {folder.parent.name}`.") from None

@@ -1,0 +1,28 @@
+"""The `kernelgate` command. Commands import their work when called, so each loads only what it needs."""
+
+import sys
+
+import typer
+
+from kernelgate.cli import build, gate, release
+from kernelgate.errors import CannotRun, KernelgateError
+
+app = typer.Typer(
+    help="Build a CUDA extension reproducibly, gate the wheels on their GPUs, and tag only on evidence.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for commands in (build.commands, gate.commands, release.commands):
+    app.add_typer(commands)
+
+
+def main() -> None:
+    try:
+        app()
+    except KernelgateError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(CannotRun.exit_code)

@@ -1,0 +1,1 @@
+"""The formats of ci/matrix.yaml and ci/policy.yaml."""

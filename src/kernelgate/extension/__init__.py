@@ -1,0 +1,1 @@
+"""How our own kernels meet the pipeline: the functions that ci/policy.yaml names."""

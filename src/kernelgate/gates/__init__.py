@@ -1,0 +1,1 @@
+"""Gates: they measure installed wheels and record what they saw."""

@@ -1,0 +1,1 @@
+"""Evidence, the verdict, tags and release folders."""
