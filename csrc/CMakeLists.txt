@@ -1,0 +1,48 @@
+# One plugin for one target. The environment says which: see docs/building.md.
+cmake_minimum_required(VERSION 3.28)
+project(kernelgate_plugin LANGUAGES CXX)
+
+set(target "$ENV{KERNELGATE_TARGET}")
+set(architectures "$ENV{CUDAARCHS}")
+set(dsl_architecture "$ENV{CUTE_DSL_ARCH}")
+if(NOT target)
+  message(FATAL_ERROR "KERNELGATE_TARGET is not set. Build with `kernelgate build TARGET`.")
+endif()
+set(package "kernelgate_${target}")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+pybind11_add_module(_native NO_EXTRAS binding.cpp)
+string(REPLACE ";" " " architecture_list "${architectures}")
+target_compile_definitions(_native PRIVATE KERNELGATE_ARCHITECTURES="${architecture_list}")
+target_include_directories(_native PRIVATE .)
+# Contraction would let the compiler round the two FP8 routes differently.
+target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -ffp-contract=off>)
+target_link_options(_native PRIVATE -s -static-libstdc++ -static-libgcc LINKER:--exclude-libs,ALL)
+install(TARGETS _native DESTINATION ${package})
+
+if(architectures)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  target_sources(_native PRIVATE fp8/launch.cu bf16/launch.cpp)
+  target_compile_definitions(_native PRIVATE KERNELGATE_CUDA)
+  target_link_libraries(_native PRIVATE CUDA::cudart_static)
+else()
+  find_package(Threads REQUIRED)
+  target_sources(_native PRIVATE fp8/cpu.cpp)
+  target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+endif()
+
+if(dsl_architecture)
+  set(cubins "${CMAKE_CURRENT_BINARY_DIR}/cubins")
+  add_custom_command(
+    OUTPUT ${cubins}/bf16.json
+    COMMAND Python::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/bf16/compile.py ${cubins}
+    DEPENDS bf16/compile.py bf16/gemm_sm90_sm100.py
+  )
+  add_custom_target(bf16_cubins ALL DEPENDS ${cubins}/bf16.json)
+  install(DIRECTORY ${cubins}/ DESTINATION ${package})
+endif()

@@ -1,0 +1,28 @@
+// Loads and launches the cubins that compile.py made from the CuTe DSL source.
+#pragma once
+
+#include <string>
+
+namespace kernelgate::bf16 {
+
+// The kernel's parameters, in its order.
+struct Problem {
+  const void* x;
+  const void* weight;
+  const void* bias;
+  void* y;
+  int m, n, k;
+  int has_bias;
+  int prefetch_columns;
+  int lead_columns;
+};
+
+struct Tile {
+  int rows, tokens, warps;
+};
+
+// The kernel stays loaded, for every device, until the process ends.
+const void* load(const std::string& cubin_path, const std::string& name);
+void run(const void* kernel, Problem problem, Tile tile, int device, void* stream);
+
+}  // namespace kernelgate::bf16

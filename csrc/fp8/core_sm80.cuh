@@ -1,0 +1,61 @@
+// One warp's arithmetic on Ampere and later. The weights take the MMA's 16 rows and the batch its 8 columns,
+// so a batch of 8 costs what a batch of 1 does, and a token's result does not depend on the batch.
+#pragma once
+
+#include "fp8/decode.cuh"
+
+namespace kernelgate::fp8 {
+
+template <class T, int Groups>
+struct MmaCore {
+  using Element = T;
+  static constexpr int kGroups = Groups;
+  static constexpr int kTiles = (Groups + 1) / 2;
+
+  float sums[kTiles][4] = {};
+
+  static __device__ int row(int lane) { return lane / 4; }
+  static __device__ int quarter(int lane) { return lane % 4; }
+  static __device__ int token(int lane) { return lane / 4; }
+
+  static __device__ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define KERNELGATE_MMA(type)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                    \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                  \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (std::is_same_v<T, __half>) {
+      KERNELGATE_MMA("f16");
+    } else {
+      KERNELGATE_MMA("bf16");
+    }
+#undef KERNELGATE_MMA
+  }
+
+  // Codes and inputs both ignore the MMA's order of columns, in the same way, so the sum is the same.
+  template <bool Prescaled>
+  __device__ void accumulate(const uint4 (&codes)[Groups], const Inputs& x, float scale) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const uint4 upper = codes[2 * tile], lower = Groups > 1 ? codes[(2 * tile + 1) % Groups] : uint4{};
+      float partial[4] = {};
+#pragma unroll
+      for (int pair = 0; pair < 8; pair += 2) {
+        const uint32_t a[4] = {decode_pair<T>(upper, pair), Groups > 1 ? decode_pair<T>(lower, pair) : 0,
+                               decode_pair<T>(upper, pair + 1), Groups > 1 ? decode_pair<T>(lower, pair + 1) : 0};
+        mma(partial, a, x.pairs[pair], x.pairs[pair + 1]);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[tile][i] = add_scaled<Prescaled>(sums[tile][i], partial[i], scale);
+    }
+  }
+
+  // Calls put(token, row, sum) once for each of the warp's sums.
+  template <class Put>
+  __device__ void finish(int lane, Put put) const {
+#pragma unroll
+    for (int i = 0; i < 2 * Groups; ++i) put(lane % 4 * 2 + i % 2, i / 2 * kGroupRows + lane / 4, sums[i / 4][i % 4]);
+  }
+};
+
+}  // namespace kernelgate::fp8

@@ -1,0 +1,51 @@
+// Chooses the FP8 kernel's launch shape. It is a formula in n and k, never tuned at run time, because it fixes
+// the order of summation.
+#include <algorithm>
+
+#include "cuda_launch.h"
+#include "fp8/core_sm70.cuh"
+#include "fp8/core_sm80.cuh"
+#include "fp8/kernel.cuh"
+
+namespace kernelgate::fp8 {
+
+constexpr int kOldestArchitecture = std::min({__CUDA_ARCH_LIST__});
+
+template <class Core, int Depth>
+void launch_shape(Problem p, int warps, bool prescaled, int device, void* stream) {
+  constexpr int kRows = Core::kGroups * kGroupRows;
+  const Launch shape{dim3((p.n + kRows - 1) / kRows), warps, sizeof(float) * warps * p.m * kRows,
+                     kOldestArchitecture >= 900};
+  const auto kernel = prescaled ? linear<Core, Depth, true> : linear<Core, Depth, false>;
+  void* arguments[] = {&p};
+  launch(reinterpret_cast<const void*>(kernel), shape, arguments, device, stream);
+}
+
+template <template <int> class Core>
+void launch_core(const Problem& p, bool prescaled, int device, void* stream) {
+  const int warps = std::clamp(p.k / kChunkColumns / 4, 1, kMaxWarps);
+  launch_shape<Core<2>, 4>(p, warps, prescaled, device, stream);
+}
+
+template <int Groups>
+using HalfCore = MmaCore<__half, Groups>;
+template <int Groups>
+using BFloatCore = MmaCore<__nv_bfloat16, Groups>;
+
+template <int Architecture>
+void dispatch(const Problem& p, Dtype dtype, bool prescaled, int device, void* stream) {
+  if constexpr (Architecture >= 800) {
+    if (dtype == Dtype::kFloat16) return launch_core<HalfCore>(p, prescaled, device, stream);
+    if (dtype == Dtype::kBFloat16) return launch_core<BFloatCore>(p, prescaled, device, stream);
+  } else if (dtype == Dtype::kFloat16) {
+    if (p.m == 1) return launch_core<FmaCore>(p, prescaled, device, stream);
+    return launch_core<QuadPairCore>(p, prescaled, device, stream);
+  }
+  throw std::invalid_argument("this plugin has no FP8 kernel for the activations' dtype");
+}
+
+void run_cuda(const Problem& problem, Dtype dtype, bool prescaled, int device, void* stream) {
+  dispatch<kOldestArchitecture>(problem, dtype, prescaled, device, stream);
+}
+
+}  // namespace kernelgate::fp8
