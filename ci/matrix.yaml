@@ -1,7 +1,54 @@
+# yaml-language-server: $schema=../schemas/matrix.schema.json
 version: 1
 python: [3.11, 3.12, 3.13]
+
+packages:
+  - path: .
+    pure: true
+    sources: [pyproject.toml, README.md, LICENSE, src]
+  - path: csrc
+    sources: [csrc, LICENSE]
+    templates: [csrc/pyproject.toml]
+    platform: manylinux_2_28_x86_64
+
 targets:
-  sm70: {gpu: V100, capability: 7.0, runner: [self-hosted, v100]}
-  sm90: {gpu: H100 or H200, capability: 9.0, runner: [self-hosted, hopper]}
-  sm100: {gpu: B200, capability: 10.0, runner: [self-hosted, b200]}
-  cpu: {}
+  sm70:
+    gpu: V100
+    ptx: true
+    runner: [self-hosted, v100]
+    gate: gate-cuda
+  sm90:
+    gpu: H100 or H200
+    runner: [self-hosted, hopper]
+    gate: gate-cuda
+    env: {CUTE_DSL_ARCH: sm_90a}
+  sm100:
+    gpu: B200
+    runner: [self-hosted, b200]
+    gate: gate-cuda
+    env: {CUTE_DSL_ARCH: sm_100a}
+  cpu:
+    gate: gate-cpu
+
+environments:
+  build:
+    conda:
+      - cuda-version 12.9.*  # CUDA 13 cannot build for a V100, and 12.8 has no --frandom-seed
+      - cuda-nvcc-impl
+      - cuda-cudart-dev
+      - cuda-cudart-static
+      - cuda-driver-dev
+      - gxx 13.*
+      - cmake
+      - ninja
+    pip: ["flit_core>=3.12,<4", scikit-build-core, pybind11, "nvidia-cutlass-dsl[cu13]==4.8.1"]
+  gate-cuda:
+    conda: [gxx 13.*]  # for torch.compile
+    pip:
+      - torch==2.10.0  # the last default build with code for both a V100 and a B200
+      - peft
+      - pytest
+      - transformers==5.17.*
+  gate-cpu:
+    conda: [gxx 13.*, pytorch-cpu >=2.10]
+    pip: [peft, pytest, "transformers==5.17.*"]

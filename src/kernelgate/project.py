@@ -1,12 +1,16 @@
 """A project: a folder with ci/matrix.yaml and ci/policy.yaml, and the places where its outputs go."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from kernelgate.config.architecture import target_name
+from kernelgate.config.document import Document, Location
 from kernelgate.config.matrix import Matrix
 from kernelgate.config.policy import Policy
-from kernelgate.config.reader import read
+from kernelgate.config.reader import read, suggest
 from kernelgate.errors import BadInput
 
 MATRIX = Path("ci/matrix.yaml")
@@ -22,7 +26,9 @@ class Project:
         for folder in (Path.cwd(), *Path.cwd().parents):
             if (folder / MATRIX).is_file():
                 return cls(folder)
-        raise BadInput(f"No {MATRIX} here or in a folder above. Change to a project, or run `kernelgate init`.")
+        raise BadInput(
+            f"No {MATRIX} here or in a folder above. Change to a project, or run `kernelgate init`."
+        )
 
     @cached_property
     def matrix(self) -> Matrix:
@@ -30,7 +36,13 @@ class Project:
 
     @cached_property
     def policy(self) -> Policy:
-        return read(self.root / POLICY, Policy)
+        policy = read(self.root / POLICY, Policy)
+        document = Document.load(self.root / POLICY)
+        for location, name in _named_targets(document.data):
+            if target_name(name) not in self.matrix.targets:  # a typo would silently drop a gate
+                problem = f"{MATRIX} has no target {name!r}. {suggest(name, self.matrix.targets)}"
+                raise BadInput(document.describe(location, problem))
+        return policy
 
     @property
     def dist(self) -> Path:
@@ -46,6 +58,28 @@ class Project:
 
     def target_name(self, spelling: str) -> str:
         """The matrix's name for the target that the user typed."""
-        if spelling not in self.matrix.targets:
-            raise BadInput(f"No target {spelling!r} in {MATRIX}. Choose from: {', '.join(self.matrix.targets)}.")
-        return spelling
+        try:
+            name = target_name(spelling)
+        except ValueError:
+            name = spelling
+        if name not in self.matrix.targets:
+            raise BadInput(
+                f"No target {spelling!r} in {MATRIX}. Choose from: {', '.join(self.matrix.targets)}."
+            )
+        return name
+
+    def python_version(self, version: str) -> str:
+        if version not in self.matrix.python:
+            raise BadInput(
+                f"No Python {version!r} in {MATRIX}. Choose from: {', '.join(self.matrix.python)}."
+            )
+        return version
+
+
+def _named_targets(policy: dict[str, Any]) -> Iterator[tuple[Location, str]]:
+    for section in ("gates", "channels", "keys"):
+        for entry, settings in (policy.get(section) or {}).items():
+            for index, name in enumerate((settings or {}).get("targets") or ()):
+                yield (section, entry, "targets", index), name
+            for name in (settings or {}).get("overrides") or ():
+                yield (section, entry, "overrides", name), name

@@ -1,4 +1,4 @@
-"""dist/TARGET/pyX.Y/: the wheels that are installed together, and build.json, which says how they were made."""
+"""dist/TARGET/pyX.Y/: wheels that are installed together, and build.json, which says how they were made."""
 
 from pathlib import Path
 from typing import Literal
@@ -23,6 +23,7 @@ class Build(BaseModel):
     engine: Literal["docker", "podman", "host"]
     locks: dict[str, str]  # path in the project -> sha256
     wheels: dict[str, str]  # file name -> sha256
+    inputs: dict[str, str] = {}  # digest of all that decides a wheel's bytes -> its file name
     verified: bool = False  # built twice, with equal bytes
 
 
@@ -43,4 +44,6 @@ def read_build(folder: Path) -> Build:
     try:
         return Build.model_validate_json((folder / RECORD).read_bytes())
     except (OSError, ValidationError):
-        raise CannotRun(f"No readable {RECORD} in {folder}. Run `kernelgate build {folder.parent.name}`.") from None
+        raise CannotRun(
+            f"No readable {RECORD} in {folder}. Run `kernelgate build {folder.parent.name}`."
+        ) from None

@@ -1,3 +1,80 @@
+"""The commands that make and examine wheels."""
+
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from kernelgate.config.matrix import read_kernels
+from kernelgate.errors import BadInput, Failed
+from kernelgate.project import Project
+
 commands = typer.Typer()
+
+
+@commands.command()
+def build(
+    target: Annotated[str, typer.Argument(help="A target of ci/matrix.yaml, such as sm70.")],
+    python: Annotated[
+        list[str] | None,
+        typer.Option(metavar="X.Y", help="Only this Python. All of the matrix's by default."),
+    ] = None,
+    engine: Annotated[str, typer.Option(metavar="auto|docker|podman|host", help="Where to build.")] = "auto",
+    verify: Annotated[bool, typer.Option("--verify", help="Build twice and compare the bytes.")] = False,
+) -> None:
+    """Build a target's wheels under dist/, with the locked toolchain."""
+    from kernelgate.build import wheels
+    from kernelgate.build.engines import choose_engine
+    from kernelgate.build.record import build_dir
+
+    project = Project.find()
+    name = project.target_name(target)
+    versions = [project.python_version(version) for version in python or project.matrix.python]
+    chosen = choose_engine(engine)
+    for version in versions:
+        record = wheels.build(project, name, version, chosen, verify)
+        folder = build_dir(project.dist, name, version).relative_to(project.root)
+        for wheel, digest in record.wheels.items():
+            print(f"{digest}  {folder / wheel}", flush=True)
+
+
+@commands.command()
+def lock(
+    environments: Annotated[list[str] | None, typer.Argument(help="Only these. All by default.")] = None,
+    check: Annotated[bool, typer.Option("--check", help="Only check the locks against the matrix.")] = False,
+) -> None:
+    """Refresh ci/locks/ to the newest packages that the matrix allows."""
+    from kernelgate.build import locking
+
+    if check:
+        locking.check(Project.find(), environments or ())
+        print("The locks match the matrix.")
+    else:
+        locking.refresh(Project.find(), environments or ())
+
+
+@commands.command(context_settings={"allow_extra_args": True})
+def audit(
+    context: typer.Context,
+    wheel: Annotated[Path, typer.Argument(help="Anyone's wheel, shared library or cubin.")],
+    require: Annotated[
+        list[str] | None,
+        typer.Option(metavar="sm_70 ...", help="Fail unless every kernel has code for these."),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A matrix, or any YAML file, whose `kernels` are for only some chips.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")] = False,
+) -> None:
+    """Say which GPUs a wheel runs on and whether its labels are true, without a GPU or running its code."""
+    from kernelgate import audit as auditing
+    from kernelgate.audit.text import render
+
+    if context.args and not require:
+        raise BadInput(f"Unexpected argument {context.args[0]!r}. Audit one file at a time.")
+    gpus = [name for given in (*(require or ()), *context.args) for name in given.split(",")]
+    report = auditing.audit(wheel, gpus, read_kernels(config) if config else ())
+    print(report.model_dump_json(indent=2) if as_json else render(report))
+    errors = {finding.check for finding in report.findings if finding.level == "error"}
+    if (gpus and errors) or "record" in errors:
+        raise typer.Exit(Failed.exit_code)

@@ -1,0 +1,75 @@
+"""Audits a build's wheels against what the matrix declares for its target."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from kernelgate.audit import Report, audit
+from kernelgate.audit.report import Finding
+from kernelgate.build.progress import say
+from kernelgate.config.matrix import Matrix, Target
+from kernelgate.errors import Failed
+from kernelgate.project import MATRIX, Project
+
+
+def audit_build(project: Project, target: str, folder: Path) -> list[Report]:
+    matrix = project.matrix
+    settings = matrix.targets[target]
+    reports = []
+    for wheel in sorted(folder.glob("*.whl")):
+        if wheel.name.endswith("-any.whl"):
+            reports.append(audit(wheel))
+            continue
+        report = audit(
+            wheel, [settings.capability] if settings.capability else [], matrix.kernels, empty="error"
+        )
+        reports.append(_with(report, *_check_declared(report, settings)))
+    if reports:
+        reports[-1] = _with(reports[-1], *_check_count(reports, matrix))
+    return reports
+
+
+def require_sound(project: Project, target: str, folder: Path) -> None:
+    errors = []
+    for report in audit_build(project, target, folder):
+        for finding in report.findings:
+            if finding.level == "error":
+                errors.append(f"  {report.file}: {finding.check}: {finding.message}")
+            elif finding.level == "warning":
+                say(f"warning: {report.file}: {finding.check}: {finding.message}")
+    if errors:
+        raise Failed(
+            "\n".join([f"The wheels for {target} failed their audit, and dist/ was left as it was:", *errors])
+            + f"\nIn {MATRIX}, `force_architectures` overrides hard-coded -gencode flags, and `kernels` "
+            "lists kernels that are meant for only some chips."
+        )
+
+
+def _with(report: Report, *findings: Finding) -> Report:
+    return report.model_copy(update={"findings": report.findings + findings})
+
+
+def _check_declared(report: Report, target: Target) -> Iterator[Finding]:
+    """Code that merely runs on the chip, such as sm_80 on an 8.6, is not the code that was asked for."""
+    built = {label for library in report.libraries for label in library.architectures}
+    chip = target.architecture
+    declared = [f"sm_{chip.number}", f"compute_{chip.number}"][: 1 + target.ptx] if chip else []
+    if not report.libraries:
+        yield Finding(check="declared", level="error", message="the wheel holds no compiled code")
+    elif absent := [label for label in declared if label not in built]:
+        yield Finding(check="declared", level="error", message=f"{' and '.join(absent)} was not built")
+    else:
+        yield Finding(
+            check="declared", level="ok", message=f"has {' and '.join(declared) or 'compiled code'}"
+        )
+
+
+def _check_count(reports: list[Report], matrix: Matrix) -> Iterator[Finding]:
+    """A build that skips its extension still makes a wheel, but a pure one."""
+    wanted = sum(not package.pure for package in matrix.packages)
+    native = sum(not report.file.endswith("-any.whl") for report in reports)
+    if native != wanted or len(reports) != len(matrix.packages):
+        message = (
+            f"{native} of the {len(reports)} wheels hold compiled code, where {MATRIX} has {wanted} of "
+            f"{len(matrix.packages)}. Were the kernels skipped?"
+        )
+        yield Finding(check="packages", level="error", message=message)

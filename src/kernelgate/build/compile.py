@@ -1,0 +1,155 @@
+"""Builds one wheel from staged sources, at a fixed path, with everything that could vary pinned down."""
+
+import os
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kernelgate.build.engines import Mount
+from kernelgate.build.environments import Environment
+from kernelgate.build.folders import claim, disk_full, scratch
+from kernelgate.build.lifeline import INSIDE
+from kernelgate.build.progress import failure
+from kernelgate.build.sources import EPOCH
+from kernelgate.config.matrix import Package, Target
+from kernelgate.errors import CannotRun, Failed, KernelgateError
+from kernelgate.files import cache_dir
+
+TOOLS = ("ld", "make_wheel.py", "nvcc")
+NEARLY_FULL = 1 << 20
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What must not matter to the bytes."""
+
+    jobs: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
+    umask: int = 0o022
+    zone: str = "UTC+12"
+
+    def varied(self) -> "Conditions":
+        """The two time zones are 26 hours apart, so the local date always differs."""
+        return Conditions(self.jobs // 2 or 2, 0o077, "UTC-14")
+
+
+def build_variables(name: str, target: Target, package: Package) -> dict[str, str]:
+    """How a build learns its target, whether it uses CMake or torch's CUDAExtension."""
+    if package.pure:
+        return dict(package.env)
+    variables = {"KERNELGATE_TARGET": name}
+    if chip := target.architecture:
+        codes = [f"sm_{chip.number}", f"compute_{chip.number}"][: 1 + target.ptx]
+        variables["CUDAARCHS"] = f"{chip.number}-real" + f";{chip.number}-virtual" * target.ptx
+        variables["TORCH_CUDA_ARCH_LIST"] = f"{chip.capability}{chip.suffix}" + "+PTX" * target.ptx
+        if package.force_architectures:
+            flags = [f"-gencode=arch=compute_{chip.number},code={code}" for code in codes]
+            variables["KERNELGATE_GENCODE"] = " ".join(flags)
+    return variables | package.env | target.env
+
+
+def compile_wheel(
+    environment: Environment,
+    staged: Path,
+    package: Package,
+    name: str,
+    target: Target,
+    conditions: Conditions,
+    into: Path,
+) -> Path:
+    # nvcc hashes the source's absolute path into symbol names. The host has no mounts, so the path that a
+    # container uses must be one that any user can also create there.
+    fixed = Path(f"/tmp/kernelgate-build-{name}")
+    if environment.image is None and any(character.isspace() for character in str(environment.prefix)):
+        raise CannotRun(f"GCC cannot run from {cache_dir()}. Set KERNELGATE_CACHE to a path with no spaces.")
+    with claim(fixed) if environment.image is None else scratch() as workspace:
+        _lay_out(workspace, fixed, staged)
+        command = ["python", str(fixed / "tools" / "make_wheel.py"), str(fixed / "out")]
+        if not package.pure:
+            command += [f"--target={name}", f"--platform={package.platform or ''}"]
+        variables = _toolchain_variables(environment.prefix, fixed, conditions)
+        for key, value in build_variables(name, target, package).items():
+            variables[key] = f"{variables[key]} {value}" if key in ("CFLAGS", "CXXFLAGS") else value
+        log = workspace / "log"
+        with log.open("wb") as output:
+            try:
+                status = environment.run(
+                    command,
+                    mounts=[
+                        Mount(workspace, fixed, writable=True),
+                        Mount(workspace / "src", fixed / "src", package.writes_sources),
+                    ],
+                    variables=variables,
+                    cwd=fixed / "src" / package.path,
+                    output=output,
+                    umask=conditions.umask,
+                )
+            except CannotRun as error:
+                raise failure("a container", log.read_text(errors="replace"), str(error)) from None
+        if status:
+            raise _explain(log, package, name)
+        (wheel,) = (workspace / "out").iterdir()
+        into.mkdir(parents=True, exist_ok=True)
+        return Path(shutil.copyfile(wheel, into / wheel.name))
+
+
+def _lay_out(workspace: Path, fixed: Path, staged: Path) -> None:
+    shutil.copytree(staged, workspace / "src", symlinks=True)
+    for folder in ("build", "out", "tmp", "tools"):
+        (workspace / folder).mkdir()
+    for tool in TOOLS:
+        shutil.copyfile(INSIDE / tool, workspace / "tools" / tool)
+        (workspace / "tools" / tool).chmod(0o755)
+    outside_sources = f"[build]\nbuild_base = {fixed}/build\n[egg_info]\negg_base = {fixed}/build\n"
+    (workspace / "tools" / "setuptools.cfg").write_text(outside_sources)
+
+
+def _toolchain_variables(prefix: Path, fixed: Path, conditions: Conditions) -> dict[str, str]:
+    tools, cuda = fixed / "tools", prefix / "targets" / "x86_64-linux"
+    maps = [f"-ffile-prefix-map={fixed}=.", f"-ffile-prefix-map={prefix}=toolchain"]
+    flags = " ".join(["-O2", "-DNDEBUG", *maps])  # setuptools drops Python's own flags once these are set
+    return {
+        "PATH": f"{tools}:{prefix}/bin",
+        "HOME": f"{fixed}/tmp",
+        "TMPDIR": f"{fixed}/tmp",
+        "TZ": conditions.zone,
+        "SOURCE_DATE_EPOCH": str(EPOCH),
+        "PYTHONHASHSEED": "0",
+        "KERNELGATE_PREFIX": str(prefix),
+        "KERNELGATE_PATH_MAPS": ",".join(maps),
+        "COMPILER_PATH": str(tools),
+        "CC": "gcc",
+        "CXX": "g++",
+        "CFLAGS": flags,
+        "CXXFLAGS": flags,
+        # CMake and scikit-build-core
+        "CUDACXX": f"{prefix}/bin/nvcc",
+        "CUDAToolkit_ROOT": str(cuda),
+        "CMAKE_PREFIX_PATH": str(prefix),
+        "CMAKE_CUDA_COMPILER_LAUNCHER": f"{tools}/nvcc",
+        "CMAKE_BUILD_PARALLEL_LEVEL": str(conditions.jobs),
+        "SKBUILD_BUILD_DIR": f"{fixed}/build",
+        # setuptools and torch
+        "CUDA_HOME": str(cuda),
+        "PYTORCH_NVCC": f"{tools}/nvcc",
+        "LDSHARED": "gcc -shared",
+        "LDCXXSHARED": "g++ -shared",
+        "MAX_JOBS": str(conditions.jobs),
+        "DIST_EXTRA_CONFIG": f"{tools}/setuptools.cfg",
+    }
+
+
+def _explain(log: Path, package: Package, target: str) -> KernelgateError:
+    what = f"the wheel of {package.path} for {target}"
+    if shutil.disk_usage(log).free < NEARLY_FULL:  # then the log could not say so
+        return disk_full(what)
+    output = log.read_text(errors="replace")
+    kept = cache_dir() / "logs" / f"{target}.log"
+    kept.parent.mkdir(exist_ok=True)
+    kept.write_text(output)
+    fix = f"The whole log is in {kept}."
+    if "Read-only file system" in output:
+        fix += " If the build must write among its sources, give its package `writes_sources: true`."
+    if "Missing dependencies" in output or "ModuleNotFoundError" in output:
+        fix += " Add what is missing to the build environment's `pip` list, and run `kernelgate lock`."
+    first_errors = [line for line in output.splitlines() if " error" in line or "Error " in line][:10]
+    return failure(what, "\n".join([*output.splitlines()[-30:], *first_errors]), fix, Failed)

@@ -1,0 +1,101 @@
+"""Working folders that clean up after a killed owner, and what to say when their disk is full."""
+
+import errno
+import fcntl
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kernelgate.errors import CannotRun
+from kernelgate.files import cache_dir
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextmanager
+def claim(folder: Path, wait: bool = True) -> Iterator[Path]:
+    """An empty private folder, held by this process alone and removed afterwards."""
+    descriptor = _lock(folder, wait)
+    try:
+        for left_over in folder.iterdir():
+            _remove(left_over)
+        yield folder
+    finally:
+        with suppress(OSError):
+            _remove(folder)
+        os.close(descriptor)
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A new folder on the cache's disk. Those whose owners died are removed first."""
+    parent = cache_dir() / "scratch"
+    parent.mkdir(parents=True, exist_ok=True)
+    for other in parent.iterdir():
+        with suppress(OSError, CannotRun), claim(other, wait=False):
+            pass
+    with claim(parent / uuid.uuid4().hex) as folder:
+        yield folder
+
+
+@contextmanager
+def umask(mask: int) -> Iterator[None]:
+    before = os.umask(mask)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+@contextmanager
+def explaining_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        # shutil.copytree gathers its errors as text, with no errno.
+        if error.errno in DISK_FULL or says_disk_full(str(error)):
+            raise disk_full(str(error.filename2 or error.filename or "a working file")) from None
+        raise
+
+
+def says_disk_full(output: str) -> bool:
+    return any(os.strerror(code).lower() in output.lower() for code in DISK_FULL)
+
+
+def disk_full(what: str) -> CannotRun:
+    return CannotRun(
+        f"The disk filled up while writing {what}. Free some space and run the command again. "
+        f"{cache_dir()} can be deleted, or moved to a larger disk with KERNELGATE_CACHE."
+    )
+
+
+def _lock(folder: Path, wait: bool) -> int:
+    while True:
+        with suppress(FileExistsError):
+            folder.mkdir(mode=0o700, parents=True)
+        try:
+            if folder.lstat().st_uid != os.geteuid():
+                raise CannotRun(
+                    f"{folder} belongs to another user. Wait for their build, or have it removed."
+                )
+            descriptor = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            continue
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            # The last holder removes the folder, so the one that we waited for may be gone.
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(descriptor), folder.lstat()):
+                    return os.dup(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()

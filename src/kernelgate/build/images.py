@@ -1,0 +1,92 @@
+"""Turns a lock into something that runs: a folder on the host, or a container image."""
+
+import hashlib
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from kernelgate.build.engines import Engine
+from kernelgate.build.folders import scratch, umask
+from kernelgate.build.locks import Lock
+from kernelgate.build.progress import failure, say
+from kernelgate.files import cache_dir
+
+DOCKERFILE = Path("docker/Dockerfile")
+IMAGE_PREFIX = Path("/opt/env")
+SYSROOT = IMAGE_PREFIX / "x86_64-conda-linux-gnu" / "sysroot"
+LINKS = {
+    "lib64": SYSROOT / "lib64",
+    "sbin/ldconfig": SYSROOT / "sbin" / "ldconfig",
+    "bin/sh": IMAGE_PREFIX / "bin" / "bash",
+    "bin/bash": IMAGE_PREFIX / "bin" / "bash",
+    "usr/bin/env": IMAGE_PREFIX / "bin" / "env",
+}
+LAYOUT = 1  # raise it when the same lock would give another image
+
+
+def host_prefix(name: str, lock: Lock, python: str = "") -> Path:
+    """It appears under its final name only when complete."""
+    prefix = cache_dir() / "environments" / lock.digest[:16]
+    if not prefix.exists():
+        with _one_at_a_time(lock), scratch() as folder:
+            if not prefix.exists():
+                _install(name, lock, python, folder / "env", prefix)
+                prefix.parent.mkdir(exist_ok=True)
+                (folder / "env").rename(prefix)
+    return prefix
+
+
+def image(engine: Engine, name: str, lock: Lock, python: str, dockerfile: bytes) -> str:
+    recipe = hashlib.sha256(f"{LAYOUT} {lock.digest} ".encode() + dockerfile).hexdigest()
+    tag = f"localhost/kernelgate:py{python}-{recipe[:16]}"
+    if not _exists(engine, tag):
+        with _one_at_a_time(lock), scratch() as context:
+            if not _exists(engine, tag):
+                _lay_out(name, lock, python, context / "rootfs")
+                (context / "Dockerfile").write_bytes(dockerfile)
+                say(f"Making the {engine} image {tag}")
+                _build(engine, tag, context)
+    return tag
+
+
+@contextmanager
+def _one_at_a_time(lock: Lock) -> Iterator[None]:
+    with FileLock(cache_dir() / "turns" / lock.digest[:16]):
+        yield
+
+
+def _install(name: str, lock: Lock, python: str, prefix: Path, used_at: Path) -> None:
+    from kernelgate.build import conda, pip  # a machine that only runs gates need not have rattler or uv
+
+    say(f"Installing the {name} environment: {len(lock.conda) + len(lock.pip)} locked packages")
+    conda.install(lock.conda, prefix, used_at)
+    pip.install(lock.pip, python, prefix, used_at)
+
+
+def _lay_out(name: str, lock: Lock, python: str, root: Path) -> None:
+    prefix = root / IMAGE_PREFIX.relative_to("/")
+    with umask(0o022):
+        _install(name, lock, python, prefix, IMAGE_PREFIX)
+        for link, target in LINKS.items():
+            (root / link).parent.mkdir(parents=True, exist_ok=True)
+            (root / link).symlink_to(target)
+        # The image is read-only, so Python could not keep what it compiles. A file that fails is only slower.
+        command = [str(prefix / "bin" / "python"), "-I", "-m", "compileall", "-qq", "-j0"]
+        command += ["--invalidation-mode=unchecked-hash", "-x", "/(tests?|testing|idlelib|models/[^/]+)/"]
+        subprocess.run([*command, prefix / "lib" / f"python{python}"], capture_output=True, check=False)
+
+
+def _exists(engine: Engine, tag: str) -> bool:
+    return subprocess.run([engine, "image", "inspect", tag], capture_output=True, check=False).returncode == 0
+
+
+def _build(engine: Engine, tag: str, context: Path) -> None:
+    command = [engine, "build", "--force-rm", "--quiet", "--tag", tag, str(context)]
+    if engine == "podman":
+        command.append("--layers=false")
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise failure(f"the {engine} image", done.stderr, f"Check {DOCKERFILE}, or use `--engine host`.")

@@ -1,0 +1,93 @@
+"""Runs inside a locked environment: builds one wheel, then packs it again in a canonical form.
+
+Packing happens here because compressed bytes depend on the zlib, and this one is locked.
+"""
+
+import argparse
+import base64
+import csv
+import hashlib
+import io
+import re
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+DATE = (2000, 1, 1, 0, 0, 0)
+
+Members = dict[str, tuple[bytes, bool]]  # name -> content, and whether it is executable
+
+
+def read_members(wheel: Path) -> Members:
+    with zipfile.ZipFile(wheel) as archive:
+        files = [info for info in archive.infolist() if not info.is_dir()]
+        return {info.filename: (archive.read(info), bool(info.external_attr >> 16 & 0o100)) for info in files}
+
+
+def edit(members: Members, name: str, pattern: str, replacement: str, count: int = 0) -> None:
+    text = re.sub(pattern, replacement, members[name][0].decode(), count=count, flags=re.MULTILINE)
+    members[name] = (text.encode(), False)
+
+
+def metadata_folder(members: Members) -> str:
+    return next(name.split("/")[0] for name in members if re.fullmatch(r"[^/]+\.dist-info/WHEEL", name))
+
+
+def with_version(members: Members, version: str) -> Members:
+    old = metadata_folder(members).removesuffix(".dist-info")
+    new = f"{old.rpartition('-')[0]}-{version}"
+    edit(members, f"{old}.dist-info/METADATA", r"^Version: .*$", f"Version: {version}", count=1)
+    folders = rf"^{re.escape(old)}(?=\.(dist-info|data)/)"
+    return {re.sub(folders, new, name): member for name, member in members.items()}
+
+
+def write(wheel: Path, members: Members) -> None:
+    metadata = metadata_folder(members)
+    record_name = f"{metadata}/RECORD"
+    names = sorted(members.keys() - {record_name}, key=lambda name: (name.startswith(metadata), name))
+    record = io.StringIO()
+    rows = csv.writer(record, lineterminator="\n")
+    for name in names:
+        digest = base64.urlsafe_b64encode(hashlib.sha256(members[name][0]).digest()).rstrip(b"=").decode()
+        rows.writerow([name, f"sha256={digest}", len(members[name][0])])
+    rows.writerow([record_name, "", ""])
+    members[record_name] = (record.getvalue().encode(), False)
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name in [*names, record_name]:
+            content, executable = members[name]
+            info = zipfile.ZipInfo(name, DATE)
+            info.external_attr = (0o100755 if executable else 0o100644) << 16
+            archive.writestr(info, content, zipfile.ZIP_DEFLATED)
+
+
+def repack(wheel: Path, output: Path, target: str, platform: str) -> None:
+    members = read_members(wheel)
+    name, version, *tags = wheel.stem.split("-")
+    if target and target not in name.lower().split("_"):  # two targets' files must never share a name
+        version += f"{'.' if '+' in version else '+'}{target}"
+        members = with_version(members, version)
+    if platform:
+        tags[-1] = platform
+        edit(members, f"{metadata_folder(members)}/WHEEL", r"^(Tag: \w+-\w+-)\S+", rf"\g<1>{platform}")
+    write(output / f"{'-'.join([name, version, *tags])}.whl", members)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--target", default="")
+    parser.add_argument("--platform", default="")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        # -I keeps a source folder called `build` from hiding the front end.
+        command = [sys.executable, "-I", "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, "."]
+        if status := subprocess.run(command, check=False).returncode:
+            sys.exit(status)
+        (wheel,) = Path(folder).glob("*.whl")
+        repack(wheel, options.output, options.target, options.platform)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""ci/locks/NAME-pyX.Y.json: an environment's exact packages, by name and sha256, with no download address."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from kernelgate.config.architecture import Architecture
+from kernelgate.config.matrix import Environment
+from kernelgate.config.reader import suggest
+from kernelgate.errors import BadInput
+from kernelgate.project import MATRIX, Project
+
+LOCKS = Path("ci/locks")
+
+# An image starts from nothing, so these are its operating system.
+SYSTEM = ("bash", "coreutils", "sysroot_linux-64 2.28.*")
+BUILD_FRONT_END = ("build",)
+GATE_RUNTIME = (
+    *("filelock", "httpx", "jinja2", "numpy", "nvidia-ml-py", "packaging"),
+    *("pydantic", "pyyaml", "rich", "safetensors", "scipy", "typer"),
+)
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Word = Annotated[str, Field(pattern=r"^\w[\w.+!-]*$")]
+
+
+class Pinned(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class CondaPackage(Pinned):
+    name: Word
+    version: Word
+    build: Word
+    sha256: Sha256
+    subdir: Literal["linux-64", "noarch"] = "linux-64"
+    archive: Literal["conda", "tar.bz2"] = "conda"
+    noarch: Literal["python", "generic"] | None = None
+    license: str | None = None
+
+
+class PipPackage(Pinned):
+    name: Word
+    version: Word
+    sha256: tuple[Sha256, ...] = Field(min_length=1)
+
+
+class Lock(Pinned):
+    format: Literal[1]
+    requested: Environment
+    torch_architectures: tuple[str, ...] | None = None  # read from the locked wheel, where GPU gates use it
+    conda: tuple[CondaPackage, ...]
+    pip: tuple[PipPackage, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        """Of the packages alone, so that equal environments are installed once."""
+        packages = self.model_dump_json(include={"conda", "pip"})
+        return hashlib.sha256(packages.encode()).hexdigest()
+
+    @property
+    def torch(self) -> PipPackage | None:
+        return next((package for package in self.pip if package.name == "torch"), None)
+
+    def text(self) -> str:
+        """JSON with one package a line, for readable diffs."""
+        fields = []
+        for key, value in self.model_dump(mode="json", exclude_defaults=True).items():
+            if key in ("conda", "pip"):
+                fields.append(
+                    f'  "{key}": [\n' + ",\n".join(f"    {json.dumps(row)}" for row in value) + "\n  ]"
+                )
+            else:
+                fields.append(f'  "{key}": {json.dumps(value)}')
+        return "{\n" + ",\n".join(fields) + "\n}\n"
+
+
+def lock_path(environment: str, python: str) -> Path:
+    return LOCKS / f"{environment}-py{python}.json"
+
+
+def read_lock(path: Path) -> Lock:
+    try:
+        return Lock.model_validate(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        raise BadInput(f"{path} is missing. Run `kernelgate lock` and commit the result.") from None
+    except (ValueError, RecursionError) as error:
+        cause = error.errors()[0] if isinstance(error, ValidationError) else None
+        problem = f"{'.'.join(map(str, cause['loc']))}: {cause['msg']}" if cause else error
+        raise BadInput(f"{path} is not a lock ({problem}). Restore it, or run `kernelgate lock`.") from None
+
+
+def request(project: Project, environment: str, python: str) -> Environment:
+    """What the matrix asks of an environment, with what kernelgate itself needs there."""
+    matrix = project.matrix
+    if environment not in matrix.environments:
+        raise BadInput(
+            f"{MATRIX} has no environment {environment!r}. {suggest(environment, matrix.environments)}"
+        )
+    wanted = matrix.environments[environment]
+    pip = set(wanted.pip)
+    for target in matrix.targets.values():
+        pip.update(BUILD_FRONT_END if target.build == environment else ())
+        pip.update(GATE_RUNTIME if target.gate == environment else ())
+    conda = {*wanted.conda, *SYSTEM, f"python {python}.* *_cp*"}
+    return Environment(conda=tuple(sorted(conda)), pip=tuple(sorted(pip)))
+
+
+def current_lock(project: Project, environment: str, python: str) -> Lock:
+    wanted = request(project, environment, python)
+    lock = read_lock(project.root / lock_path(environment, python))
+    now, then = {*wanted.conda, *wanted.pip}, {*lock.requested.conda, *lock.requested.pip}
+    if lock.requested != wanted:
+        changes = [f"+{spec}" for spec in sorted(now - then)] + [f"-{spec}" for spec in sorted(then - now)]
+        raise BadInput(
+            f"{lock_path(environment, python)} no longer matches {MATRIX} ({', '.join(changes) or 'moved'}). "
+            f"Run `kernelgate lock {environment}` and commit the result."
+        )
+    return lock
+
+
+def gate_lock(project: Project, target: str, python: str) -> Lock:
+    """The target's gate lock, provided that its torch has code for the target's GPU."""
+    settings = project.matrix.targets[target]
+    lock = current_lock(project, settings.gate, python)
+    has_torch = lock.torch is not None or any(package.name == "pytorch" for package in lock.conda)
+    if settings.architecture is None or not has_torch:
+        return lock
+    if lock.torch is not None and lock.torch_architectures is None:
+        raise BadInput(f"The torch of {settings.gate} was not checked for {target}. Run `kernelgate lock`.")
+    built = lock.torch_architectures or ()
+    if not any(Architecture.parse(name).cubin_runs_on(settings.architecture) for name in built):
+        raise BadInput(
+            f"The torch in {lock_path(settings.gate, python)} has no code for {target} "
+            f"(it has: {', '.join(built) or 'none that was found'}). Under `pip` in {MATRIX}, "
+            "pin one that has: torch==2.10.0 serves sm70 to sm120. Then run `kernelgate lock`."
+        )
+    return lock

@@ -1,0 +1,181 @@
+"""`kernelgate build`: stage, compile or reuse, audit, compare, and only then publish to dist/."""
+
+import hashlib
+import json
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock
+from packaging.utils import parse_wheel_filename
+
+from kernelgate.build import sources
+from kernelgate.build.compile import TOOLS, Conditions, build_variables, compile_wheel
+from kernelgate.build.engines import Engine, choose_engine
+from kernelgate.build.environments import Environment, locked_environment, recipe
+from kernelgate.build.folders import claim, explaining_full_disk, scratch, umask
+from kernelgate.build.lifeline import INSIDE
+from kernelgate.build.progress import say
+from kernelgate.build.record import RECORD, Build, build_dir, read_build, wheel_digests
+from kernelgate.config.matrix import Package
+from kernelgate.errors import BadInput, CannotRun, Failed
+from kernelgate.files import cache_dir, sha256_file, write_atomic
+from kernelgate.git import checkout
+from kernelgate.project import MATRIX, Project
+
+
+@dataclass(frozen=True)
+class Job:
+    project: Project
+    target: str
+    python: str
+    engine: Engine
+
+    @cached_property
+    def locks(self) -> dict[str, str]:
+        return recipe(self.project, self.project.matrix.targets[self.target].build, self.python, self.engine)
+
+    @cached_property
+    def environment(self) -> Environment:
+        name = self.project.matrix.targets[self.target].build
+        return locked_environment(self.project, name, self.python, self.engine)
+
+    def compile(self, package: Package, staged: Path, conditions: Conditions, into: Path) -> Path:
+        target = self.project.matrix.targets[self.target]
+        return compile_wheel(self.environment, staged, package, self.target, target, conditions, into)
+
+
+@dataclass(frozen=True)
+class Staged:
+    package: Package
+    files: list[Path]
+    folder: Path
+    inputs: str  # a digest of everything that decides the wheel's bytes
+
+
+def build(project: Project, target: str, python: str, engine: str = "auto", verify: bool = False) -> Build:
+    job = Job(project, project.target_name(target), project.python_version(python), choose_engine(engine))
+    folder = build_dir(project.dist, job.target, python)
+    turn = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
+    with explaining_full_disk(), FileLock(cache_dir() / "turns" / turn), scratch() as work:
+        state = checkout(project.root)
+        if state is None:
+            raise CannotRun(f"{project.root} is not the root of a git checkout. Build from a clone.")
+        staged = [
+            _stage(job, package, work / f"sources-{n}") for n, package in enumerate(project.matrix.packages)
+        ]
+        dirty = bool(state.changes) or checkout(project.root) != state
+        earlier = _earlier_build(folder)
+        wheels = [
+            _reuse(earlier, folder, item, work / "wheels") or _compile(job, item, work) for item in staged
+        ]
+        digests = wheel_digests(work / "wheels")
+        if len(digests) != len(wheels):
+            raise BadInput(f"Two packages in {MATRIX} make a wheel of the same name. Remove one.")
+        inputs = {item.inputs: wheel.name for item, wheel in zip(staged, wheels, strict=True)}
+        unchanged = earlier is not None and (earlier.inputs, earlier.wheels) == (inputs, digests)
+        if not unchanged:
+            _check(job, work / "wheels")
+        if verify:
+            for item, wheel in zip(staged, wheels, strict=True):
+                _verify(job, item, wheel)
+        record = Build(
+            target=job.target,
+            python=python,
+            version=parse_wheel_filename(wheels[0].name)[1].public,
+            commit=state.commit,
+            dirty=dirty,
+            engine=job.engine,
+            locks=job.locks,
+            wheels=digests,
+            inputs=inputs,
+            verified=verify or bool(unchanged and earlier and earlier.verified),
+        )
+        _publish(record, None if unchanged else work / "wheels", folder)
+    return record
+
+
+def _stage(job: Job, package: Package, folder: Path) -> Staged:
+    root, matrix = job.project.root, job.project.matrix
+    files = sources.list_sources(root, package)
+    inputs = [
+        sources.stage(root, files, folder, package, sources.template_values(root, package, job.target)),
+        package.model_dump(mode="json"),
+        build_variables(job.target, matrix.targets[job.target], package),
+        [limit.model_dump(mode="json") for limit in matrix.kernels],
+        [job.engine, job.locks],
+        [sha256_file(path) for path in (INSIDE.parent / "compile.py", *(INSIDE / tool for tool in TOOLS))],
+    ]
+    return Staged(package, files, folder, hashlib.sha256(json.dumps(inputs).encode()).hexdigest())
+
+
+def _earlier_build(folder: Path) -> Build | None:
+    """The build in `folder`, unless its files have been touched since."""
+    with suppress(CannotRun):
+        record = read_build(folder)
+        if record.wheels == wheel_digests(folder):
+            return record
+    return None
+
+
+def _reuse(earlier: Build | None, folder: Path, staged: Staged, into: Path) -> Path | None:
+    if earlier is None or (name := earlier.inputs.get(staged.inputs)) not in earlier.wheels:
+        return None
+    say(f"{name} is up to date")
+    into.mkdir(exist_ok=True)
+    return Path(shutil.copyfile(folder / name, into / name))
+
+
+def _compile(job: Job, staged: Staged, work: Path) -> Path:
+    where = "on the host" if job.environment.image is None else f"in {job.engine}"
+    say(f"Building {staged.package.path} for {job.target} and Python {job.python} {where}")
+    started = time.monotonic()
+    wheel = job.compile(staged.package, staged.folder, Conditions(), work / "wheels")
+    say(f"Built {wheel.name} in {time.monotonic() - started:.0f} s")
+    return wheel
+
+
+def _check(job: Job, folder: Path) -> None:
+    from kernelgate.build.check import require_sound  # slow to import, and an unchanged rebuild is not
+
+    require_sound(job.project, job.target, folder)
+
+
+def _verify(job: Job, staged: Staged, first: Path) -> None:
+    from kernelgate.build.compare import differences
+
+    say(f"Building {first.name} again, from another path, with another time, umask and job count")
+    package, conditions = staged.package, Conditions().varied()
+    with scratch() as work:
+        with umask(conditions.umask):
+            sources.copy_files(staged.folder, staged.files, work / "another checkout")
+        sources.stage(work / "another checkout", staged.files, work / "sources", package, {})
+        second = job.compile(package, work / "sources", conditions, work / "wheels")
+        if found := differences(first, second):
+            kept = cache_dir() / "differing" / job.target
+            for name, wheel in (("first", first), ("second", second)):
+                write_atomic(kept / name / wheel.name, wheel.read_bytes())
+            listing = "".join(f"\n  {line}" for line in found[:20])
+            raise Failed(
+                f"{first.name} is not reproducible. Two builds differ in:{listing}\n"
+                f"Look for a clock, a random number or an unsorted listing. Both wheels are in {kept}."
+            )
+
+
+def _publish(record: Build, wheels: Path | None, folder: Path) -> None:
+    """dist/ holds the whole earlier build, the whole new one, or for an instant neither."""
+    text = (record.model_dump_json(indent=2) + "\n").encode()
+    with claim(folder.with_name(f".{folder.name}.partial")) as partial:
+        if wheels is None:
+            (partial / RECORD).write_bytes(text)
+            (partial / RECORD).replace(folder / RECORD)
+            return
+        for wheel in wheels.iterdir():
+            write_atomic(partial / "new" / wheel.name, wheel.read_bytes())
+        write_atomic(partial / "new" / RECORD, text)
+        with suppress(FileNotFoundError):
+            folder.rename(partial / "old")
+        (partial / "new").rename(folder)
