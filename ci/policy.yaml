@@ -1,7 +1,105 @@
+# yaml-language-server: $schema=../schemas/policy.schema.json
 version: 1
+
+# docs/gates.md explains each setting, and docs/drill.md the measured noise behind the limits.
 gates:
-  tests: {kind: tests}
+  audit: {kind: audit}
+
+  tests:
+    kind: tests
+    paths: [tests/ops]
+    args: [--confcutdir=tests/ops, --import-mode=importlib]
+
+  screen:
+    kind: screen
+    cases: kernelgate.extension.fp8_screen:cases
+    speed:
+      prescaled against plain: {total: 0.97, ceiling: 1.5, same_nodes: true}
+      FP8 against dense: {total: 1.2}
+    overrides:
+      cpu:  # often a shared virtual machine, where timings are coarser
+        rounds: 40
+        release_floor: 0.8
+        speed:
+          prescaled against plain: {total: 0.9, ceiling: 1.5}
+          FP8 against dense: {total: 1.2}
+
+  gsm8k:
+    kind: gsm8k
+    model: &large
+      repo: HuggingFaceTB/SmolLM2-1.7B-Instruct
+      revision: 31b70e2e869a7173562077fd711b654946d38674
+      sha256: 8eac69446b948e55fda314718e5866b7d5aedc6f96a68ddb75e387c14dad27d1
+    arms: kernelgate.extension.arms:fp8
+    routes: [prescaled, plain]
+    min_score: 0.25
+    overrides:
+      # The small model gets about 1 of 64 right, so its verdict rests on KL and on parseable answers.
+      sm90:
+        model: &small
+          repo: HuggingFaceTB/SmolLM2-135M-Instruct
+          revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+          sha256: 326d66cd386d0d10fb16cea2a6b5f95c9de0c6b470e58351a0f99c59715bfa7c
+        min_score: 0
+      cpu:
+        model: *small
+        dtype: float32
+        questions: 16
+        batch: 8
+        kl_tokens: 128
+        min_score: 0
+        max_kl: 1e-7
+
+  decode:
+    kind: decode
+    model: *large
+    arms: kernelgate.extension.arms:fp8
+    routes: [prescaled, plain]
+    overrides:
+      sm90: {model: *small}
+      cpu: {model: *small, dtype: float32, prompt_tokens: 256, new_tokens: 64, release_floor: 0.8}
+
+  screen-bf16:
+    kind: screen
+    targets: [sm90, sm100]
+    cases: kernelgate.extension.bf16_screen:cases
+    speed:
+      admitted against cuBLAS: {each: 0.98}
+
+  gsm8k-bf16:
+    kind: gsm8k
+    targets: [sm90, sm100]
+    model: *large
+    dtype: bfloat16
+    arms: kernelgate.extension.arms:bf16
+    options: {backend: cutedsl}  # every layer, whatever the table admits
+    routes: [cutedsl]
+    min_score: 0.25
+    max_kl: 1e-2
+    min_top1: 0.9
+    overrides:
+      sm90: {model: *small, min_score: 0}
+
+  decode-bf16:
+    kind: decode
+    targets: [sm90, sm100]
+    model: *large
+    dtype: bfloat16
+    arms: kernelgate.extension.arms:bf16
+    routes: [cutedsl]
+    min_share: 0.1  # the table leaves some layers to cuBLAS
+    floor: 0.98
+    overrides:
+      sm90: {model: *small}
+
+# The keys that may vouch for each target. `kernelgate keygen` prints an entry.
+keys: {}
+
 channels:
-  stable: {targets: [sm70, sm100]}
+  stable:
+    targets: [sm70, sm100]
+    python: [3.11, 3.12, 3.13]
+    container_build: true
+    container_gates: true
   hopper: {targets: [sm90]}
   rehearsal: {targets: [cpu]}

@@ -1,17 +1,198 @@
 """The `gates` section of ci/policy.yaml."""
 
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveInt, TypeAdapter, model_validator
+
+from kernelgate.config.architecture import TargetName
+from kernelgate.config.inputs import GSM8K_COMMIT, Endpoints, Model, Options
 from kernelgate.config.reader import Settings
 
+GSM8K_QUESTIONS = 1319
 
-class Gate(Settings):
-    kind: str
-    targets: tuple[str, ...] | None = None
+Function = Annotated[str, Field(pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$")]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class BaseGate(Settings):
+    targets: Annotated[tuple[TargetName, ...], Field(min_length=1)] | None = None
     """The targets that must pass this gate. All of them, if left out."""
+    overrides: dict[TargetName, Options] = Field(default_factory=dict)
+    """For a target, settings that replace this gate's, key by key."""
 
-    def for_target(self, target: str) -> "Gate":
-        """These settings with the target's overrides applied."""
+    @model_validator(mode="after")
+    def _overrides_are_settings(self) -> Self:
+        for target, settings in self.overrides.items():
+            if fixed := sorted({"kind", "targets", "overrides"} & settings.keys()):
+                raise ValueError(f"`{fixed[0]}` cannot be overridden for {target}: declare a second gate")
+            if self.targets is not None and target not in self.targets:
+                raise ValueError(f"there are overrides for {target}, which is not among the gate's targets")
+        # Validated under their own keys, so that an error points at the override's line.
+        gate: Any = type(self)
+        nested: TypeAdapter[Any] = TypeAdapter(dict[str, dict[str, gate]])
+        nested.validate_python({"overrides": {target: self._merged(target) for target in self.overrides}})
         return self
+
+    def _merged(self, target: str) -> Options:
+        return self.model_dump(exclude_unset=True, exclude={"overrides"}) | self.overrides[target]
+
+    def for_target(self, target: str) -> Self:
+        """These settings with the target's overrides applied."""
+        if target in self.overrides:
+            return self.model_validate(self._merged(target))
+        return self.model_copy(update={"overrides": {}})
 
     def pins(self) -> dict[str, str]:
         """The inputs (model, dataset) that evidence must name, exactly, to count."""
         return {}
+
+
+class AuditGate(BaseGate):
+    """Reads the wheels without running them: code for the target, ABI, links and RECORD."""
+
+    kind: Literal["audit"]
+
+
+class ProcessGate(BaseGate):
+    """A gate that runs in a child process, on the installed wheels."""
+
+    minutes: Limit = 60
+    """A run that takes longer is stopped, and is inconclusive."""
+    env: dict[str, str] = Field(default_factory=dict)
+    """Variables for the child, which inherits few."""
+    mounts: tuple[str, ...] = ()
+    """Paths outside the project that the gate reads, such as a checkpoint."""
+
+
+class CommandGate(ProcessGate):
+    """Any command. Exit code 0 passes, 3 is inconclusive, and any other fails."""
+
+    kind: Literal["command"]
+    command: tuple[str, ...] = Field(min_length=1)
+    """The program and its arguments, run in the project's root without a shell."""
+
+
+class PytestGate(ProcessGate):
+    """pytest. A skipped test fails it, and so does having none."""
+
+    kind: Literal["tests"]
+    paths: tuple[str, ...] = Field(default=("tests",), min_length=1)
+    args: tuple[str, ...] = ()
+    """Further arguments for pytest."""
+    may_skip: tuple[str, ...] = ()
+    """Glob patterns of the test ids that are not required."""
+
+
+class SpeedLimits(Settings):
+    """Limits on the reference's cold time over the candidate's."""
+
+    each: Limit | None = None
+    """The floor for every case."""
+    total: Limit | None = None
+    """The floor for the cases' summed time, weighted by their calls a token."""
+    ceiling: Limit | None = None
+    """A total above this is too good to be true: the arms are not doing the same work."""
+    same_nodes: bool = False
+    """Both arms' CUDA graphs must hold the same numbers and kinds of nodes."""
+
+
+class ScreenGate(ProcessGate):
+    """A candidate function against a reference, on changing inputs: results, then speed."""
+
+    kind: Literal["screen"]
+    cases: Function
+    """`module:function`, which takes the device and yields cases. The module is in a wheel or in ci/."""
+    options: Options = Field(default_factory=dict)
+    """Keyword arguments for that function."""
+    trials: int = Field(default=64, ge=2)
+    """Inputs for each case."""
+    seed: int = 0
+    rounds: int = Field(default=20, ge=5)
+    """A/B/B/A rounds for each timing."""
+    speed: dict[str, SpeedLimits] = Field(default_factory=dict)
+    """By the cases' `claim`. Claims that are not listed are timed, but not judged."""
+    release_floor: Limit | None = 0.97
+    """The floor for the last release's time over the candidate's. null turns that comparison off."""
+
+
+class ModelGate(ProcessGate):
+    """Two arms: `model` with `arms` and `routes`, or `endpoints`."""
+
+    model: Model | None = None
+    dtype: Literal["float16", "bfloat16", "float32"] = "float16"
+    arms: Function | None = None
+    """`module:function`, which takes the loaded model and returns the control and the candidate."""
+    options: Options = Field(default_factory=dict)
+    """Keyword arguments for that function."""
+    routes: tuple[str, ...] = ()
+    """The routes that are the kernel under test."""
+    min_share: float = Field(default=1, gt=0, le=1)
+    """The share of the candidate's counted calls, in decode steps, that must take those routes."""
+    endpoints: Endpoints | None = None
+
+    @model_validator(mode="after")
+    def _has_one_pair_of_arms(self) -> Self:
+        local = (self.model, self.arms, self.routes)
+        if any(local) if self.endpoints else not all(local):
+            raise ValueError("give either `model`, `arms` and `routes`, or `endpoints`")
+        return self
+
+    def pins(self) -> dict[str, str]:
+        source = self.model or self.endpoints
+        return source.pins() if source else {}
+
+
+class Gsm8kGate(ModelGate):
+    """GSM8K answers item by item, and next-token distributions."""
+
+    kind: Literal["gsm8k"]
+    questions: int = Field(default=64, ge=1, le=GSM8K_QUESTIONS)
+    first_question: int = Field(default=0, ge=0)
+    shots: int = Field(default=5, ge=0, le=32)
+    prompt: Literal["chat", "raw"] = "chat"
+    """`chat` uses the model's template, with the shots as turns. `raw` is for base models."""
+    new_tokens: PositiveInt = 256
+    batch: PositiveInt = 1
+    """Questions decoded at once. At most the number of rows that the kernel serves."""
+    min_score: Fraction = 0.2
+    """A control that scores less makes the gate inconclusive."""
+    min_parsed: float = Field(default=0.75, gt=0, le=1)
+    """So does a control with a smaller share of answers that hold a number."""
+    alpha: float = Field(default=0.01, gt=0, lt=1)
+    """The paired test's level."""
+    kl_tokens: int = Field(default=256, ge=0)
+    """Positions at which the distributions are compared. 0 is only for servers without log-probabilities."""
+    max_kl: Limit = 1e-3
+    """The limit for the mean KL divergence from control to candidate, in nats."""
+    min_top1: Fraction = 0.95
+    """The share of those positions at which both arms must prefer the same token."""
+
+    @model_validator(mode="after")
+    def _can_fail(self) -> Self:
+        if self.first_question + self.questions > GSM8K_QUESTIONS:
+            raise ValueError(f"GSM8K has {GSM8K_QUESTIONS} questions: lower `first_question` or `questions`")
+        if not self.kl_tokens and not (self.endpoints and self.min_score):
+            raise ValueError("`kl_tokens: 0` needs `endpoints` and a `min_score` above 0")
+        return self
+
+    def pins(self) -> dict[str, str]:
+        return super().pins() | {"dataset": f"gsm8k@{GSM8K_COMMIT}"}
+
+
+class DecodeGate(ModelGate):
+    """Tokens a second of one request, prefill excluded."""
+
+    kind: Literal["decode"]
+    prompt_tokens: int = Field(default=1024, ge=2)
+    new_tokens: int = Field(default=256, ge=2)
+    repeats: int = Field(default=3, ge=3)
+    floor: Limit = 1.0
+    """The floor for the candidate's tokens a second over the control's."""
+    release_floor: Limit | None = 0.97
+    """The floor against the last release. null turns that comparison off."""
+
+
+Gate = Annotated[
+    AuditGate | CommandGate | PytestGate | ScreenGate | Gsm8kGate | DecodeGate, Field(discriminator="kind")
+]

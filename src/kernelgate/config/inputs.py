@@ -1,0 +1,93 @@
+"""What the model gates of ci/policy.yaml run on: a pinned model, or two servers."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, model_validator
+
+from kernelgate.config.reader import Settings
+
+GSM8K_COMMIT = "3101c7d5072418e28b9008a6636bde82a006892c"
+
+
+class Model(Settings):
+    """A transformers causal LM with safetensors weights: `repo` and `revision`, or `folder` and `sha256`."""
+
+    repo: str | None = None
+    """Its name on the Hugging Face Hub."""
+    revision: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None = None
+    """A full commit id. A branch can move, so it is no pin."""
+    folder: str | None = None
+    """A path, absolute or from the project's root."""
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+    """The digest of its files, which lets any copy of them stand for it. A gate that lacks it prints it."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if bool(self.repo) == bool(self.folder) or bool(self.repo) != bool(self.revision):
+            raise ValueError("give either `repo` and `revision`, or `folder`")
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.folder or f"{self.repo}@{self.revision}"
+
+    def pins(self) -> dict[str, str]:
+        return {"model": self.name} | ({"model sha256": self.sha256} if self.sha256 else {})
+
+
+class Contract(Settings):
+    """How a server runs its model. Arms that differ here are not comparable."""
+
+    model: str
+    """The model's name in requests."""
+    parallelism: str = "none"
+    """Such as `PP2 x TP4`."""
+    speculation: str = "none"
+    """Such as `MTP, 2 tokens`."""
+    concurrency: PositiveInt = 1
+    """GSM8K requests in flight at once. The decode gate always sends one."""
+
+
+class Server(Settings):
+    url: str = Field(pattern=r"^https?://[^\s@?#]+$")
+    """The API's root, usually ending in /v1. It may hold no password or query: use `api_key_variable`."""
+    contract: Contract
+    command: tuple[str, ...] = ()
+    """Starts the server, in the project's root. The candidate's finds the wheels under test first."""
+    env: dict[str, str] = Field(default_factory=dict)
+    """Variables for `command`."""
+    api_key_variable: str | None = None
+    """The name of the environment variable that holds the API key."""
+
+
+class Endpoints(Settings):
+    """Two OpenAI-compatible servers."""
+
+    control: Server
+    candidate: Server
+    allow_unbound: bool = False
+    """Count a candidate that was not seen to load the wheels under test, such as a bare URL."""
+    start_seconds: PositiveFloat = 900
+    """How long a started server may take to answer."""
+    request_seconds: PositiveFloat = 300
+    """How long one request may take."""
+    retries: int = Field(default=3, ge=0, le=10)
+    """Further tries after a time-out, a 429, a 5xx or a broken stream."""
+    ignore_eos: bool = True
+    """Ask the servers to decode past the end of the text. Turn it off for one that refuses the field."""
+
+    @model_validator(mode="after")
+    def _arms_are_comparable(self) -> Self:
+        control, candidate = self.control.contract.model_dump(), self.candidate.contract.model_dump()
+        if differing := [key for key in control if control[key] != candidate[key]]:
+            raise ValueError(f"the arms' contracts differ in {' and '.join(differing)}: serve both alike")
+        shared = self.control.url.rstrip("/") == self.candidate.url.rstrip("/")
+        if shared and not (self.control.command and self.candidate.command):
+            raise ValueError("both arms have one URL, which would compare a server with itself")
+        return self
+
+    def pins(self) -> dict[str, str]:
+        return {"model": self.control.contract.model}
+
+
+Options = dict[str, JsonValue]

@@ -1,0 +1,35 @@
+"""The arms of our model gates. The control is always dense weights through torch's own linear."""
+
+import copy
+
+import torch
+
+from kernelgate import ops
+from kernelgate.gates.model.arms import Arms
+from kernelgate.ops.routing import count_routes
+
+
+def fp8(model: torch.nn.Module, backend: str | None = None) -> Arms:
+    """Both arms hold the same quantised values, so that only the kernel can tell them apart."""
+    candidate = _sharing_weights(model)
+    ops.accelerate(candidate, fp8=True, backend=backend)
+    head = model.get_output_embeddings()  # type: ignore[operator]
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear) and layer is not head:
+            dense = ops.prepare_fp8(*ops.quantize_fp8(layer.weight)).dequantize(layer.weight.dtype)
+            layer.weight = torch.nn.Parameter(dense, requires_grad=False)
+    return Arms(control=model, candidate=candidate, count_routes=count_routes)
+
+
+def bf16(model: torch.nn.Module, backend: str | None = None) -> Arms:
+    candidate = _sharing_weights(model)
+    ops.accelerate(candidate, backend=backend)
+    return Arms(control=model, candidate=candidate, count_routes=count_routes)
+
+
+def _sharing_weights(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy with parameters of its own, on the same memory."""
+    views = {
+        id(weight): torch.nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()
+    }
+    return copy.deepcopy(model, views)

@@ -1,0 +1,21 @@
+"""The audit gate. It runs none of the wheels' code, so it needs neither a child process nor a GPU."""
+
+from pathlib import Path
+
+from kernelgate.build.check import audit_build
+from kernelgate.gates.checks import require
+from kernelgate.project import Project
+from kernelgate.release.evidence import Result
+
+
+def run(project: Project, target: str, wheels: Path) -> Result:
+    reports = audit_build(project, target, wheels)
+    findings = [finding for report in reports for finding in report.findings]
+    warnings = sum(finding.level == "warning" for finding in findings)
+    return Result(
+        summary=f"{len(findings)} checks of {len(reports)} wheels"
+        + (f", {warnings} warnings" if warnings else ""),
+        checks=tuple(
+            require(finding.check, finding.level != "error", finding.message) for finding in findings
+        ),
+    )

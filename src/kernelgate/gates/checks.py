@@ -1,0 +1,51 @@
+"""Short ways to state a check."""
+
+import signal
+from typing import Any
+
+from kernelgate.release.evidence import Check, Result, Timing
+
+_SENT_FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+
+
+def require(name: str, holds: bool, reason: str, *, speed: bool = False) -> Check:
+    """A claim about the wheels: it fails if it does not hold."""
+    return Check(name=name, outcome="pass" if holds else "fail", reason=reason, speed=speed)
+
+
+def presume(name: str, holds: bool, reason: str) -> Check:
+    """A claim about the experiment: if it does not hold, the run says nothing of the wheels."""
+    return Check(name=name, outcome="pass" if holds else "inconclusive", reason=reason)
+
+
+def exit_check(name: str, who: str, code: int) -> Check:
+    """A crash is the wheels' fault. A kill, as for want of memory, is not."""
+    number = -code if code < 0 else code - 128  # shells and container engines add 128
+    if number not in signal.valid_signals():
+        return require(name, code == 0, f"{who} exited with code {code}")
+    reason = f"{who} was ended by signal {number} ({signal.strsignal(number)})"
+    return presume(name, False, reason) if number in _SENT_FROM_OUTSIDE else require(name, False, reason)
+
+
+def at_least(timing: Timing, floor: float) -> Check:
+    """Passes if the whole interval is above the floor, and fails if all of it is below."""
+    reason = f"{describe(timing)}, and the floor is {floor:g}x"
+    if timing.low < floor <= timing.high:
+        return Check(
+            name=timing.name, outcome="inconclusive", reason=f"{reason}: too close to call", speed=True
+        )
+    return require(timing.name, timing.low >= floor, reason, speed=True)
+
+
+def describe(timing: Timing) -> str:
+    return f"{timing.ratio:.3f}x ({timing.low:.3f} to {timing.high:.3f})"
+
+
+def only(check: Check) -> Result:
+    return Result(summary=check.reason, checks=(check,))
+
+
+def with_checks(result: Result, *checks: Check, **details: Any) -> Result:
+    return result.model_copy(
+        update={"checks": (*result.checks, *checks), "details": result.details | details}
+    )

@@ -1,0 +1,36 @@
+"""The command gate: any program, with the wheels first on Python's path."""
+
+import shlex
+import subprocess
+import sys
+from collections import deque
+
+from kernelgate.config.gates import CommandGate
+from kernelgate.errors import BadInput, CannotRun
+from kernelgate.gates.checks import exit_check, only, presume, with_checks
+from kernelgate.gates.job import Job
+from kernelgate.release.evidence import Result
+
+KEPT_LINES = 40
+
+
+def run(job: Job, gate: CommandGate) -> Result:
+    tail: deque[str] = deque(maxlen=KEPT_LINES)
+    try:
+        process = subprocess.Popen(
+            gate.command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise BadInput(
+            f"Cannot start {gate.command[0]!r}: {error.strerror}. Correct the gate's `command`."
+        ) from None
+    with process:
+        for line in process.stdout or ():
+            sys.stderr.write(line)
+            tail.append(line.rstrip()[:500])
+    shown = shlex.join(gate.command)
+    if process.returncode == CannotRun.exit_code:
+        check = presume("command", False, f"{shown} could not decide: {tail[-1] if tail else 'exit code 3'}")
+    else:
+        check = exit_check("command", shown, process.returncode)
+    return with_checks(only(check), output=list(tail))

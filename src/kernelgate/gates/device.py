@@ -1,0 +1,95 @@
+"""The machine that a gate runs on: what it is, and what state it is in."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from kernelgate.errors import CannotRun
+from kernelgate.release.evidence import Machine
+
+_THROTTLES = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "software thermal",
+    0x40: "hardware thermal",
+    0x80: "power brake",
+}
+
+
+def processor_name() -> str:
+    found = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return found[1] if found else platform.machine()
+
+
+def describe_machine(device: str, engine: Any) -> Machine:
+    software = {"python": platform.python_version()}
+    for name in ("torch", "transformers"):
+        with suppress(metadata.PackageNotFoundError):
+            software[name] = metadata.version(name)
+    if device == "cpu":
+        software["cores"] = str(len(os.sched_getaffinity(0)))
+        return Machine(device=processor_name(), capability=None, engine=engine, software=software)
+    import torch
+
+    if not torch.cuda.is_available():
+        raise CannotRun(
+            f"This target needs a GPU, and torch {torch.__version__} sees none. Try `kernelgate doctor`."
+        )
+    major, minor = torch.cuda.get_device_capability()
+    software["driver"] = _nvml()[0].nvmlSystemGetDriverVersion()
+    return Machine(
+        device=torch.cuda.get_device_name(), capability=f"{major}.{minor}", engine=engine, software=software
+    )
+
+
+def cache_bytes(device: str) -> int:
+    """The size of the last cache before memory."""
+    if device == "cuda":
+        import torch
+
+        return int(torch.cuda.get_device_properties(0).L2_cache_size)
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), default=64 << 20)
+
+
+def peak_bandwidth(device: str) -> float | None:
+    """Bytes a second, from the memory's width and top clock. A CPU does not tell."""
+    if device == "cpu":
+        return None
+    nvml, gpu = _nvml()
+    transfers = 2e6 * nvml.nvmlDeviceGetMaxClockInfo(gpu, nvml.NVML_CLOCK_MEM)
+    return float(transfers * nvml.nvmlDeviceGetMemoryBusWidth(gpu) / 8)
+
+
+def conditions(device: str) -> dict[str, Any]:
+    """What could be disturbing a timing just now."""
+    if device == "cpu":
+        return {"load": round(os.getloadavg()[0], 2)}
+    nvml, gpu = _nvml()
+    try:
+        reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
+        return {
+            "sm MHz": nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM),
+            "memory MHz": nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_MEM),
+            "celsius": nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+            "throttling": [name for bit, name in _THROTTLES.items() if reasons & bit],
+            # A count: in a container, the driver's process ids are not ours.
+            "other processes": max(0, len(nvml.nvmlDeviceGetComputeRunningProcesses(gpu)) - 1),
+        }
+    except nvml.NVMLError as error:
+        return {"unavailable": str(error)}
+
+
+@cache
+def _nvml() -> tuple[Any, Any]:
+    """By UUID, because NVML ignores CUDA_VISIBLE_DEVICES."""
+    import pynvml
+    import torch
+
+    pynvml.nvmlInit()
+    return pynvml, pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")

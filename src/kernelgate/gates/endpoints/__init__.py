@@ -1,0 +1,1 @@
+"""The model gates, against two OpenAI-compatible servers."""

@@ -1,0 +1,72 @@
+"""The gsm8k gate against two servers."""
+
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from kernelgate.config.gates import Gsm8kGate
+from kernelgate.gates.accuracy import CONTEXT_TOKENS, Divergence, Exam, judge
+from kernelgate.gates.checks import with_checks
+from kernelgate.gates.endpoints.client import Client, Prompt
+from kernelgate.gates.endpoints.servers import Servers
+from kernelgate.gates.gsm8k import NEXT_QUESTION, chat_prompt, raw_prompt
+from kernelgate.gates.job import Job
+from kernelgate.gates.journal import Journal
+from kernelgate.release.evidence import Result
+
+Distribution = dict[str, float]  # the likeliest tokens' log-probabilities
+Text = list[tuple[str, Distribution]]
+
+
+def run(job: Job, gate: Gsm8kGate) -> Result:
+    assert gate.endpoints and job.journal
+    exam, journal = Exam.of(job, gate), Journal(job.journal)
+    write = raw_prompt if gate.prompt == "raw" else chat_prompt
+    prompts: dict[int, Prompt] = {row: write(exam.shots, problem) for row, problem in exam.problems.items()}
+    # Twice what is needed, because a text is only comparable up to where the arms part.
+    contexts = list(prompts.values())[: 2 * math.ceil(gate.kl_tokens / CONTEXT_TOKENS)]
+    answers, texts = [], []
+    with Servers(job, gate.endpoints) as servers:
+        for arm in ("control", "candidate"):
+            client = servers.use(arm)
+            texts.append([_with_distributions(client, prompt) for prompt in contexts])
+            answers.append(journal.answers(arm, prompts, partial(_answer, client, gate, prompts)))
+    result = judge(gate, exam.mark(*answers), diverge(*texts))
+    return servers.vouch(with_checks(result, resumed=journal.resumed))
+
+
+def _answer(
+    client: Client, gate: Gsm8kGate, prompts: dict[int, Prompt], rows: list[int]
+) -> Iterator[tuple[int, str]]:
+    stop = NEXT_QUESTION if gate.prompt == "raw" else None
+    with ThreadPoolExecutor(client.server.contract.concurrency) as pool:
+        yield from pool.map(
+            lambda row: (row, client.complete(prompts[row], gate.new_tokens, stop=stop).content), rows
+        )
+
+
+def _with_distributions(client: Client, prompt: Prompt) -> Text:
+    logprobs = client.complete(prompt, CONTEXT_TOKENS + 1, logprobs=True).logprobs
+    return logprobs.positions() if logprobs else []
+
+
+def diverge(control: list[Text], candidate: list[Text]) -> Divergence:
+    """While two greedy texts agree, and at the token where they part, both arms had the same context."""
+    divergence = Divergence([], [])
+    for texts in zip(control, candidate, strict=True):
+        for position, ((token, expected), (other, seen)) in enumerate(zip(*texts, strict=False)):
+            # The first token comes from prefill, so agreeing on it says nothing of the decode kernel.
+            if expected and seen and (position or token != other):
+                divergence.kl.append(_kl_at_least(expected, seen))
+                divergence.same_top.append(token == other)
+            if token != other:
+                break
+    return divergence
+
+
+def _kl_at_least(expected: Distribution, seen: Distribution) -> float:
+    """KL sums p log(p/q) - p + q over all tokens. No term is negative, so a few give a lower bound."""
+    unlisted = min(seen.values())  # no token that the candidate left out is likelier than this
+    pairs = ((p, seen.get(token, min(p, unlisted))) for token, p in expected.items())
+    return sum(math.exp(p) * (p - q - 1) + math.exp(q) for p, q in pairs)

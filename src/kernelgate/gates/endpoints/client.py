@@ -1,0 +1,171 @@
+"""Requests to one server. Its key is removed from whatever the server says."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import httpx
+from pydantic import ValidationError
+
+from kernelgate.build.progress import say
+from kernelgate.config.inputs import Endpoints, Server
+from kernelgate.errors import CannotRun
+from kernelgate.gates.endpoints.replies import Choice, ModelList, Reply, ServedModel, Usage
+
+T = TypeVar("T")
+Prompt = str | list[dict[str, str]]  # raw text, or a chat's turns
+TOP_LOGPROBS = 10
+LONGEST_WAIT = 60
+
+
+class _Transient(Exception):
+    def __init__(self, problem: str, wait: float | None = None) -> None:
+        super().__init__(problem)
+        self.wait = wait
+
+
+@dataclass(frozen=True)
+class Streamed:
+    usage: Usage
+    chunks: int
+    seconds_a_token: float
+
+
+class Client:
+    def __init__(self, arm: str, server: Server, settings: Endpoints) -> None:
+        self.arm, self.server, self.settings = arm, server, settings
+        self.retried = 0
+        self.key = os.environ.get(server.api_key_variable or "", "").strip()
+        if server.api_key_variable and not (self.key and self.key.isascii()):
+            raise CannotRun(f"{server.api_key_variable} holds no API key. Set it to the {arm} server's")
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        self.http = httpx.Client(base_url=server.url, headers=headers, timeout=settings.request_seconds)
+
+    def redact(self, text: str) -> str:
+        return text.replace(self.key, "***") if self.key else text
+
+    def is_up(self) -> bool:
+        try:
+            return not self.http.get("models", timeout=5).is_server_error
+        except httpx.TransportError:
+            return False
+
+    def served_model(self) -> ServedModel:
+        wanted = self.server.contract.model
+        served = self._retrying(lambda: ModelList.model_validate_json(self._body(self.http.get("models"))))
+        for model in served.data:
+            if model.id == wanted:
+                return model
+        names = ", ".join(model.id for model in served.data) or "no model"
+        raise CannotRun(f"the {self.arm} server serves {names}, but the policy's contract says {wanted}")
+
+    def complete(
+        self, prompt: Prompt, tokens: int, logprobs: bool = False, stop: str | None = None
+    ) -> Choice:
+        path, request = self._request(prompt, tokens)
+        if logprobs and isinstance(prompt, str):
+            request["logprobs"] = TOP_LOGPROBS
+        elif logprobs:
+            request |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
+        if stop:
+            request["stop"] = [stop]
+
+        def ask() -> Choice:
+            reply = Reply.model_validate_json(self._body(self.http.post(path, json=request)))
+            if not reply.choices:
+                raise _Transient("its reply held no choices")
+            return reply.choices[0]
+
+        return self._retrying(ask)
+
+    def stream(self, prompt: Prompt, tokens: int) -> Streamed:
+        path, request = self._request(prompt, tokens)
+        request |= {"stream": True, "stream_options": {"include_usage": True}}
+        if self.settings.ignore_eos:
+            request["ignore_eos"] = True
+        return self._rate(self._retrying(lambda: self._chunks(path, request)), tokens)
+
+    def _request(self, prompt: Prompt, tokens: int) -> tuple[str, dict[str, Any]]:
+        path, field = (
+            ("completions", "prompt") if isinstance(prompt, str) else ("chat/completions", "messages")
+        )
+        return path, {
+            "model": self.server.contract.model,
+            field: prompt,
+            "max_tokens": tokens,
+            "temperature": 0,
+        }
+
+    def _chunks(self, path: str, request: dict[str, Any]) -> list[tuple[float, Reply]]:
+        """With their times of arrival."""
+        chunks, deadline = [], time.perf_counter() + self.settings.request_seconds
+        with self.http.stream("POST", path, json=request) as response:
+            if not response.is_success:
+                self._body(response)
+            for line in response.iter_lines():
+                if (now := time.perf_counter()) > deadline:
+                    raise _Transient("its stream outlasted `request_seconds`")
+                field, _, data = line.partition(":")
+                if field == "data" and data.strip() != "[DONE]":
+                    chunks.append((now, Reply.model_validate_json(data)))
+        finished = any(choice.finish_reason for _, chunk in chunks for choice in chunk.choices)
+        if not finished or any(chunk.error for _, chunk in chunks):
+            raise _Transient("its stream broke off")
+        return chunks
+
+    def _rate(self, chunks: list[tuple[float, Reply]], wanted: int) -> Streamed:
+        usage = next((chunk.usage for _, chunk in reversed(chunks) if chunk.usage), None)
+        if usage is None:
+            raise CannotRun(f"the {self.arm} server reports no `usage` in streams, and chunks are not tokens")
+        if usage.completion_tokens < wanted:
+            raise CannotRun(
+                f"the {self.arm} server ended its text after {usage.completion_tokens} of {wanted} tokens. "
+                "Make it honour `ignore_eos`, or lower `new_tokens`"
+            )
+        texts = [(at, chunk) for at, chunk in chunks if chunk.choices and chunk.choices[0].content]
+        if len(texts) < 2:
+            raise CannotRun(f"the {self.arm} server sent its text in one piece, so decode cannot be timed")
+        # The first chunk's tokens came before the clock started. Few servers say how many they were.
+        (started, first), (ended, _) = texts[0], texts[-1]
+        before = first.usage.completion_tokens if first.usage else round(usage.completion_tokens / len(texts))
+        return Streamed(
+            usage, len(texts), (ended - started) / max(1, usage.completion_tokens - max(1, before))
+        )
+
+    def _body(self, response: httpx.Response) -> str:
+        response.read()
+        text = self.redact(response.text)
+        if response.is_success:
+            return text
+        problem = f"it answered {response.status_code}: {' '.join(text.split())[:200]}"
+        if response.status_code == httpx.codes.TOO_MANY_REQUESTS or response.is_server_error:
+            wait = response.headers.get("Retry-After", "")
+            raise _Transient(problem, float(wait) if wait.isdecimal() else None)
+        raise CannotRun(f"the {self.arm} server refused a request: {problem}")
+
+    def _retrying(self, request: Callable[[], T]) -> T:
+        for attempt in range(self.settings.retries + 1):
+            try:
+                return request()
+            except _Transient as error:
+                problem, wait = str(error), error.wait
+            except (httpx.RequestError, ValidationError) as error:
+                problem, wait = _describe(error), None
+            if attempt < self.settings.retries:
+                self.retried += 1
+                say(f"  {self.arm} server: {problem}. Trying again.")
+                time.sleep(min(LONGEST_WAIT, 2**attempt / 2 if wait is None else wait))
+        raise CannotRun(f"the {self.arm} server at {self.server.url} failed {attempt + 1} times: {problem}")
+
+
+def _describe(error: Exception) -> str:
+    """Without the error's own text, which can quote a header."""
+    if isinstance(error, ValidationError):
+        return "its reply was not in OpenAI's format"
+    return (
+        "it timed out"
+        if isinstance(error, httpx.TimeoutException)
+        else f"the connection failed ({type(error).__name__})"
+    )

@@ -1,0 +1,80 @@
+"""The decode gate on a transformers model: tokens a second of one request, prefill excluded."""
+
+from collections.abc import Callable
+from itertools import cycle
+from typing import Any
+
+import torch
+
+from kernelgate.config.gates import DecodeGate
+from kernelgate.gates import earlier
+from kernelgate.gates.checks import require, with_checks
+from kernelgate.gates.device import conditions
+from kernelgate.gates.job import Job
+from kernelgate.gates.model.arms import Arms, check_length, kernel_ran, load_arms
+from kernelgate.gates.model.decoder import Decoder
+from kernelgate.gates.progress import progress
+from kernelgate.gates.rates import judge
+from kernelgate.gates.statistics import Timer, interleave
+from kernelgate.gates.timing import elapsed
+from kernelgate.release.evidence import Result
+
+STRETCHES = 16  # of each request. The arms take turns at them, so that a drifting clock slows both alike.
+
+
+def run(job: Job, gate: DecodeGate) -> Result:
+    arms = load_arms(job, gate)
+    control, candidate = (_Requests(gate, arms, model) for model in (arms.control, arms.candidate))
+    turns = gate.repeats * len(control.stretches)
+    before = conditions(job.device)
+    times = interleave((control, candidate), progress(range(turns), "decode", turns))
+    result = with_checks(
+        judge(gate, times, {"control": control.rates(), "candidate": candidate.rates()}, gate.prompt_tokens),
+        kernel_ran(gate, control.decoder.routes, candidate.decoder.routes),
+        require(
+            "finite",
+            candidate.finite,
+            f"the candidate's logits are {'' if candidate.finite else 'not '}finite",
+        ),
+        routes={"control": dict(control.decoder.routes), "candidate": dict(candidate.decoder.routes)},
+        nodes={"control": control.decoder.replay.nodes(), "candidate": candidate.decoder.replay.nodes()},
+        conditions={"before": before, "after": conditions(job.device)},
+    )
+    return earlier.compare(job, result, gate.release_floor, {"decode": lambda: candidate}, turns)
+
+
+def candidate_timers(job: Job, gate: DecodeGate) -> dict[str, Callable[[], Timer]]:
+    arms = load_arms(job, gate)
+    return {"decode": lambda: _Requests(gate, arms, arms.candidate)}
+
+
+class _Requests:
+    """An endless row of equal requests. A call decodes the next stretch and returns its seconds a token."""
+
+    def __init__(self, gate: DecodeGate, arms: Arms, model: Any) -> None:
+        check_length(model, gate.prompt_tokens + gate.new_tokens)
+        self.decoder = Decoder(model, arms.count_routes, gate.prompt_tokens + gate.new_tokens)
+        vocabulary = model.get_input_embeddings().num_embeddings
+        seeded = torch.Generator().manual_seed(0)
+        self.prompt = torch.randint(vocabulary, (gate.prompt_tokens,), generator=seeded).tolist()
+        # Prefill makes the first token, so a request has one step fewer than it has tokens.
+        self.steps = gate.new_tokens - 1
+        self.stretches = [
+            len(part) for part in torch.arange(self.steps).tensor_split(min(STRETCHES, self.steps))
+        ]
+        self.upcoming = cycle(enumerate(self.stretches))
+        self.seconds: list[float] = []  # of each request
+        self.finite = True
+
+    def __call__(self) -> float:
+        number, steps = next(self.upcoming)
+        if number == 0:
+            self.decoder.prefill(self.prompt)
+            self.seconds.append(0.0)
+        seconds = elapsed(lambda: [self.decoder.step() for _ in range(steps)], self.decoder.token.device)
+        self.seconds[-1] += seconds
+        self.finite &= bool(self.decoder.replay.output[0].isfinite().all())
+        return seconds / steps
+
+    def rates(self) -> list[float]:
+        return [self.steps / seconds for seconds in self.seconds]

@@ -1,0 +1,114 @@
+"""The screen gate: every case's results, then the speed of those that are timed."""
+
+from collections import Counter, defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernelgate.config.gates import ScreenGate, SpeedLimits
+from kernelgate.errors import BadInput
+from kernelgate.gates import earlier
+from kernelgate.gates.checks import presume, require
+from kernelgate.gates.device import conditions, peak_bandwidth
+from kernelgate.gates.job import Job, configured
+from kernelgate.gates.progress import progress
+from kernelgate.gates.screen import speed
+from kernelgate.gates.screen.case import Case
+from kernelgate.gates.screen.results import try_case
+from kernelgate.gates.timing import scrub_buffer
+from kernelgate.release.evidence import Check, Result, Timing
+
+
+def run(job: Job, gate: ScreenGate) -> Result:
+    cases = _load_cases(job, gate)
+    if not cases:
+        return Result(summary="no cases", checks=(presume("cases", False, f"{gate.cases} yielded no cases"),))
+    claims = sorted({case.claim for case in cases if case.timed})
+    if unknown := [claim for claim in gate.speed if claim not in claims]:
+        raise BadInput(f"The policy limits the speed of {unknown[0]!r}, but the timed claims are {claims}.")
+    result = _check_results(cases, gate, torch.device(job.device))
+    if result.outcome != "pass":
+        return result  # the speed of a wrong kernel is of no interest
+    timed = [case for case in cases if case.timed]
+    result = _check_speed(result, timed, gate, job.device)
+    return earlier.compare(job, result, gate.release_floor, _timers(timed, job), 2 * gate.rounds)
+
+
+def candidate_timers(job: Job, gate: ScreenGate) -> earlier.Timers:
+    return _timers([case for case in _load_cases(job, gate) if case.timed], job)
+
+
+def _timers(cases: list[Case], job: Job) -> earlier.Timers:
+    return {case.title: partial(speed.cold_candidate, case, torch.device(job.device)) for case in cases}
+
+
+def _load_cases(job: Job, gate: ScreenGate) -> list[Case]:
+    torch.manual_seed(gate.seed)
+    cases = list(configured(gate.cases, gate.options)(torch.device(job.device)))
+    if not all(isinstance(case, Case) for case in cases):
+        raise BadInput(f"{gate.cases} must yield kernelgate.gates.screen.Case objects.")
+    if twice := [title for title, count in Counter(case.title for case in cases).items() if count > 1]:
+        raise BadInput(f"{gate.cases} yields two cases called {twice[0]!r}. Give each its own name.")
+    return cases
+
+
+def _check_results(cases: list[Case], gate: ScreenGate, device: torch.device) -> Result:
+    checks: list[Check] = []
+    right: Counter[str] = Counter()
+    for case in progress(cases, "results", len(cases)):
+        tally = try_case(case, gate.trials, device)
+        right[case.claim] += tally.right
+        kind = "bitwise equal" if case.tolerance is None else "within tolerance"
+        reason = f"{tally.right} of {gate.trials} {kind}" + (
+            f"; {tally.first_fault}" if tally.first_fault else ""
+        )
+        checks.append(require(case.title, tally.right == gate.trials, reason))
+        if not tally.changed:
+            checks.append(
+                presume(f"{case.title}: inputs", False, "the expected result never changed with them")
+            )
+    tried = Counter(case.claim for case in cases)
+    counts = {claim: f"{right[claim]} of {tried[claim] * gate.trials}" for claim in tried}
+    first = cases[0].claim
+    summary = f"{first}: {counts[first]} {'bitwise' if cases[0].tolerance is None else 'within tolerance'}"
+    if len(tried) > 1:
+        summary += f" ({right.total()} of {tried.total() * gate.trials} in all)"
+    return Result(summary=summary, checks=tuple(checks), details={"right": dict(counts)})
+
+
+def _check_speed(result: Result, cases: list[Case], gate: ScreenGate, device: str) -> Result:
+    if not cases:
+        return result
+    before = conditions(device)
+    by_claim: dict[str, list[speed.Measurement]] = defaultdict(list)
+    for case in progress(cases, "timings", len(cases)):
+        by_claim[case.claim].append(speed.measure(case, gate.rounds, torch.device(device)))
+    details: dict[str, Any] = {
+        "conditions": {"before": before, "after": conditions(device)},
+        "scrub bytes": scrub_buffer(device).nbytes,
+        "graphs": {m.case.title: _graph_details(m) for group in by_claim.values() for m in group},
+    }
+    checks, summary = list(result.checks), result.summary
+    timings: list[Timing] = []
+    for claim, measured in by_claim.items():
+        limits, total = gate.speed.get(claim, SpeedLimits()), speed.total(claim, measured)
+        checks += [check for m in measured for check in speed.soundness(m, peak_bandwidth(device))]
+        checks += speed.within_limits(claim, measured, limits)
+        for m in measured:
+            timings += [m.cold.model_copy(update={"floor": limits.each}), m.warm]
+        timings.append(total.model_copy(update={"floor": limits.total}))
+        summary += f"; {claim} {total.ratio:.2f}x"
+        if all(m.case.calls for m in measured):
+            projected = {"reference": total.control_us / 1e3, "candidate": total.candidate_us / 1e3}
+            details.setdefault("ms a token", {})[claim] = projected
+    return Result(
+        summary=summary, checks=tuple(checks), timings=tuple(timings), details=result.details | details
+    )
+
+
+def _graph_details(measured: speed.Measurement) -> dict[str, Any]:
+    return {
+        "nodes, as captured (A, B, B, A)": measured.nodes,
+        "A/A": {same.name: [same.low, same.ratio, same.high] for same in measured.same},
+    }
