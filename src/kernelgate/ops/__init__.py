@@ -1,0 +1,37 @@
+"""Decode kernels for inference code. See docs/kernels.md."""
+
+import torch
+
+from kernelgate.ops import bf16, fp8
+from kernelgate.ops.bf16 import bf16_linear
+from kernelgate.ops.checkpoint import load_fp8
+from kernelgate.ops.fp8 import fp8_linear
+from kernelgate.ops.model import accelerate
+from kernelgate.ops.operands import check_operands
+from kernelgate.ops.routing import Decision
+from kernelgate.ops.weights import FP8Weight, prepare_fp8, quantize_fp8
+
+__all__ = [
+    "FP8Weight",
+    "accelerate",
+    "bf16_linear",
+    "explain",
+    "fp8_linear",
+    "load_fp8",
+    "prepare_fp8",
+    "quantize_fp8",
+]
+
+
+def explain(
+    x: torch.Tensor,
+    w: FP8Weight | torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    backend: str | None = None,
+) -> Decision:
+    """The route that `fp8_linear` or `bf16_linear` would take for these arguments, and the reason."""
+    check_operands(x, w.shape, w.device, bias, None)
+    if isinstance(w, FP8Weight):
+        return fp8.decide(x, w, bias, backend)
+    return bf16.decide(x, w, bias, backend)

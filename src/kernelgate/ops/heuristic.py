@@ -1,0 +1,68 @@
+"""Where the BF16 kernel beats cuBLAS, and with which launch. It is data: one table for each architecture."""
+
+import json
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+import torch
+
+from kernelgate.ops import plugins
+
+FORMAT = 1
+ROWS = (1, 8, 16, 32, 64)  # an entry stands for every batch above the one before it
+MAX_ROWS = ROWS[-1]
+
+
+class Launch(NamedTuple):
+    kernel: str
+    prefetch: int  # KiB of weights that the grid asks into L2 while the last kernel ends
+    lead: int  # the next kernel may start when this many KiB of weights are left to read
+
+
+class Entry(NamedTuple):
+    launch: Launch
+    admitted: bool
+
+
+class Table(NamedTuple):
+    name: str
+    card: str | None  # None: not measured
+    entries: dict[tuple[int, int, int], Entry]
+
+    def entry(self, m: int, n: int, k: int) -> Entry:
+        """Only listed shapes are admitted, so that the screen can time every one of them."""
+        rows = _BUCKETS[m]
+        return self.entries.get((rows, n, k)) or Entry(_default_launch(rows, n), admitted=False)
+
+
+_BUCKETS = {m: next(rows for rows in ROWS if m <= rows) for m in range(1, MAX_ROWS + 1)}
+
+
+def _default_launch(rows: int, n: int) -> Launch:
+    tile_rows = 32 if rows > 16 or (rows > 8 and n >= 4096) else 16
+    return Launch(f"n{tile_rows}_m{min(max(rows, 8), 32)}", 8192, 8192)
+
+
+@cache
+def table(capability: plugins.Capability) -> Table:
+    name = "sm{}{}".format(*capability)
+    path = files("kernelgate.ops") / "tables" / f"{name}.json"
+    if not path.is_file():
+        return Table(name, None, {})
+    data = json.loads(path.read_bytes())
+    entries = {
+        (row["m"], row["n"], row["k"]): Entry(
+            Launch(row["kernel"], row["prefetch"], row["lead"]), row["admitted"]
+        )
+        for row in data["entries"]
+    }
+    return Table(name, data["measured"] and data["measured"]["card"], entries)
+
+
+def admitted_shapes(device: torch.device | str) -> list[tuple[int, int, int]]:
+    """Each (M, N, K) at which `auto` uses the kernel on this device's architecture."""
+    if torch.device(device).type != "cuda":
+        return []
+    entries = table(torch.cuda.get_device_capability(device)).entries
+    return [shape for shape, entry in entries.items() if entry.admitted]
