@@ -15,7 +15,7 @@ from kernelgate.config.matrix import Package, Target
 from kernelgate.errors import CannotRun, Failed, KernelgateError
 from kernelgate.files import cache_dir
 
-TOOLS = ("ld", "make_wheel.py", "nvcc")
+TOOLS = ("make_wheel.py", "nvcc", "real-ld")
 NEARLY_FULL = 1 << 20
 
 

@@ -15,14 +15,14 @@ from kernelgate.git import git
 from kernelgate.project import MATRIX
 
 EPOCH = 946_684_800  # 2000-01-01. A commit's own time would change the bytes of sources that did not change.
-OUTPUTS = ("dist", "evidence", "releases", ".nox", ".venv")
+PIPELINE = ("ci", "dist", "evidence", "releases", ".github", ".nox", ".venv")  # not sources, unless named
 
 
 def list_sources(root: Path, package: Package) -> list[Path]:
     """The files that git tracks or would add, in submodules too. Ignored files never reach a build."""
     files: set[Path] = set()
     for source in package.sources or (package.path,):
-        found = [path for path in _git_files(root, source) if path.parts[0] not in OUTPUTS]
+        found = [path for path in _git_files(root, source) if source != "." or path.parts[0] not in PIPELINE]
         if not found:
             raise BadInput(f"{MATRIX} builds from {source}, which is missing or ignored by git. Restore it.")
         files.update(found)

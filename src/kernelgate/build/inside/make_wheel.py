@@ -8,9 +8,11 @@ import base64
 import csv
 import hashlib
 import io
+import os
 import re
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import zipfile
 from pathlib import Path
@@ -74,12 +76,20 @@ def repack(wheel: Path, output: Path, target: str, platform: str) -> None:
     write(output / f"{'-'.join([name, version, *tags])}.whl", members)
 
 
+def library_headers() -> list[str]:
+    """torch's headers include those of cuBLAS and its kin, which come in the wheels that torch depends on."""
+    folders = Path(sysconfig.get_path("purelib")).glob("nvidia/*/include")
+    return sorted(str(folder) for folder in folders if folder.parent.name != "cuda_runtime")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("output", type=Path)
     parser.add_argument("--target", default="")
     parser.add_argument("--platform", default="")
     options = parser.parse_args()
+    if headers := library_headers():
+        os.environ["CPATH"] = ":".join(filter(None, [os.environ.get("CPATH"), *headers]))
     with tempfile.TemporaryDirectory() as folder:
         # -I keeps a source folder called `build` from hiding the front end.
         command = [sys.executable, "-I", "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, "."]
