@@ -14,10 +14,14 @@ class Checkout:
 
 
 def git(root: Path, *arguments: str, stdin: str | None = None) -> str:
-    command = ["git", "-C", str(root), *arguments]
-    done = subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
+    # Without optional locks, a killed `git status` leaves no index.lock behind.
+    command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
+    try:
+        done = subprocess.run(command, input=stdin, capture_output=True, errors="replace", check=False)
+    except FileNotFoundError:
+        raise CannotRun("git is not installed. Install it, and put it on PATH.") from None
     if done.returncode:
-        raise CannotRun(f"`git {arguments[0]}` failed in {root}: {done.stderr.strip()}")
+        raise CannotRun(f"`git {' '.join(arguments)}` failed in {root}: {done.stderr.strip()}")
     return done.stdout
 
 

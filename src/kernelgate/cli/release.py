@@ -1,3 +1,147 @@
+"""status, promote and verify, and a runner's keygen and doctor."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from kernelgate.errors import BadInput, Failed
+
 commands = typer.Typer()
+
+
+@commands.command()
+def status(
+    channel: Annotated[str | None, typer.Argument(help="All channels, if left out.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Also write the channel's report.md and report.html."),
+    ] = None,
+) -> None:
+    """Show targets against gates, and what would fill each gap. Exits with 1 if any channel is blocked."""
+    from rich.console import Console
+
+    from kernelgate.project import Project
+    from kernelgate.release import table
+    from kernelgate.release.candidate import channel_name, gather
+    from kernelgate.release.verdict import decide
+
+    project = Project.find()
+    if report and channel is None:
+        raise BadInput("A report is for one channel. Name it, as in `kernelgate status stable --report out`.")
+    channels = list(project.policy.channels) if channel is None else [channel_name(project, channel)]
+    candidate = gather(project, channels)
+    verdicts = [decide(project.policy, name, candidate) for name in channels]
+    passed = all(verdict.passed for verdict in verdicts)
+    if report:
+        from kernelgate.release.report import write_reports
+
+        write_reports(verdicts[0], report)
+    if as_json:
+        each = {verdict.channel: table.as_json(verdict) for verdict in verdicts}
+        print(json.dumps({"format": 1, "passed": passed, "channels": each}, indent=2))
+    else:
+        for verdict in verdicts:
+            table.show(verdict, Console())
+    raise typer.Exit(0 if passed else Failed.exit_code)
+
+
+@commands.command()
+def promote(
+    channel: str,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Decide, and change nothing.")] = False,
+) -> None:
+    """Make the release folder and the tag, if every gate that the channel needs has passed."""
+    from rich.console import Console
+
+    from kernelgate.project import Project
+    from kernelgate.release import table
+    from kernelgate.release.candidate import channel_name, gather
+    from kernelgate.release.promote import promote as release
+    from kernelgate.release.verdict import decide
+
+    project = Project.find()
+    verdict = decide(project.policy, channel_name(project, channel), gather(project, [channel]))
+    table.show(verdict, Console())
+    if not verdict.passed:
+        raise Failed(f"{channel} is blocked, for the reasons above. Nothing was tagged.")
+    if dry_run:
+        print(f"The evidence allows the tag {verdict.tag}. Nothing was changed.")
+        return
+    folder, tagged = release(project, channel)
+    print(f"{'Tagged' if tagged else 'Already tagged'} {folder.name}. The release is in {folder}.")
+
+
+@commands.command()
+def verify(
+    release_dir: Path,
+    policy: Annotated[
+        Path | None, typer.Option(help="The policy that you trust. The current project's, if left out.")
+    ] = None,
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="Also build the wheels again from the tag, and compare digests.")
+    ] = False,
+) -> None:
+    """Check a release folder, offline: its checksums, its signatures and its verdict."""
+    from kernelgate.config.policy import Policy
+    from kernelgate.config.reader import read
+    from kernelgate.project import POLICY
+    from kernelgate.release import verify as checks
+
+    here = Path.cwd()
+    repository = next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
+    if policy is None:
+        policy = repository / POLICY
+        if not policy.is_file() or policy.resolve().is_relative_to(release_dir.resolve()):
+            raise BadInput("A release cannot vouch for itself. Run this in a clone, or give --policy FILE.")
+    verdict = checks.check_folder(release_dir, read(policy, Policy))
+    tagged = checks.check_tag(repository, release_dir, verdict)
+    if rebuild:
+        checks.rebuild(repository, verdict, "auto")
+    print(f"{verdict.tag} meets the {verdict.channel} channel of {policy}, at commit {verdict.commit}.")
+    print("  builds:", ", ".join(row.name for row in verdict.released))
+    print("  signatures:", "checked" if verdict.signed else "not required, so anyone could have made this")
+    print("  tag:", "made for these very files" if tagged else "not checked, as no clone here has it")
+    print("  rebuild:", "equal digests" if rebuild else "not asked for")
+
+
+@commands.command()
+def keygen(
+    path: Annotated[Path, typer.Argument(help="Where to write the private key.")],
+    targets: Annotated[list[str], typer.Argument(help="The targets that this runner gates.")],
+) -> None:
+    """Make a runner's signing key, and print its entry for ci/policy.yaml."""
+    from kernelgate.config.architecture import target_name
+    from kernelgate.release import keys
+
+    try:
+        names = [target_name(target) for target in targets]
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+    public = keys.generate(path)
+    print(f"# Add this to ci/policy.yaml, and set {keys.KEY_VARIABLE} to {path.absolute()} on this runner.")
+    print(f'keys:\n  {"-".join(names)}-runner:\n    public: "{public}"\n    targets: [{", ".join(names)}]')
+
+
+@commands.command()
+def doctor(
+    target: Annotated[str | None, typer.Argument(help="The one for this machine's GPU, if left out.")] = None,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Also install the gate environments, and run torch in each.")
+    ] = False,
+) -> None:
+    """Check that this machine can gate a target, and say how to mend what it cannot."""
+    from kernelgate.doctor import examine, first_gpu, likely_target
+    from kernelgate.project import Project
+
+    project, gpu = Project.find(), first_gpu()
+    name = likely_target(project, gpu) if target is None else project.target_name(target)
+    print(f"This machine, as a runner for {name}:")
+    problems = 0
+    for finding in examine(project, name, gpu, deep):
+        print(f"  {finding.level:8}{finding.topic}: {finding.text}", flush=True)
+        problems += finding.level == "problem"
+    if problems:
+        raise Failed(f"{problems} of these must be mended before this machine's evidence for {name} counts.")

@@ -1,22 +1,68 @@
-"""ci/policy.yaml: the gates, and what each release channel needs."""
+"""ci/policy.yaml: the gates, the keys that may vouch for them, and what each release channel needs."""
 
 import hashlib
 import json
+import re
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
+from kernelgate.config.architecture import TargetName
 from kernelgate.config.gates import Gate
 from kernelgate.config.reader import Settings
 
+STABLE = "stable"
+
+
+def _plain(name: str) -> str:
+    """Names of gates and channels go into paths, tags and commands."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
+        raise ValueError(
+            f"{name!r} cannot be a name. Use up to 64 letters, digits, - and _, as in gsm8k-fp8."
+        )
+    return name
+
+
+Name = Annotated[str, AfterValidator(_plain)]
+
+
+class Key(Settings):
+    public: Annotated[str, StringConstraints(pattern=r"^[0-9A-Fa-f]{64}$", to_lower=True)]
+    """An Ed25519 public key in hex, as `kernelgate keygen` prints it."""
+    targets: tuple[TargetName, ...] = Field(min_length=1)
+    """The targets whose evidence this key may sign."""
+
 
 class Channel(Settings):
-    targets: tuple[str, ...] = Field(min_length=1)
+    targets: tuple[TargetName, ...] = Field(min_length=1)
+    """Each of these must pass all of its gates on its own GPU."""
+    python: tuple[str, ...] = ()
+    """The builds that each target needs. If left out, the channel releases the builds that passed."""
+    signed: bool = False
+    """Only evidence signed by one of `keys` counts. The stable channel always requires this."""
+    container_build: bool = False
+    """Wheels built on the host do not count."""
+    container_gates: bool = False
+    """Gates run on the host do not count. There, the code under test could read the signing key."""
 
 
 class Policy(Settings):
     version: int = Field(ge=1, le=1)
-    gates: dict[str, Gate] = Field(min_length=1)
-    channels: dict[str, Channel] = Field(min_length=1)
+    gates: dict[Name, Gate] = Field(min_length=1)
+    keys: dict[str, Key] = Field(default_factory=dict)
+    """The runners' public keys, each under a name of your choice."""
+    channels: dict[Name, Channel] = Field(min_length=1)
+    """`stable` tags vX.Y.Z. Any other channel tags CHANNEL-vX.Y.Z."""
+
+    @model_validator(mode="after")
+    def _stable_is_signed(self) -> Self:
+        stable = self.channels.get(STABLE)
+        if stable and "signed" in stable.model_fields_set and not stable.signed:
+            raise ValueError("the stable channel is always signed. Remove `signed: false` from it")
+        return self
+
+    def needs_signatures(self, channel: str) -> bool:
+        return channel == STABLE or self.channels[channel].signed
 
     def gates_for(self, target: str) -> dict[str, Gate]:
         return {
@@ -27,6 +73,10 @@ class Policy(Settings):
 
     @property
     def digest(self) -> str:
-        """Of what the file says: comments and line endings do not count, nor do keys that a later release adds."""
-        said = self.model_dump(mode="json", exclude_unset=True)
-        return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()
+        return digest_of(self)
+
+
+def digest_of(settings: Settings) -> str:
+    """Of what the file says: comments and line endings do not count, nor do keys added in later versions."""
+    said = settings.model_dump(mode="json", exclude_unset=True)
+    return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()

@@ -1,15 +1,16 @@
 """What one run of one gate saw."""
 
-from datetime import datetime
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, JsonValue
+from pydantic import AwareDatetime, BaseModel, ConfigDict, JsonValue
+
+from kernelgate.build.record import Build
 
 Outcome = Literal["pass", "fail", "inconclusive"]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
 
 
 class Check(Record):
@@ -62,6 +63,23 @@ class Result(Record):
             return "fail"
         return "pass" if outcomes == {"pass"} else "inconclusive"
 
+    @property
+    def incorrect(self) -> bool:
+        """Whether a check of correctness failed, as opposed to one of speed."""
+        return any(check.outcome == "fail" and not check.speed for check in self.checks)
+
+    @property
+    def reason(self) -> str:
+        """The summary of a pass, or else the worst check's reason."""
+        if self.outcome == "pass":
+            return self.summary
+        worst = [check for check in self.checks if check.outcome == self.outcome]
+        if not worst:
+            return "the gate checked nothing"
+        first = min(worst, key=lambda check: check.speed)
+        more = f" (and {len(worst) - 1} more)" if len(worst) > 1 else ""
+        return f"{first.name}: {first.reason}{more}"
+
 
 class Machine(Record):
     device: str  # the card's or the processor's name
@@ -80,6 +98,10 @@ class Evidence(Record):
     dirty: bool
     policy: str  # Policy.digest
     machine: Machine
-    started: datetime
-    finished: datetime
+    started: AwareDatetime
+    finished: AwareDatetime
     result: Result
+    # The store fills these in, so that the runner's signature covers them.
+    build: Build | None = None  # build.json as the gate found it
+    settings: str | None = None  # the digest of this gate's settings alone
+    wanted_capability: str | None = None  # the target's, in the runner's matrix

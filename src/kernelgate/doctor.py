@@ -1,0 +1,201 @@
+"""Checks whether this machine can gate a target, and says how to mend what it cannot."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from kernelgate.build.engines import CONTAINER_ENGINES, Engine, engine_problem
+from kernelgate.build.environments import gate_environment
+from kernelgate.build.locks import gate_lock
+from kernelgate.config.architecture import Architecture
+from kernelgate.config.gates import Gsm8kGate, ModelGate
+from kernelgate.config.inputs import Model
+from kernelgate.errors import CannotRun, KernelgateError
+from kernelgate.files import cache_dir
+from kernelgate.gates.inputs import Copies, find_gsm8k, find_model
+from kernelgate.project import POLICY, Project
+from kernelgate.release import keys
+from kernelgate.release.store import ARCHIVE_VARIABLE
+
+Level = Literal["ok", "warning", "problem"]
+
+OLDEST_DRIVER = 525  # for CUDA 12
+OLDEST_DRIVER_FOR_BLACKWELL = 570
+GPU_GIB_A_PYTHON, CPU_GIB_A_PYTHON = 16, 4  # a gate image, and the downloads that it is made from
+TORCH_PROBE = "import torch; x = torch.ones(64, 64, device='{}'); assert (x @ x).sum().item() == 64**3"
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    level: Level
+    text: str
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: str
+    driver: str
+
+
+def first_gpu() -> Gpu | None:
+    """The one that gates run on."""
+    query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
+        name, capability, driver = listing.splitlines()[0].rsplit(", ", 2)
+    except (OSError, subprocess.SubprocessError, IndexError, ValueError):
+        return None
+    return Gpu(name, capability, driver)
+
+
+def likely_target(project: Project, gpu: Gpu | None) -> str:
+    targets = project.matrix.targets
+    for capability in (gpu.capability if gpu else None, None):
+        for name, target in targets.items():
+            if target.capability == capability:
+                return name
+    return next(iter(targets))
+
+
+def examine(project: Project, target: str, gpu: Gpu | None, deep: bool) -> Iterator[Finding]:
+    architecture = project.matrix.targets[target].architecture
+    if architecture:
+        yield from _gpu(target, architecture, gpu)
+    problems = {engine: engine_problem(engine) for engine in CONTAINER_ENGINES}
+    engine: Engine = next((engine for engine, problem in problems.items() if not problem), "host")
+    yield _engine(project, target, engine, "; ".join(filter(None, problems.values())))
+    yield _attempt("torch", lambda: _locked_torch(project, target))
+    if deep:
+        yield _attempt("environment", lambda: _run_torch(project, target, engine))
+    yield from _key(project, target)
+    yield from _disk((GPU_GIB_A_PYTHON if architecture else CPU_GIB_A_PYTHON) * len(project.matrix.python))
+    yield from _inputs(project, target)
+
+
+def _attempt(topic: str, check: Callable[[], str], if_absent: Level = "problem") -> Finding:
+    try:
+        return Finding(topic, "ok", check())
+    except KernelgateError as error:
+        return Finding(topic, if_absent if isinstance(error, CannotRun) else "problem", str(error))
+
+
+def _gpu(target: str, wanted: Architecture, gpu: Gpu | None) -> Iterator[Finding]:
+    oldest = OLDEST_DRIVER_FOR_BLACKWELL if wanted.major >= 10 else OLDEST_DRIVER
+    fix = f"Install NVIDIA's driver {oldest} or later"
+    if wanted.capability == "7.0":
+        fix += ", up to 580, with the proprietary kernel module: the open one cannot drive a V100"
+    if gpu is None:
+        yield Finding("driver", "problem", f"nvidia-smi is missing, or finds no GPU. {fix}.")
+        return
+    if int(gpu.driver.partition(".")[0]) < oldest:
+        yield Finding("driver", "problem", f"{gpu.driver} is too old. {fix}.")
+    else:
+        yield Finding("driver", "ok", gpu.driver)
+    found = f"{gpu.name}, capability {gpu.capability}"
+    if gpu.capability == wanted.capability:
+        yield Finding("GPU", "ok", found)
+    else:
+        fix = f"Use a machine whose first GPU has capability {wanted.capability}."
+        yield Finding("GPU", "problem", f"{found}, is only a stand-in for {target}. {fix}")
+
+
+def _engine(project: Project, target: str, engine: Engine, why_not: str) -> Finding:
+    if engine == "host":
+        channels = [channel for channel in project.policy.channels.values() if target in channel.targets]
+        needed = any(channel.container_gates for channel in channels)
+        text = f"{why_not}. Install and start Docker or Podman, or gates will run on the host."
+        return Finding("engine", "problem" if needed else "warning", text)
+    if project.matrix.targets[target].capability and not shutil.which("nvidia-ctk"):
+        step = "runtime configure --runtime=docker" if engine == "docker" else "cdi generate"
+        fix = f"Install NVIDIA's container toolkit, then run `nvidia-ctk {step}`."
+        return Finding("engine", "problem", f"{engine} cannot hand a GPU to a container. {fix}")
+    return Finding("engine", "ok", engine)
+
+
+def _locked_torch(project: Project, target: str) -> str:
+    lock = [gate_lock(project, target, python) for python in project.matrix.python][-1]
+    if lock.torch and lock.torch_architectures:
+        return f"the locked torch {lock.torch.version} has code for {', '.join(lock.torch_architectures)}"
+    return "the gate locks match the matrix"
+
+
+def _run_torch(project: Project, target: str, engine: Engine) -> str:
+    gpu = project.matrix.targets[target].capability is not None
+    for python in project.matrix.python:
+        environment = gate_environment(project, target, python, engine)
+        command = [str(environment.python), "-c", TORCH_PROBE.format("cuda" if gpu else "cpu")]
+        with tempfile.TemporaryFile("w+") as output:
+            if environment.run(command, gpu=gpu, output=output):
+                output.seek(0)
+                last = output.read().strip().rpartition("\n")[2]
+                raise CannotRun(f"torch failed on Python {python}: {last}. Check the driver and the engine.")
+    return f"torch multiplied on the {'GPU' if gpu else 'CPU'} in each gate environment ({engine})"
+
+
+def _key(project: Project, target: str) -> Iterator[Finding]:
+    policy = project.policy
+    signed = any(
+        policy.needs_signatures(name) and target in it.targets for name, it in policy.channels.items()
+    )
+    if not signed and not os.environ.get(keys.KEY_VARIABLE):
+        yield Finding("key", "ok", f"no channel needs signatures for {target}")
+        return
+    yield _attempt("key", lambda: _trusted_key(project, target), "problem" if signed else "warning")
+    if not os.environ.get(ARCHIVE_VARIABLE):
+        fix = f"Set {ARCHIVE_VARIABLE} to a folder that outlives the workspace."
+        yield Finding(
+            "archive", "warning", f"A job that is run again will not know of earlier failures. {fix}"
+        )
+
+
+def _trusted_key(project: Project, target: str) -> str:
+    signer = keys.runner_signer()
+    if signer is None:
+        raise CannotRun(f"None is set. Run `kernelgate keygen FILE {target}`, and set {keys.KEY_VARIABLE}.")
+    path, public = Path(os.environ[keys.KEY_VARIABLE]), signer.public_key.keyid
+    if path.resolve().is_relative_to(project.root.resolve()):
+        raise CannotRun(f"{path} is in the project, where the code under test can read it. Move it out.")
+    if path.stat().st_mode & 0o077:
+        raise CannotRun(f"Other users have access to {path}. Run `chmod 600` on it.")
+    for name, key in project.policy.keys.items():
+        if key.public == public and target in key.targets:
+            return f"{name} may vouch for {target}"
+    raise CannotRun(f"It may not vouch for {target}. Add {public} to `keys` in {POLICY}, for that target.")
+
+
+def _disk(wanted_gib: int) -> Iterator[Finding]:
+    cache = cache_dir()
+    existing = next(folder for folder in (cache, *cache.parents) if folder.exists())
+    free = shutil.disk_usage(existing).free >> 30
+    fix = "Make room, or set KERNELGATE_CACHE to another folder."
+    if not os.access(existing, os.W_OK):
+        yield Finding("disk", "problem", f"{existing} cannot be written to. {fix}")
+    elif free < wanted_gib:
+        text = f"{free} GiB free for {cache}, and the environments may take {wanted_gib}. {fix}"
+        yield Finding("disk", "problem" if free < CPU_GIB_A_PYTHON else "warning", text)
+    else:
+        yield Finding("disk", "ok", f"{free} GiB free for {cache}")
+
+
+def _inputs(project: Project, target: str) -> Iterator[Finding]:
+    """What is merely not cached is a warning, since the gate will try to download it."""
+    gates, copies = project.policy.gates_for(target).values(), Copies.supplied()
+    models = {gate.model.name: gate.model for gate in gates if isinstance(gate, ModelGate) and gate.model}
+    for model in models.values():
+        yield _attempt("model", partial(_model, project, model, copies), "warning")
+    if any(isinstance(gate, Gsm8kGate) for gate in gates):
+        yield _attempt(
+            "data", lambda: f"GSM8K's {' and '.join(find_gsm8k(copies.gsm8k, download=False))}", "warning"
+        )
+
+
+def _model(project: Project, model: Model, copies: Copies) -> str:
+    return f"{model.name} is in {find_model(model, project.root, copies.models, download=False)}"

@@ -1,0 +1,85 @@
+"""Gathers from disk everything that the verdict depends on."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelgate.build.record import RECORD, Build, read_build, wheel_digests
+from kernelgate.errors import BadInput, CannotRun
+from kernelgate.git import Checkout, checkout
+from kernelgate.project import MATRIX, POLICY, Project
+from kernelgate.release.attempts import Holdings, build_folder, read_holdings
+from kernelgate.release.tags import Tag, read_tags
+
+
+@dataclass(frozen=True)
+class Built:
+    """One folder dist/TARGET/pyX.Y."""
+
+    record: Build | None  # None if build.json cannot be read
+    wheels: dict[str, str]  # file name -> sha256, of the files as they are now
+
+
+@dataclass(frozen=True)
+class TargetState:
+    capability: str | None
+    builds: dict[str, Built]  # by Python version
+    holdings: Holdings
+
+
+@dataclass(frozen=True)
+class Candidate:
+    checkout: Checkout | None
+    tags: dict[str, Tag]
+    targets: dict[str, TargetState]
+
+
+def gather(project: Project, channels: Iterable[str]) -> Candidate:
+    check_names(project)
+    names = {target for channel in channels for target in project.policy.channels[channel].targets}
+    targets = {name: read_target(project, name) for name in names}
+    return Candidate(checkout(project.root), read_tags(project.root), targets)
+
+
+def read_target(project: Project, target: str) -> TargetState:
+    found = {folder.name.removeprefix("py"): _read(folder) for folder in project.dist.glob(f"{target}/py*")}
+    builds = {python: built for python, built in sorted(found.items()) if built}
+    current = [build_folder(python, built.wheels) for python, built in builds.items()]
+    holdings = read_holdings(project.evidence / target, current)
+    return TargetState(project.matrix.targets[target].capability, builds, holdings)
+
+
+def channel_name(project: Project, spelling: str) -> str:
+    if spelling not in project.policy.channels:
+        choices = ", ".join(project.policy.channels)
+        raise BadInput(f"No channel {spelling!r} in {POLICY}. Choose from: {choices}.")
+    return spelling
+
+
+def _read(folder: Path) -> Built | None:
+    wheels = wheel_digests(folder)
+    try:
+        return Built(read_build(folder), wheels)
+    except CannotRun:
+        return Built(None, wheels) if wheels or (folder / RECORD).exists() else None
+
+
+def check_names(project: Project) -> None:
+    """A misspelt target would silently excuse the real one from a gate."""
+    policy, matrix = project.policy, project.matrix
+    uses = [
+        *(
+            (f"gates.{name}.targets", gate.targets or (), matrix.targets)
+            for name, gate in policy.gates.items()
+        ),
+        *((f"keys.{name}.targets", key.targets, matrix.targets) for name, key in policy.keys.items()),
+        *((f"channels.{name}.targets", it.targets, matrix.targets) for name, it in policy.channels.items()),
+        *((f"channels.{name}.python", it.python, matrix.python) for name, it in policy.channels.items()),
+    ]
+    for where, names, known in uses:
+        for name in names:
+            if name not in known:
+                raise BadInput(
+                    f"{POLICY}: {where} names {name!r}, which is not in {MATRIX}. "
+                    f"Choose from: {', '.join(known)}."
+                )

@@ -1,0 +1,136 @@
+"""Turns a passing verdict into a release folder and a tag.
+
+The folder is made out of sight, verified, and renamed into place. The tag comes last and holds the digest of
+the folder's checksums. A run killed between the two leaves a whole folder, which the next run tags.
+"""
+
+import os
+import shutil
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kernelgate.build.record import RECORD, build_dir
+from kernelgate.errors import CannotRun, Failed
+from kernelgate.git import Checkout, checkout
+from kernelgate.project import MATRIX, POLICY, Project
+from kernelgate.release import attempts, checksums, tags
+from kernelgate.release.candidate import gather
+from kernelgate.release.locking import locked
+from kernelgate.release.report import write_reports
+from kernelgate.release.sbom import SBOM, build_locks, sbom_json
+from kernelgate.release.summary import SUMMARY, read_summary, released_wheels, summary_json
+from kernelgate.release.verdict import Verdict, decide
+from kernelgate.release.verify import check_folder, refusal
+
+STAGING = ".staging"
+SET_ASIDE = ".set-aside"
+
+
+def promote(project: Project, channel: str) -> tuple[Path, bool]:
+    """The release's folder, and whether this run made the tag."""
+    with locked(project.releases):
+        staging = project.releases / STAGING
+        shutil.rmtree(staging, ignore_errors=True)  # what a killed run left
+        candidate = gather(project, [channel])
+        verdict = decide(project.policy, channel, candidate)
+        if not (verdict.passed and verdict.tag and verdict.commit):
+            raise refusal(f"{channel} is blocked", verdict.reasons)
+        folder, tag = project.releases / verdict.tag, candidate.tags.get(verdict.tag)
+        if tag and tag.seal == checksums.seal_of(folder) and not checksums.problems(folder):
+            if read_summary(folder).digests != released_wheels(verdict):
+                raise Failed(f"{verdict.tag} is already released with other wheels. Raise the version.")
+            return folder, False
+        try:
+            seal = _assemble(project, verdict, staging)
+            if tag and tag.seal != seal:
+                raise Failed(
+                    f"{verdict.tag} is already tagged, for other wheels or evidence than are here now. "
+                    f"Restore {folder} from the published release, or raise the version."
+                )
+            if checkout(project.root) != Checkout(verdict.commit, ()):
+                raise Failed("The checkout changed during promotion. Nothing was tagged. Run it again.")
+            with _uninterrupted():
+                _move_into_place(staging, folder)
+                if not tag:
+                    _tag_or_undo(project, verdict, seal, staging)
+        except OSError as error:
+            raise CannotRun(f"Cannot write the release: {error}. Mend that, and run it again.") from None
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        return folder, not tag
+
+
+def _assemble(project: Project, verdict: Verdict, staging: Path) -> str:
+    """The same evidence always gives the same bytes, so a repeated run arrives at the same seal."""
+    for source in _contents(project, verdict):
+        copy = staging / source.relative_to(project.root)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
+    (staging / SUMMARY).write_text(summary_json(verdict))
+    (staging / SBOM).write_text(sbom_json(verdict, staging))
+    write_reports(verdict, staging)
+    seal = checksums.write(staging)
+    check_folder(staging, project.policy)  # judges the copies, in case a file changed meanwhile
+    for path in (staging, *staging.rglob("*")):
+        _sync(path)
+    return seal
+
+
+def _contents(project: Project, verdict: Verdict) -> set[Path]:
+    """A release is laid out as its project is, so that the same code judges both."""
+    files = {project.root / MATRIX, project.root / POLICY, *project.root.glob("ci/locks/*.json")}
+    files |= {project.root / path for path in released_wheels(verdict)}
+    for row in verdict.released:
+        assert row.built and row.python
+        evidence = project.evidence / row.target
+        tried = evidence / attempts.build_folder(row.python, row.built.wheels)
+        files |= {*evidence.glob(attempts.LOGS), *tried.glob(attempts.ATTEMPTS), *tried.glob("*/*.xml")}
+        files.add(build_dir(project.dist, row.target, row.python) / RECORD)
+        for lock in build_locks(row):
+            if not (project.root / lock).resolve().is_relative_to(project.root.resolve()):
+                raise Failed(
+                    f"The build of {row.name} names a lock outside the project, {lock}. Build again."
+                )
+            files.add(project.root / lock)
+    return files
+
+
+def _move_into_place(staging: Path, folder: Path) -> None:
+    if checksums.seal_of(folder) == checksums.seal_of(staging) and not checksums.problems(folder):
+        return
+    if folder.exists():  # no tag vouches for it, but it is not ours to delete
+        aside = folder.parent / SET_ASIDE
+        aside.mkdir(exist_ok=True)
+        folder.rename(aside / f"{folder.name}-{os.urandom(4).hex()}")
+    staging.rename(folder)
+    _sync(folder.parent)
+
+
+def _tag_or_undo(project: Project, verdict: Verdict, seal: str, staging: Path) -> None:
+    assert verdict.tag and verdict.commit
+    try:
+        tags.create(project.root, verdict.tag, tags.Tag(verdict.commit, seal, released_wheels(verdict)))
+    except CannotRun:
+        made = tags.read_tags(project.root).get(verdict.tag)
+        if not staging.exists() and not (made and made.seal == seal):
+            (project.releases / verdict.tag).rename(staging)
+        raise
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,71 @@
+"""verification.json: the verdict as a SLSA verification summary. `verify` works it out again."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from kernelgate.errors import Failed
+from kernelgate.release import envelope
+from kernelgate.release.envelope import Statement, Unreadable
+from kernelgate.release.verdict import Verdict
+
+SUMMARY = "verification.json"
+SUMMARY_TYPE = "https://slsa.dev/verification_summary/v1"
+RELEASE_FIELD = "urn:kernelgate:release:v1"
+
+
+class Release(BaseModel):
+    channel: str
+    tag: str
+    commit: str
+
+
+class Predicate(BaseModel):
+    release: Release = Field(alias=RELEASE_FIELD)
+
+
+def released_wheels(verdict: Verdict) -> dict[str, str]:
+    """Path in the release folder -> sha256."""
+    return {
+        f"dist/{row.target}/py{row.python}/{name}": digest
+        for row in verdict.released
+        if row.built
+        for name, digest in row.built.wheels.items()
+    }
+
+
+def summary_json(verdict: Verdict) -> str:
+    deciding = [(row, cell.shown) for row in verdict.released for cell in row.cells if cell.shown]
+    wheels = released_wheels(verdict)
+    statement: dict[str, Any] = {
+        "_type": "https://in-toto.io/Statement/v1",
+        "subject": [{"name": name, "digest": {"sha256": digest}} for name, digest in sorted(wheels.items())],
+        "predicateType": SUMMARY_TYPE,
+        "predicate": {
+            "verifier": {"id": "urn:kernelgate:promote"},
+            "resourceUri": f"urn:kernelgate:release:{verdict.tag}",
+            "policy": {"uri": "ci/policy.yaml", "digest": {"kernelgatePolicy": verdict.policy}},
+            "inputAttestations": [
+                {
+                    "uri": f"evidence/{row.target}/{attempt.path}",
+                    "digest": {"dssePayloadSha256": attempt.digest},
+                }
+                for row, attempt in deciding
+            ],
+            "verificationResult": "PASSED" if verdict.passed else "FAILED",
+            "verifiedLevels": ["SLSA_BUILD_LEVEL_UNEVALUATED"],
+            RELEASE_FIELD: {"channel": verdict.channel, "tag": verdict.tag, "commit": verdict.commit},
+        },
+    }
+    return json.dumps(statement, indent=2) + "\n"
+
+
+def read_summary(folder: Path) -> Statement[Predicate]:
+    try:
+        return envelope.parse((folder / SUMMARY).read_bytes(), Statement[Predicate], SUMMARY_TYPE)
+    except Unreadable as problem:
+        raise Failed(f"{folder / SUMMARY} {problem}.") from None
+    except OSError as error:
+        raise Failed(f"Cannot read {folder / SUMMARY}: {error.strerror}.") from None

@@ -1,0 +1,98 @@
+"""The verdict in a terminal, and as JSON. Reasons quote gates' output, so they are never read as markup."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from kernelgate.release.cells import Cell
+from kernelgate.release.verdict import Row, Verdict
+
+COLOURS = {"pass": "green", "fail": "bold red", "damaged": "bold red", "untrusted": "red", "missing": "dim"}
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
+
+
+def one_line(text: str) -> str:
+    return CONTROL.sub(" ", text)
+
+
+def gate_names(verdict: Verdict) -> list[str]:
+    return list(dict.fromkeys(cell.gate for row in verdict.rows for cell in row.cells))
+
+
+def show(verdict: Verdict, console: Console) -> None:
+    word, style = ("ready", "bold green") if verdict.passed else ("blocked", "bold red")
+    tag = f" for {verdict.tag}" if verdict.tag else ""
+    console.print(Text.assemble((f"{verdict.channel}: ", "bold"), (word, style), tag))
+    console.print(Padding(_grid(verdict), (0, 0, 0, 1), expand=False))
+    for line in _explanations(verdict):
+        console.print(line, soft_wrap=True)  # unbroken, so that commands can be copied
+    console.print()
+
+
+def _grid(verdict: Verdict) -> Table:
+    gates = gate_names(verdict)
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 1), collapse_padding=True)
+    for heading in ("build", *gates):
+        grid.add_column(Text(heading), overflow="fold")
+    for row in verdict.rows:
+        states = {cell.gate: Text(cell.state, COLOURS.get(cell.state, "yellow")) for cell in row.cells}
+        name = Text(f"{row.name} (left out)" if row.left_out else row.name)
+        grid.add_row(name, *(states.get(gate, Text("-", "dim")) for gate in gates))
+    return grid
+
+
+def _explanations(verdict: Verdict) -> list[Text]:
+    """One entry for the cells of a target that have the same story."""
+    groups: dict[tuple[str, str, str], list[tuple[Row, Cell]]] = defaultdict(list)
+    for row in verdict.rows:
+        for cell in row.cells:
+            notes = f" [{', '.join(cell.notes)}]" if cell.notes else ""
+            groups[row.target, cell.state, cell.reason + notes].append((row, cell))
+    lines = []
+    for (target, state, reason), members in groups.items():
+        pythons = dict.fromkeys(f" py{row.python}" for row, _ in members if row.python)
+        gates = list(dict.fromkeys(cell.gate for _, cell in members))
+        who = f"  {target}{','.join(pythons)} {', '.join(gates)}: "
+        lines.append(Text.assemble(who, (state, COLOURS.get(state, "yellow")), f": {one_line(reason)}"))
+        if fix := members[0][1].fix:  # it ends in the first gate's name
+            lines.append(Text(f"      fix: {' '.join([fix, *gates[1:]])}", "cyan"))
+    lines += [Text(f"  {row.name}: {one_line(row.problem)}", "red") for row in verdict.rows if row.problem]
+    return lines + [Text(f"  blocked: {one_line(blocker)}", "red") for blocker in verdict.blockers]
+
+
+def as_json(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "passed": verdict.passed,
+        "tag": verdict.tag,
+        "commit": verdict.commit,
+        "policy": verdict.policy,
+        "reasons": verdict.reasons,
+        "builds": [
+            {
+                "target": row.target,
+                "python": row.python,
+                "wheels": row.built.wheels if row.built else {},
+                "problem": row.problem,
+                "left_out": row.left_out,
+                "gates": {cell.gate: _cell_json(row, cell) for cell in row.cells},
+            }
+            for row in verdict.rows
+        ],
+    }
+
+
+def _cell_json(row: Row, cell: Cell) -> dict[str, Any]:
+    return {
+        "state": cell.state,
+        "reason": cell.reason,
+        "fix": cell.fix,
+        "attempts": len(cell.attempts),
+        "notes": cell.notes,
+        "evidence": f"evidence/{row.target}/{cell.shown.path}" if cell.shown else None,
+    }

@@ -1,0 +1,76 @@
+"""Release tags. Only the stable channel makes a plain version tag."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from kernelgate.config.policy import STABLE, Policy
+from kernelgate.errors import CannotRun
+from kernelgate.git import git
+
+SEAL = re.compile(r"^Checksums: sha256:([0-9a-f]{64})$", re.MULTILINE)
+WHEEL = re.compile(r"^([0-9a-f]{64})  (dist/.+)$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Tag:
+    commit: str
+    seal: str | None  # the digest of the release's SHA256SUMS; None if `promote` did not make the tag
+    wheels: dict[str, str]  # path in the release -> sha256
+
+
+def tag_name(channel: str, version: str) -> str:
+    return f"v{version}" if channel == STABLE else f"{channel}-v{version}"
+
+
+def earlier_name(names: Iterable[str], policy: Policy, target: str, version: str) -> str | None:
+    """The newest of these releases below that version, in any channel that holds the target."""
+    channels = [name for name, channel in policy.channels.items() if target in channel.targets]
+    older = [
+        (found, name)
+        for name in names
+        for channel in channels
+        if (found := _version_of(channel, name)) and found < Version(Version(version).public)
+    ]
+    return max(older)[1] if older else None
+
+
+def _version_of(channel: str, name: str) -> Version | None:
+    """The version, if `name` is one of this channel's tags."""
+    prefix = tag_name(channel, "")
+    try:
+        return Version(name.removeprefix(prefix)) if name.startswith(prefix) else None
+    except InvalidVersion:
+        return None
+
+
+def read_tags(root: Path) -> dict[str, Tag]:
+    if not (root / ".git").exists():
+        return {}
+    fields = "%(refname:lstrip=2)%00%(objectname)%00%(*objectname)%00%(contents)%00%00"
+    parts = git(root, "for-each-ref", f"--format={fields}", "refs/tags").split("\0\0\n")
+    tags = {}
+    for part in filter(None, parts):
+        name, direct, peeled, message = part.split("\0", 3)
+        seal = SEAL.search(message) if peeled else None
+        wheels = {path: digest for digest, path in WHEEL.findall(message)}
+        tags[name] = Tag(peeled or direct, seal[1] if seal else None, wheels)
+    return tags
+
+
+def create(root: Path, name: str, tag: Tag) -> None:
+    wheels = "".join(f"{digest}  {path}\n" for path, digest in sorted(tag.wheels.items()))
+    message = f"Release {name}\n\n{wheels}\nChecksums: sha256:{tag.seal}\n"
+    git(root, *_identity(root), "tag", "--annotate", "--file=-", name, tag.commit, stdin=message)
+
+
+def _identity(root: Path) -> list[str]:
+    """Where git knows no user, as on a CI runner, the tagger is the tool."""
+    try:
+        git(root, "var", "GIT_COMMITTER_IDENT")
+    except CannotRun:
+        return ["-c", "user.name=kernelgate", "-c", "user.email=kernelgate@localhost"]
+    return []

@@ -1,0 +1,96 @@
+"""Checks a release folder, offline, against a policy that does not come from it."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from kernelgate.config.policy import Policy
+from kernelgate.errors import BadInput, CannotRun, Failed
+from kernelgate.git import Checkout, git
+from kernelgate.project import Project
+from kernelgate.release import checksums
+from kernelgate.release.candidate import Candidate, read_target
+from kernelgate.release.sbom import build_locks
+from kernelgate.release.summary import SUMMARY, read_summary, released_wheels
+from kernelgate.release.table import one_line
+from kernelgate.release.tags import read_tags
+from kernelgate.release.verdict import Verdict, decide
+
+MAX_REASONS = 20
+
+
+def refusal(headline: str, reasons: list[str]) -> Failed:
+    lines = [one_line(reason) for reason in reasons[:MAX_REASONS]]
+    if len(reasons) > MAX_REASONS:
+        lines.append(f"and {len(reasons) - MAX_REASONS} more")
+    return Failed("\n  ".join([f"{headline}:", *lines]))
+
+
+def check_folder(folder: Path, policy: Policy) -> Verdict:
+    """Reach the verdict again from the folder's own wheels and evidence."""
+    if not ((folder / SUMMARY).exists() or (folder / checksums.SUMS).exists()):
+        raise BadInput(
+            f"{folder} is not a release folder. Give releases/TAG, or a release's unpacked archive."
+        )
+    headline = f"{folder} does not verify"
+    if problems := checksums.problems(folder):
+        raise refusal(headline, problems)
+    summary = read_summary(folder)
+    release, project = summary.predicate.release, Project(folder)
+    if release.channel not in policy.channels:
+        raise refusal(headline, [f"your policy has no channel {release.channel!r}"])
+    targets = policy.channels[release.channel].targets
+    if absent := [target for target in targets if target not in project.matrix.targets]:
+        raise refusal(headline, [f"the release knows no target {target}" for target in absent])
+
+    states = {target: read_target(project, target) for target in targets}
+    verdict = decide(policy, release.channel, Candidate(Checkout(release.commit, ()), {}, states))
+    problems = verdict.reasons or list(_disagreements(folder, verdict, release.tag, summary.digests))
+    if problems or not verdict.passed:
+        raise refusal(headline, problems)
+    return verdict
+
+
+def _disagreements(folder: Path, verdict: Verdict, tag: str, claimed: dict[str, str]) -> Iterator[str]:
+    files, gated = checksums.digests(folder), released_wheels(verdict)
+    if (tag, claimed) != (verdict.tag, gated):
+        yield f"{SUMMARY} names another tag or other wheels than the evidence does"
+    for name in files:
+        if name.lower().endswith(".whl") and name not in gated:
+            yield f"{name} has no evidence"
+    locks = {path: digest for row in verdict.released for path, digest in build_locks(row).items()}
+    for path, digest in locks.items():
+        if files.get(path) != digest:
+            yield f"{path} is not the file that the wheels were built from"
+
+
+def check_tag(repository: Path, folder: Path, verdict: Verdict) -> bool:
+    """Whether the repository has the release's tag. If it does, the tag must vouch for this very folder."""
+    tag = read_tags(repository).get(verdict.tag or "")
+    if tag and (tag.commit, tag.seal) != (verdict.commit, checksums.seal_of(folder)):
+        raise Failed(f"The tag {verdict.tag} in {repository} was made for another commit or other files.")
+    return tag is not None
+
+
+def rebuild(repository: Path, verdict: Verdict, engine: str) -> None:
+    """Build every wheel again in a fresh clone of the tag, and compare digests."""
+    from kernelgate.build.wheels import build
+
+    if verdict.tag not in read_tags(repository):
+        raise CannotRun(f"A rebuild starts from the tag {verdict.tag}. Run this in a clone that has it.")
+    differences = []
+    with tempfile.TemporaryDirectory(prefix="kernelgate-rebuild-") as scratch:
+        clone = Path(scratch)
+        git(repository, "clone", "--quiet", "--no-checkout", ".", str(clone))
+        git(clone, "checkout", "--quiet", "--detach", f"refs/tags/{verdict.tag}")
+        git(clone, "submodule", "update", "--init", "--recursive")
+        for row in verdict.released:
+            assert row.built and row.python
+            again, released = build(Project(clone), row.target, row.python, engine).wheels, row.built.wheels
+            differences += [
+                f"{row.name} {name}: released {released.get(name)}, rebuilt {again.get(name)}"
+                for name in sorted(again.keys() | released.keys())
+                if again.get(name) != released.get(name)
+            ]
+    if differences:
+        raise refusal(f"The sources at {verdict.tag} give other wheels", differences)

@@ -1,0 +1,101 @@
+import shutil
+
+import pytest
+
+from kernelgate.release.promote import promote
+
+ATTEMPTS = {
+    "pass": {},
+    "wrong": {"outcome": "fail"},
+    "slow": {"outcome": "fail", "speed": True},
+    "unsure": {"outcome": "inconclusive"},
+    "unsigned-wrong": {"outcome": "fail", "key": None},
+    "stand-in-wrong": {"outcome": "fail", "on": "9.0"},
+    "stand-in-pass": {"on": "9.0"},
+}
+
+
+def first_cell(staged, channel="stable"):
+    return staged.verdict(channel).rows[0].cells[0]
+
+
+@pytest.mark.parametrize(
+    ("history", "state", "notes"),
+    [
+        ("wrong pass", "fail", "1 failed"),
+        ("pass wrong pass", "fail", "1 failed"),
+        ("unsigned-wrong pass", "fail", "1 failed"),
+        ("slow pass", "pass", "1 failed"),
+        ("pass slow", "fail", "1 failed"),
+        ("pass slow unsure", "fail", "1 inconclusive, 1 failed"),
+        ("slow stand-in-pass", "fail", "1 failed, 1 passed on a stand-in"),
+        ("unsure unsure pass", "pass", "2 inconclusive"),
+        ("pass unsure", "pass", "1 inconclusive"),
+        ("unsure stand-in-pass", "inconclusive", "1 inconclusive, 1 passed on a stand-in"),
+        ("stand-in-wrong pass", "pass", "1 did not pass on a stand-in"),
+    ],
+)
+def test_how_attempts_add_up(staged, history, state, notes):
+    staged.build("sm70")
+    for name in history.split():
+        staged.gate("sm70", "tests", **ATTEMPTS[name])
+    cell = first_cell(staged)
+    assert (cell.state, ", ".join(cell.notes)) == (state, f"{len(history.split())} attempts, {notes}")
+
+
+def test_a_failure_follows_its_wheels_to_another_commit_and_policy(staged):
+    staged.build("cpu")
+    staged.gate("cpu", "tests", "fail")
+    staged.change_policy(channels={"rehearsal": {"targets": ["cpu"]}})
+    staged.complete("cpu")
+    assert "No later pass on these wheels erases this" in staged.reasons("rehearsal")
+    staged.complete("cpu", content="mended")
+    assert staged.verdict("rehearsal").passed
+
+
+def test_a_failure_under_other_settings_of_that_gate_is_shown_but_does_not_block(staged):
+    staged.build("cpu")
+    staged.gate("cpu", "tests", "fail")
+    staged.change_policy(gates={"tests": {"kind": "tests", "paths": ["the/right/folder"]}})
+    staged.complete("cpu")
+    cell = first_cell(staged, "rehearsal")
+    assert (cell.state, cell.notes) == ("pass", ("2 attempts", "1 failed under other settings"))
+
+
+@pytest.mark.parametrize("order", [("fail", "pass"), ("pass", "fail")])
+@pytest.mark.parametrize("with_log", [False, True])
+def test_deleting_a_failure_beside_a_pass_still_blocks(staged, order, with_log):
+    staged.build("sm70")
+    paths = {outcome: staged.gate("sm70", "tests", outcome) for outcome in order}
+    paths["fail"].unlink()
+    for log in staged.root.glob("evidence/sm70/log-*") if with_log else ():
+        log.unlink()
+    assert first_cell(staged).state == ("untrusted" if with_log else "damaged")
+
+
+def test_running_again_does_not_mend_a_deleted_failure(staged):
+    staged.build("sm70")
+    staged.gate("sm70", "tests", "fail").unlink()
+    staged.gate("sm70", "tests")
+    assert first_cell(staged).state == "damaged"
+
+
+def test_only_an_audit_may_run_without_the_gpu_or_a_container(staged):
+    staged.change_policy(gates={"audit": {"kind": "audit"}, "tests": {"kind": "tests"}})
+    staged.build("sm70")
+    for gate in ("audit", "tests"):
+        staged.gate("sm70", gate, on=None, engine="host")
+    assert [cell.state for cell in staged.verdict().rows[0].cells] == ["pass", "stand-in"]
+
+
+def test_a_speed_gate_must_have_met_the_last_release(staged):
+    staged.change_policy(gates={"screen": {"kind": "screen", "cases": "a:b"}})
+    staged.complete("cpu", version="1.9.0")
+    promote(staged.project, "rehearsal")
+    (earlier,) = staged.verdict("rehearsal").rows[0].built.wheels.values()
+    shutil.rmtree(staged.project.releases)
+    staged.commit()
+    staged.complete("cpu", version="1.10.0")
+    assert "was not compared with the last release" in staged.reasons("rehearsal")
+    staged.gate("cpu", "screen", inputs={"earlier wheels": earlier})
+    assert staged.verdict("rehearsal").passed

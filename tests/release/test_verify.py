@@ -1,0 +1,86 @@
+import json
+import shutil
+
+import pytest
+from cyclonedx.schema import SchemaVersion
+from cyclonedx.validation.json import JsonStrictValidator
+
+from kernelgate.errors import Failed
+from kernelgate.release import checksums
+from kernelgate.release.promote import promote
+from kernelgate.release.verify import check_folder, check_tag
+
+
+@pytest.fixture
+def release(ready, tmp_path):
+    return shutil.copytree(promote(ready.project, "stable")[0], tmp_path / "downloaded")
+
+
+def append(pattern):
+    def spoil(folder):
+        with next(folder.glob(pattern)).open("a") as file:
+            file.write(" ")
+
+    return spoil
+
+
+def replace(name, old, new):
+    return lambda folder: (folder / name).write_text((folder / name).read_text().replace(old, new))
+
+
+def test_every_file_is_covered_by_the_checksums(ready, release):
+    for path in [path for path in release.rglob("*") if path.is_file() and path.name != checksums.SUMS]:
+        original = path.read_bytes()
+        path.write_bytes(original + b" ")
+        with pytest.raises(Failed, match="was changed"):
+            check_folder(release, ready.project.policy)
+        path.write_bytes(original)
+    assert check_folder(release, ready.project.policy).tag == "v1.2.3"
+
+
+FORGERIES = {
+    "the wheel demo_sm70": append("dist/sm70/*/*.whl"),
+    "extra.whl has no evidence": lambda folder: (folder / "extra.whl").touch(),
+    "was removed": lambda folder: next(folder.glob("evidence/sm70/*/tests/*.json")).unlink(),
+    "not built": lambda folder: shutil.rmtree(folder / "dist/sm100"),
+    "not the file that the wheels were built from": append("ci/locks/*"),
+    "names another tag": replace("verification.json", '"tag": "v1.2.3"', '"tag": "v9"'),
+    "no channel 'beta'": replace("verification.json", '"stable"', '"beta"'),
+    "knows no target sm100": replace("ci/matrix.yaml", "sm100", "sm90"),
+}
+
+
+@pytest.mark.parametrize("reason", FORGERIES)
+def test_new_checksums_do_not_hide_a_forgery(ready, release, reason):
+    FORGERIES[reason](release)
+    checksums.write(release)
+    with pytest.raises(Failed, match=reason):
+        check_folder(release, ready.project.policy)
+
+
+def test_the_tag_covers_what_no_runner_signed(ready, release):
+    append("report.md")(release)
+    checksums.write(release)
+    with pytest.raises(Failed, match="other files"):
+        check_tag(ready.root, release, check_folder(release, ready.project.policy))
+
+
+def test_the_policy_is_the_verifiers_and_never_the_releases(ready, release, tmp_path):
+    trusted = shutil.copy(ready.root / "ci/policy.yaml", tmp_path / "trusted.yaml")
+    done = ready.run("verify", release, "--policy", trusted, cwd=tmp_path)
+    assert (done.returncode, "signatures: checked" in done.stdout) == (0, True)
+
+    inside = ready.run("verify", ".", cwd=release)
+    assert (inside.returncode, "cannot vouch for itself" in inside.stderr) == (2, True)
+
+    ready.change_policy(keys={"mine": {"public": "a" * 64, "targets": ["sm70", "sm100"]}})
+    assert ready.run("verify", release).returncode == 1
+
+
+def test_the_sbom_is_valid_cyclonedx_with_the_wheels_and_the_toolchain(ready, release):
+    text = (release / "sbom.cdx.json").read_text()
+    assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(text) is None
+    components = {component["name"]: component for component in json.loads(text)["components"]}
+    (digest,) = ready.verdict().rows[0].built.wheels.values()
+    assert components["demo-sm70"]["hashes"][0]["content"] == digest
+    assert components["cuda-cudart-static"]["version"].startswith("12.9")
