@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from kernelgate.cli import build, gate, release
+from kernelgate.cli import build, ci, gate, release
 from kernelgate.errors import CannotRun, KernelgateError
 
 app = typer.Typer(
@@ -13,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for commands in (build.commands, gate.commands, release.commands):
+for commands in (build.commands, gate.commands, release.commands, ci.commands):
     app.add_typer(commands)
 
 

@@ -1,0 +1,111 @@
+"""`nox -l` lists the sessions. They run in the current environment, which dev.py sets up."""
+
+import asyncio
+import sys
+from functools import partial
+from pathlib import Path
+
+import nox
+
+from kernelgate.automation import sessions
+from kernelgate.automation.sessions import kernelgate
+from kernelgate.build.record import build_dir
+from kernelgate.files import cache_dir
+from kernelgate.release.candidate import gather
+from kernelgate.release.verdict import decide
+
+PROJECT = sessions.register()
+RUNNING = f"{sys.version_info.major}.{sys.version_info.minor}"
+WORKFLOW_LINTERS = ("actionlint==1.7.12", "shellcheck", "zizmor==1.23.1")
+session = partial(nox.session, python=False, default=False)
+
+
+def python(session: nox.Session, *arguments: str) -> None:
+    session.run(sys.executable, *arguments)
+
+
+def install_native(session: nox.Session, target: str) -> None:
+    """Build the target for this interpreter, and install its native wheel beside the checkout's package."""
+    kernelgate(session, "build", target, "--python", RUNNING)
+    (wheel,) = build_dir(PROJECT.dist, target, RUNNING).glob(f"kernelgate_{target}-*.whl")
+    options = ("--quiet", "--python", sys.executable, "--no-deps", "--no-index", "--no-cache", "--reinstall")
+    python(session, "-m", "uv", "pip", "install", *options, str(wheel))
+
+
+@session
+def rehearse(session: nox.Session) -> None:
+    """Build sm70, sm100 and cpu for one Python, gate cpu, and show the status table."""
+    only = ("--python", RUNNING if RUNNING in PROJECT.matrix.python else PROJECT.matrix.python[-1])
+    for target in ("sm70", "sm100", "cpu"):
+        kernelgate(session, "build", target, *only)
+    try:
+        # An inconclusive gate, as when GSM8K cannot be fetched, is for the table to explain.
+        kernelgate(session, "gate", "cpu", *only, success_codes=(0, 3))
+    finally:
+        kernelgate(session, "status", success_codes=(0, 1))
+    verdict = decide(PROJECT.policy, "rehearsal", gather(PROJECT, ["rehearsal"]))
+    if not any(all(cell.attempts for cell in row.cells) for row in verdict.rows):
+        session.error("Some gates could not start. The cause is above the table.")
+    if not verdict.passed:
+        session.warn("Every step ran, but the rehearsal channel is blocked. The table says why.")
+
+
+@session
+def tests(session: nox.Session) -> None:
+    """Build and install the cpu wheel, then run pytest."""
+    install_native(session, "cpu")
+    python(session, "-m", "pytest", *session.posargs)
+
+
+@session
+def lint(session: nox.Session) -> None:
+    """ruff, mypy, import-linter, the locks, the workflows and the shell scripts."""
+    python(session, "-m", "ruff", "check", ".")
+    python(session, "-m", "ruff", "format", "--check", ".")
+    python(session, "-m", "mypy")
+    session.run(str(Path(sys.executable).with_name("lint-imports")), "--no-cache")
+    kernelgate(session, "lock", "--check")
+    kernelgate(session, "ci", "workflows", "--check")
+    tools = workflow_linters()
+    session.run(tools / "actionlint", f"-shellcheck={tools / 'shellcheck'}")
+    session.run(tools / "zizmor", "--offline", "--quiet", ".github")
+    session.run(tools / "shellcheck", ".ci/run", *Path("ci").rglob("*.sh"))
+
+
+def workflow_linters() -> Path:
+    """From conda-forge. Installing again changes nothing."""
+    import rattler
+
+    prefix = cache_dir() / "linters"
+    machine = rattler.VirtualPackage.detect()
+    records = asyncio.run(rattler.solve(["conda-forge"], WORKFLOW_LINTERS, virtual_packages=machine))
+    asyncio.run(rattler.install(records, prefix, show_progress=False))
+    return prefix / "bin"
+
+
+@session
+def drill(session: nox.Session) -> None:
+    """Plant faults, and show which gate catches each: nox -s drill -- [TARGET] [--quick]"""
+    first = next(iter(session.posargs), "-")
+    kernelgate(session, "build", "cpu" if first.startswith("-") else first, "--python", RUNNING)
+    python(session, "-m", "drill", *session.posargs)
+
+
+@session
+def bench(session: nox.Session) -> None:
+    """Time the ops beside their peers, with the wheel for this machine's GPU or else the cpu one."""
+    from kernelgate.doctor import first_gpu, likely_target
+
+    install_native(session, likely_target(PROJECT, first_gpu()))
+    python(session, "benchmarks/run.py", *session.posargs)
+
+
+def tune(target: str, session: nox.Session) -> None:
+    install_native(session, target)
+    table = f"src/kernelgate/ops/tables/{target}.json"
+    python(session, "-m", "kernelgate.ops.tune", "--output", table, *session.posargs)
+
+
+for name, settings in PROJECT.matrix.targets.items():
+    if "CUTE_DSL_ARCH" in settings.env:
+        sessions.add(f"tune-{name}", f"Measure {name}'s BF16 routing table on its GPU.", partial(tune, name))

@@ -1,0 +1,1 @@
+"""nox sessions and GitHub workflows, generated from the matrix and the policy."""

@@ -1,0 +1,122 @@
+"""The release workflow's dealings with GitHub, through its `gh` command."""
+
+import gzip
+import json
+import shutil
+import subprocess
+import tarfile
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from kernelgate.build.record import build_dir, built_pythons, read_build
+from kernelgate.config.policy import STABLE
+from kernelgate.errors import BadInput, CannotRun, Failed
+from kernelgate.files import sha256_file
+from kernelgate.git import git
+from kernelgate.project import Project
+from kernelgate.release import checksums
+from kernelgate.release.candidate import gather
+from kernelgate.release.earlier import earlier_release
+from kernelgate.release.sbom import SBOM
+from kernelgate.release.summary import SUMMARY, read_summary
+from kernelgate.release.verdict import decide
+from kernelgate.release.verify import check_folder, check_tag
+
+# The checkout keeps no token, so git asks gh for the one in GH_TOKEN.
+CREDENTIALS = ("-c", "credential.helper=", "-c", "credential.helper=!gh auth git-credential")
+
+
+def fetch_earlier(project: Project, target: str) -> str | None:
+    """Unpack into releases/ the release that the speed gates will compare with, and return its tag."""
+    pythons = built_pythons(project.dist, target)
+    if not pythons:
+        raise CannotRun(f"{target} is not built, so its version is unknown. Run `kernelgate build {target}`.")
+    found = earlier_release(project, target, read_build(build_dir(project.dist, target, pythons[0])).version)
+    if found is None:
+        return None
+    tag, _ = found
+    with tempfile.TemporaryDirectory() as scratch:
+        _gh(project, "release", "download", tag, "--pattern", f"{tag}.tar.gz", "--dir", scratch)
+        with tarfile.open(Path(scratch, f"{tag}.tar.gz")) as archive:
+            archive.extractall(project.releases, filter="data")
+    return tag
+
+
+def write_assets(project: Project, channel: str, assets: Path) -> list[Path]:
+    """A release's assets have no folders: the archive holds everything, and the wheels stand beside it."""
+    folder = _promoted(project, channel)
+    if assets.exists() and any(assets.iterdir()):
+        raise BadInput(f"{assets} is not empty. Name a new folder for the assets.")
+    assets.mkdir(parents=True, exist_ok=True)
+    for source in _loose_files(folder):
+        shutil.copyfile(source, assets / source.name)
+    _pack(folder, assets / f"{folder.name}.tar.gz")
+    checksums.write(assets)
+    return sorted(assets.iterdir())
+
+
+def publish(project: Project, channel: str, assets: Path) -> str:
+    """Upload to a draft, push the tag, then publish: the tag never appears before its evidence."""
+    folder = _promoted(project, channel)
+    tag = folder.name
+    with tempfile.TemporaryDirectory() as scratch:
+        write_assets(project, channel, Path(scratch))
+        if checksums.problems(assets) or checksums.seal_of(assets) != checksums.seal_of(Path(scratch)):
+            raise Failed(f"{assets} does not hold the files of {tag}. Run `kernelgate ci assets` again.")
+
+    listed = json.loads(_gh(project, "release", "list", "--limit", "1000", "--json", "tagName,isDraft"))
+    drafts = [release["isDraft"] for release in listed if release["tagName"] == tag]
+    if False in drafts:
+        _push(project, tag)  # changes nothing, and fails if the published tag is another
+        return tag
+    if drafts:
+        _gh(project, "release", "delete", tag, "--yes")  # an interrupted run's
+    kind = () if channel == STABLE else ("--prerelease",)
+    notes = ("--title", tag, "--notes-file", str(folder / "report.md"))
+    files = [str(path.absolute()) for path in sorted(assets.iterdir())]
+    _gh(project, "release", "create", tag, "--draft", *kind, *notes, *files)
+    _push(project, tag)
+    _gh(project, "release", "edit", tag, "--draft=false")
+    return tag
+
+
+def _promoted(project: Project, channel: str) -> Path:
+    tag = decide(project.policy, channel, gather(project, [channel])).tag
+    folder = project.releases / str(tag)
+    if not (folder.is_dir() and check_tag(project.root, folder, check_folder(folder, project.policy))):
+        raise Failed(f"Nothing was promoted to {channel} at this commit. Run `kernelgate promote {channel}`.")
+    return folder
+
+
+def _loose_files(folder: Path) -> list[Path]:
+    by_name: dict[str, dict[str, Path]] = defaultdict(dict)
+    for path in (folder / name for name in read_summary(folder).digests):
+        by_name[path.name][sha256_file(path)] = path
+    if clashes := [name for name, versions in by_name.items() if len(versions) > 1]:
+        raise Failed(f"Two different wheels are called {clashes[0]}. Give each target's wheel its own name.")
+    wheels = [path for versions in by_name.values() for path in versions.values()]
+    return [*wheels, folder / "report.html", folder / SBOM, folder / SUMMARY]
+
+
+def _pack(folder: Path, path: Path) -> None:
+    """With no times or owners, so that the same folder gives the same archive."""
+    with gzip.GzipFile(path, "wb", mtime=0) as packed, tarfile.open(fileobj=packed, mode="w") as archive:
+        for file in sorted(file for file in folder.rglob("*") if file.is_file()):
+            entry = tarfile.TarInfo(file.relative_to(folder.parent).as_posix())
+            entry.size = file.stat().st_size
+            with file.open("rb") as content:
+                archive.addfile(entry, content)
+
+
+def _push(project: Project, tag: str) -> None:
+    git(project.root, *CREDENTIALS, "push", "origin", f"refs/tags/{tag}")
+
+
+def _gh(project: Project, *arguments: str) -> str:
+    if not shutil.which("gh"):
+        raise CannotRun("GitHub's `gh` command is not installed. Install it, and set GH_TOKEN.")
+    done = subprocess.run(["gh", *arguments], cwd=project.root, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise CannotRun(f"`gh {' '.join(arguments[:3])}` failed: {done.stderr.strip()}")
+    return done.stdout
