@@ -71,7 +71,7 @@ def tools() -> Path:
     pins = [
         CondaPackage(name=n, version=TOOLS_VERSION, build=TOOLS_BUILD, sha256=s) for n, s in TOOLS.items()
     ]
-    return host_prefix("audit", Lock(format=1, requested=Environment(), conda=tuple(pins))) / "bin"
+    return host_prefix("audit", Lock(format=1, requested=Environment(), conda=tuple(pins)), python="") / "bin"
 
 
 def version() -> str:

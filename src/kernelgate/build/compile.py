@@ -8,6 +8,7 @@ from pathlib import Path
 from kernelgate.build.engines import Mount
 from kernelgate.build.environments import Environment
 from kernelgate.build.folders import claim, disk_full, scratch
+from kernelgate.build.images import SYSROOT
 from kernelgate.build.lifeline import INSIDE
 from kernelgate.build.progress import failure
 from kernelgate.build.sources import EPOCH
@@ -15,7 +16,7 @@ from kernelgate.config.matrix import Package, Target
 from kernelgate.errors import CannotRun, Failed, KernelgateError
 from kernelgate.files import cache_dir
 
-TOOLS = ("make_wheel.py", "nvcc", "real-ld")
+TOOLS = ("make_wheel.py", "nvcc", "real-ld", "toolchain.cmake")
 NEARLY_FULL = 1 << 20
 
 
@@ -47,6 +48,14 @@ def build_variables(name: str, target: Target, package: Package) -> dict[str, st
     return variables | package.env | target.env
 
 
+def fixed_path(target: str, environment: Environment) -> Path:
+    """nvcc hashes the source's absolute path into symbol names, so every build of a wheel must use the same one.
+
+    The host has no mounts, so it is a path that any user can create. Host builds that share it take turns.
+    """
+    return Path(f"/tmp/kernelgate-{target}-{environment.digest[:8]}")
+
+
 def compile_wheel(
     environment: Environment,
     staged: Path,
@@ -56,9 +65,7 @@ def compile_wheel(
     conditions: Conditions,
     into: Path,
 ) -> Path:
-    # nvcc hashes the source's absolute path into symbol names. The host has no mounts, so the path that a
-    # container uses must be one that any user can also create there.
-    fixed = Path(f"/tmp/kernelgate-build-{name}")
+    fixed = fixed_path(name, environment)
     if environment.image is None and any(character.isspace() for character in str(environment.prefix)):
         raise CannotRun(f"GCC cannot run from {cache_dir()}. Set KERNELGATE_CACHE to a path with no spaces.")
     with claim(fixed) if environment.image is None else scratch() as workspace:
@@ -124,7 +131,8 @@ def _toolchain_variables(prefix: Path, fixed: Path, conditions: Conditions) -> d
         # CMake and scikit-build-core
         "CUDACXX": f"{prefix}/bin/nvcc",
         "CUDAToolkit_ROOT": str(cuda),
-        "CMAKE_PREFIX_PATH": str(prefix),
+        "CMAKE_PREFIX_PATH": f"{prefix}:{prefix / SYSROOT}/usr",
+        "CMAKE_TOOLCHAIN_FILE": f"{tools}/toolchain.cmake",
         "CMAKE_CUDA_COMPILER_LAUNCHER": f"{tools}/nvcc",
         "CMAKE_BUILD_PARALLEL_LEVEL": str(conditions.jobs),
         "SKBUILD_BUILD_DIR": f"{fixed}/build",

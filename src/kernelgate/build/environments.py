@@ -25,6 +25,7 @@ class Environment:
     engine: Engine
     prefix: Path
     image: str | None
+    digest: str  # of its packages
     locks: dict[str, str]  # path in the project -> sha256
 
     @property
@@ -101,9 +102,9 @@ def locked_environment(project: Project, name: str, python: str, engine: Engine)
     lock = current_lock(project, name, python)
     with explaining_full_disk():
         if engine == "host":
-            return Environment(engine, host_prefix(name, lock, python), None, locks)
+            return Environment(engine, host_prefix(name, lock, python), None, lock.digest, locks)
         tag = image(engine, name, lock, python, (project.root / DOCKERFILE).read_bytes())
-        return Environment(engine, IMAGE_PREFIX, tag, locks)
+        return Environment(engine, IMAGE_PREFIX, tag, lock.digest, locks)
 
 
 def gate_environment(project: Project, target: str, python: str, engine: Engine) -> Environment:

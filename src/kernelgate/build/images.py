@@ -16,10 +16,10 @@ from kernelgate.files import cache_dir
 
 DOCKERFILE = Path("docker/Dockerfile")
 IMAGE_PREFIX = Path("/opt/env")
-SYSROOT = IMAGE_PREFIX / "x86_64-conda-linux-gnu" / "sysroot"
+SYSROOT = Path("x86_64-conda-linux-gnu/sysroot")
 LINKS = {
-    "lib64": SYSROOT / "lib64",
-    "sbin/ldconfig": SYSROOT / "sbin" / "ldconfig",
+    "lib64": IMAGE_PREFIX / SYSROOT / "lib64",
+    "sbin/ldconfig": IMAGE_PREFIX / SYSROOT / "sbin" / "ldconfig",
     "bin/sh": IMAGE_PREFIX / "bin" / "bash",
     "bin/bash": IMAGE_PREFIX / "bin" / "bash",
     "usr/bin/env": IMAGE_PREFIX / "bin" / "env",
@@ -27,7 +27,7 @@ LINKS = {
 LAYOUT = 1  # raise it when the same lock would give another image
 
 
-def host_prefix(name: str, lock: Lock, python: str = "") -> Path:
+def host_prefix(name: str, lock: Lock, python: str) -> Path:
     """It appears under its final name only when complete."""
     prefix = cache_dir() / "environments" / lock.digest[:16]
     if not prefix.exists():

@@ -17,11 +17,11 @@ LOCKS = Path("ci/locks")
 
 # An image starts from nothing, so these are its operating system.
 SYSTEM = ("bash", "coreutils", "sysroot_linux-64 2.28.*")
-BUILD_FRONT_END = ("build",)
-GATE_RUNTIME = (
+BUILD_TOOLS = Environment(conda=("binutils",), pip=("build",))
+GATE_TOOLS = Environment(pip=(
     *("filelock", "httpx", "jinja2", "numpy", "nvidia-ml-py", "packaging"),
     *("pydantic", "pyyaml", "rich", "safetensors", "scipy", "typer"),
-)
+))
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Word = Annotated[str, Field(pattern=r"^\w[\w.+!-]*$")]
@@ -100,12 +100,11 @@ def request(project: Project, environment: str, python: str) -> Environment:
         raise BadInput(
             f"{MATRIX} has no environment {environment!r}. {suggest(environment, matrix.environments)}"
         )
-    wanted = matrix.environments[environment]
-    pip = set(wanted.pip)
-    for target in matrix.targets.values():
-        pip.update(BUILD_FRONT_END if target.build == environment else ())
-        pip.update(GATE_RUNTIME if target.gate == environment else ())
-    conda = {*wanted.conda, *SYSTEM, f"python {python}.* *_cp*"}
+    parts = [matrix.environments[environment], Environment(conda=(*SYSTEM, f"python {python}.* *_cp*"))]
+    parts += [BUILD_TOOLS for target in matrix.targets.values() if target.build == environment]
+    parts += [GATE_TOOLS for target in matrix.targets.values() if target.gate == environment]
+    conda = {spec for part in parts for spec in part.conda}
+    pip = {requirement for part in parts for requirement in part.pip}
     return Environment(conda=tuple(sorted(conda)), pip=tuple(sorted(pip)))
 
 
