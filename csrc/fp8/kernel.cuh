@@ -22,7 +22,7 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 }
 
 template <class Core, int Depth, bool Prescaled>
-__global__ void __launch_bounds__(kMaxWarps * 32, Core::kGroups * Depth <= 8 ? 2 : 1) linear(const Problem p) {
+__global__ void __launch_bounds__(kMaxWarps * 32, Core::kGroups * Depth <= 4 ? 2 : 1) linear(const Problem p) {
   using T = typename Core::Element;
   constexpr int kGroups = Core::kGroups, kRows = kGroups * kGroupRows;
   extern __shared__ float warp_sums[];  // [warp][token][row]
@@ -36,30 +36,34 @@ __global__ void __launch_bounds__(kMaxWarps * 32, Core::kGroups * Depth <= 8 ? 2
   const bool has_token = Core::token(lane) < p.m;
 
   uint4 codes[Depth][kGroups];
-  float scales[Depth];
-  const auto fetch = [&](int slot, int chunk) {
-    if (chunk >= chunks) return;
+  float scales[Depth / 2];
+  const auto fetch = [&](int first) {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) codes[slot][group] = load_codes(weight + (group * chunks + chunk) * 32);
-    scales[slot] = __ldg(scale_row + chunk / 2);
+    for (int slot = 0; slot < Depth; ++slot) {
+      const bool inside = first + slot < chunks;
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        codes[slot][group] = inside ? load_codes(weight + (group * chunks + first) * 32 + slot * 32) : uint4{};
+      }
+      if (slot % 2 == 0) scales[slot / 2] = inside ? __ldg(scale_row + first / 2 + slot / 2) : 0.0f;
+    }
   };
 
   // Weights and scales are private, and finished before their first use, so they can be read early.
-#pragma unroll
-  for (int slot = 0; slot < Depth; ++slot) fetch(slot, warp + slot * warps);
+  int first = warp * Depth;
+  fetch(first);
   let_next_kernel_start();
   wait_for_previous_kernel();
 
   Core core;
-  for (int first = warp; first < chunks; first += Depth * warps) {
+  while (true) {
 #pragma unroll
     for (int slot = 0; slot < Depth; ++slot) {
-      const int chunk = first + slot * warps;
-      Inputs inputs = {};
-      if (has_token && chunk < chunks) inputs = load_inputs(x + chunk * (kChunkColumns / 8));
-      if (chunk < chunks) core.template accumulate<Prescaled>(codes[slot], inputs, scales[slot]);
-      fetch(slot, chunk + Depth * warps);
+      const Inputs inputs = has_token && first + slot < chunks ? load_inputs(x + first * 8 + slot * 8) : Inputs{};
+      core.template accumulate<Prescaled>(codes[slot], inputs, scales[slot / 2]);
     }
+    if ((first += warps * Depth) >= chunks) break;
+    fetch(first);
   }
 
   core.finish(lane, [&](int token, int row, float sum) {

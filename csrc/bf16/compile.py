@@ -1,0 +1,43 @@
+"""Compiles the BF16 kernels for CUTE_DSL_ARCH into a folder of cubins, listed in bf16.json. Needs no GPU."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+# Name: (weight rows, tokens, warps, steps). The tables in kernelgate/ops/tables choose among them.
+KERNELS = {
+    "n16_m8": (16, 8, 8, 4),
+    "n16_m16": (16, 16, 8, 4),
+    "n32_m16": (32, 16, 8, 4),
+    "n32_m32": (32, 32, 8, 2),
+}
+
+
+def compile_all(folder: Path, scratch: str) -> None:
+    # The DSL reads these when it is imported.
+    os.environ.update(CUTE_DSL_KEEP="cubin", CUTE_DSL_DUMP_DIR=scratch, CUTE_DSL_CACHE_DIR=scratch)
+    from cutlass import BFloat16, Int32, cute
+    from cutlass.cute.runtime import make_fake_stream, make_ptr
+    from gemm_sm90_sm100 import Gemm
+
+    pointers = [
+        make_ptr(BFloat16, 0, cute.AddressSpace.gmem, assumed_align=align) for align in (16, 16, 2, 2)
+    ]
+    kernels = {}
+    for name, shape in KERNELS.items():
+        gemm = Gemm(*shape)
+        compiled = cute.compile(gemm, *pointers, *[Int32(0)] * 6, make_fake_stream())
+        (symbol,) = compiled.kernel_info
+        (folder / f"bf16_{name}.cubin").write_bytes(compiled.__cubin__)
+        kernels[name] = {"symbol": symbol, "rows": gemm.rows, "tokens": gemm.tokens, "warps": gemm.warps}
+    manifest = {"architecture": os.environ["CUTE_DSL_ARCH"], "kernels": kernels}
+    (folder / "bf16.json").write_text(json.dumps(manifest, indent=1))
+
+
+if __name__ == "__main__":
+    output = Path(sys.argv[1])
+    output.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as temporary:
+        compile_all(output, temporary)

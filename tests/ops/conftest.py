@@ -1,0 +1,99 @@
+"""These tests are the `tests` gate. They run on KERNELGATE_TEST_DEVICE, and none of them skips."""
+
+import os
+
+import pytest
+import torch
+
+from kernelgate import ops
+from kernelgate.ops import plugins
+
+DEVICE = os.environ.get("KERNELGATE_TEST_DEVICE", "cpu")
+# By the chip, never by what the plugin offers: a wheel that lacks a kernel must fail its tests, not lose them.
+CHIP = torch.cuda.get_device_capability() if DEVICE == "cuda" else None
+TARGET = os.environ.get("KERNELGATE_TEST_TARGET", "")
+VOLTA = CHIP == (7, 0) or TARGET == "sm70"
+APPLIES = {"cpu": not CHIP, "cuda": bool(CHIP), "cutedsl": CHIP in ((9, 0), (10, 0)) and not VOLTA}
+DTYPES = [torch.float16] + [torch.bfloat16] * (not VOLTA) + [torch.float32] * (not CHIP)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on(kind): only for cpu, cuda, or a chip that has the cutedsl kernel")
+
+
+def pytest_collection_modifyitems(config, items):
+    others = [item for item in items if not all(APPLIES[mark.args[0]] for mark in item.iter_markers("on"))]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate(monkeypatch):
+    monkeypatch.delenv("KERNELGATE_FP8_BACKEND", raising=False)
+    monkeypatch.delenv("KERNELGATE_BF16_BACKEND", raising=False)
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def device():
+    return torch.device(DEVICE)
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def dense():
+    """The true weights in float64, without any of the code under test."""
+
+    def expand(codes, scales):
+        n, k = codes.shape
+        blocks = scales.cpu().double().repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return (codes.cpu().double() * blocks[:n, :k]).to(DEVICE)
+
+    return expand
+
+
+@pytest.fixture
+def fp8_case(dense):
+    """Makes (prepared weight, true weight) from every finite code, with a scale of its own for each block."""
+
+    def make(n, k, factor=1.0):
+        codes = torch.randint(0, 256, (n, k), dtype=torch.uint8)
+        codes = codes.masked_fill(codes & 0x7F == 0x7F, 1).view(torch.float8_e4m3fn)
+        scales = 2.0 ** torch.randint(-11, -7, (-(-n // 128), -(-k // 128))) * factor
+        return ops.prepare_fp8(codes.to(DEVICE), scales.to(DEVICE)), dense(codes, scales)
+
+    return make
+
+
+@pytest.fixture
+def assert_linear():
+    """y may be off by one rounding to its dtype, plus FP32's error in the sum."""
+
+    def check(y, x, weight, bias=None):
+        exact = torch.nn.functional.linear(
+            x.double(), weight.double(), None if bias is None else bias.double()
+        )
+        size = x.double().abs() @ weight.double().abs().T
+        assert y.dtype == x.dtype
+        assert y.shape == exact.shape
+        info = torch.finfo(y.dtype)
+        assert ((y - exact).abs() <= info.eps * (exact.abs() + info.tiny) + 2e-6 * size).all()
+
+    return check
+
+
+@pytest.fixture
+def with_plugins(monkeypatch):
+    """Replaces the installed plugins for one test."""
+
+    def install(*found, problems=()):
+        monkeypatch.setattr(plugins, "installed", lambda: (found, problems))
+        plugins.support.cache_clear()
+
+    yield install
+    plugins.support.cache_clear()
