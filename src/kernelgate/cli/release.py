@@ -1,5 +1,6 @@
 """status, promote and verify, and a runner's keygen and doctor."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Annotated
@@ -21,8 +22,6 @@ def status(
     ] = None,
 ) -> None:
     """Show targets against gates, and what would fill each gap. Exits with 1 if any channel is blocked."""
-    from rich.console import Console
-
     from kernelgate.project import Project
     from kernelgate.release import table
     from kernelgate.release.candidate import channel_name, gather
@@ -32,6 +31,7 @@ def status(
     if report and channel is None:
         raise BadInput("A report is for one channel. Name it, as in `kernelgate status stable --report out`.")
     channels = list(project.policy.channels) if channel is None else [channel_name(project, channel)]
+    gc.disable()  # nothing read here becomes garbage, and looking for some doubles the time
     candidate = gather(project, channels)
     verdicts = [decide(project.policy, name, candidate) for name in channels]
     passed = all(verdict.passed for verdict in verdicts)
@@ -44,7 +44,7 @@ def status(
         print(json.dumps({"format": 1, "passed": passed, "channels": each}, indent=2))
     else:
         for verdict in verdicts:
-            table.show(verdict, Console())
+            table.show(verdict)
     raise typer.Exit(0 if passed else Failed.exit_code)
 
 
@@ -54,8 +54,6 @@ def promote(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Decide, and change nothing.")] = False,
 ) -> None:
     """Make the release folder and the tag, if every gate that the channel needs has passed."""
-    from rich.console import Console
-
     from kernelgate.project import Project
     from kernelgate.release import table
     from kernelgate.release.candidate import channel_name, gather
@@ -64,7 +62,7 @@ def promote(
 
     project = Project.find()
     verdict = decide(project.policy, channel_name(project, channel), gather(project, [channel]))
-    table.show(verdict, Console())
+    table.show(verdict)
     if not verdict.passed:
         raise Failed(f"{channel} is blocked, for the reasons above. Nothing was tagged.")
     if dry_run:

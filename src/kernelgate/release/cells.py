@@ -63,8 +63,8 @@ class Judge:
         shown, (state, reason) = self._decide(attempts, settings)
         fix = None if state == "pass" else run
         if state == "fail" and shown.evidence.result.incorrect:
-            reason += ". No later pass on these wheels erases this"
-            fix = f"mend the code, then kernelgate build {self.target} && {run}"
+            reason += ". No later pass on these wheels erases this, so mend the code first"
+            fix = f"kernelgate build {self.target} && {run}"
         return Cell(gate, state, reason, fix, attempts, shown, self._notes(attempts, settings))
 
     def _decide(self, attempts: tuple[Attempt, ...], settings: str) -> tuple[Attempt, Finding]:

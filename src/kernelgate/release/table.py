@@ -1,6 +1,7 @@
 """The verdict in a terminal, and as JSON. Reasons quote gates' output, so they are never read as markup."""
 
 import re
+import sys
 from collections import defaultdict
 from typing import Any
 
@@ -14,6 +15,7 @@ from kernelgate.release.cells import Cell
 from kernelgate.release.verdict import Row, Verdict
 
 COLOURS = {"pass": "green", "fail": "bold red", "damaged": "bold red", "untrusted": "red", "missing": "dim"}
+LOG_WIDTH = 200
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 
 
@@ -25,11 +27,12 @@ def gate_names(verdict: Verdict) -> list[str]:
     return list(dict.fromkeys(cell.gate for row in verdict.rows for cell in row.cells))
 
 
-def show(verdict: Verdict, console: Console) -> None:
+def show(verdict: Verdict) -> None:
+    console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH)
     word, style = ("ready", "bold green") if verdict.passed else ("blocked", "bold red")
     tag = f" for {verdict.tag}" if verdict.tag else ""
     console.print(Text.assemble((f"{verdict.channel}: ", "bold"), (word, style), tag))
-    console.print(Padding(_grid(verdict), (0, 0, 0, 1), expand=False))
+    console.print(Padding(_grid(verdict), (0, 0, 0, 2), expand=False))
     for line in _explanations(verdict):
         console.print(line, soft_wrap=True)  # unbroken, so that commands can be copied
     console.print()
@@ -37,7 +40,7 @@ def show(verdict: Verdict, console: Console) -> None:
 
 def _grid(verdict: Verdict) -> Table:
     gates = gate_names(verdict)
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 1), collapse_padding=True)
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
     for heading in ("build", *gates):
         grid.add_column(Text(heading), overflow="fold")
     for row in verdict.rows:

@@ -1,0 +1,97 @@
+"""The committed release workflow, from a real build of the cpu target to a tag on a bare remote."""
+
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from kernelgate.files import sha256_file
+from kernelgate.git import git
+from kernelgate.release import keys
+from tests.automation.actions import Run
+
+REPOSITORY = Path(__file__).parents[2]
+WORKFLOW = ".github/workflows/release.yml"
+SMOKE = """
+import pathlib, sys
+import kernelgate_cpu._native
+sys.exit(0 if pathlib.Path(sys.argv[1], "ready").exists() else 3)
+"""
+
+
+@pytest.fixture
+def remote(tmp_path):
+    """This project with one Python, quick gates, and a rehearsal channel as strict as stable."""
+    root = tmp_path / "author"
+    for name in git(REPOSITORY, "ls-files", "-z").rstrip("\0").split("\0"):
+        if (REPOSITORY / name).exists():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / name, root / name)
+    matrix, python = root / "ci/matrix.yaml", sysconfig.get_python_version()
+    matrix.write_text(re.sub("(?m)^python: .*", f"python: [{python}]", matrix.read_text()))
+
+    switch = tmp_path / "switch"
+    switch.mkdir()
+    policy = yaml.safe_load((root / "ci/policy.yaml").read_text())
+    smoke = {"kind": "command", "command": ["python", "-c", SMOKE, str(switch)], "mounts": [str(switch)]}
+    policy["gates"] = {"audit": {"kind": "audit"}, "smoke": smoke}
+    policy["keys"] = {"runner": {"public": keys.generate(tmp_path / "key.pem"), "targets": ["cpu"]}}
+    policy["channels"]["rehearsal"] |= {"signed": True, "container_build": True, "container_gates": True}
+    (root / "ci/policy.yaml").write_text(yaml.safe_dump(policy, sort_keys=False))
+
+    git(root, "init", "--initial-branch=main")
+    git(root, "add", "--all")
+    git(root, "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "--message=All")
+    git(tmp_path, "clone", "--bare", str(root), "remote.git")
+    return tmp_path / "remote.git"
+
+
+def test_from_a_commit_to_a_release_that_verifies(remote, tmp_path, github_releases, monkeypatch):
+    monkeypatch.delenv("GH_TOKEN", raising=False)
+    runner = {keys.KEY_VARIABLE: str(tmp_path / "key.pem")}
+    run = Run(
+        REPOSITORY / WORKFLOW, str(remote), tmp_path, "workflow_dispatch", {"channel": "rehearsal"}, runner
+    )
+
+    # The gate is inconclusive at first. Its evidence is still collected and reported, and nothing is tagged.
+    results = run.attempt()
+    assert results == {"build": "success", "gate": "failure", "report": "success", "release": "skipped"}, (
+        run.log
+    )
+    assert "**inconclusive**" in run.summary.read_text()
+    assert (git(remote, "tag"), list(github_releases.iterdir())) == ("", [])
+
+    (tmp_path / "switch/ready").touch()
+    assert set(run.attempt().values()) == {"success"}, run.log
+    (release,) = github_releases.iterdir()
+    assert re.fullmatch(r"rehearsal-v[\d.]+", release.name)
+    assert git(remote, "tag").split() == [release.name]
+    assert "2 attempts, 1 inconclusive" in (release / ".notes").read_text()
+    assert not (release / ".draft").exists()
+
+    published = {path.name: sha256_file(path) for path in release.glob("[!.]*")}
+    tested = {path.name: sha256_file(path) for path in run.artifacts.glob("wheels-cpu/dist/cpu/*/*.whl")}
+    assert len(tested) == 2
+    assert tested.items() <= published.items() == run.attested.items()
+
+    git(tmp_path, "clone", str(remote), "verifier")
+    with tarfile.open(release / f"{release.name}.tar.gz") as archive:
+        archive.extractall(tmp_path / "downloads", filter="data")
+    command = [
+        sys.executable,
+        "-m",
+        "kernelgate",
+        "verify",
+        tmp_path / "downloads" / release.name,
+        "--rebuild",
+    ]
+    done = subprocess.run(command, cwd=tmp_path / "verifier", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for line in ("signatures: checked", "tag: made for these very files", "rebuild: equal digests"):
+        assert line in done.stdout

@@ -1,0 +1,72 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from kernelgate.automation import workflows
+from kernelgate.project import Project
+from tests.automation.actions import expand, should_run
+
+REPOSITORY = Path(__file__).parents[2]
+WORKFLOWS = {path.name: yaml.safe_load(path.read_text()) for path in REPOSITORY.glob(".github/workflows/*")}
+ON = True  # as YAML reads the key `on`
+
+
+def test_the_committed_workflows_match_the_matrix():
+    assert not workflows.outdated(Project(REPOSITORY))
+
+
+def test_a_new_target_needs_only_the_matrix_and_the_policy(staged):
+    assert staged.run("ci", "workflows").returncode == 0
+    matrix = staged.root / "ci/matrix.yaml"
+    matrix.write_text(matrix.read_text().replace("cpu: {}", "cpu: {}, sm80: {runner: [self-hosted, a100]}"))
+    staged.change_policy(channels={"stable": {"targets": ["sm70", "sm80"]}})
+    assert staged.run("ci", "workflows", "--check").returncode == 1
+
+    generated = workflows.generate(staged.project)
+    gate = yaml.safe_load(generated[".github/workflows/release.yml"])["jobs"]["gate"]
+    targets = expand(gate["strategy"]["matrix"]["target"], {"inputs": {}})
+    runners = [expand(gate["runs-on"], {"matrix": {"target": target}}) for target in targets]
+    assert runners == [["self-hosted", "sm70"], ["self-hosted", "a100"]]
+
+
+@pytest.mark.parametrize("name", WORKFLOWS)
+def test_every_job_is_pinned_bounded_and_has_the_least_rights(name):
+    assert WORKFLOWS[name]["permissions"] == {}
+    for job_name, job in WORKFLOWS[name]["jobs"].items():
+        assert job["timeout-minutes"] <= 360
+        assert job_name == "release" or job["permissions"] == {"contents": "read"}
+        for action in (step["uses"] for step in job["steps"] if "uses" in step):
+            assert re.fullmatch(r"[\w/-]+@[0-9a-f]{40}", action)
+
+
+def test_only_the_default_branch_reaches_a_self_hosted_runner():
+    for name, workflow in WORKFLOWS.items():
+        if name != "release.yml":
+            assert {job["runs-on"] for job in workflow["jobs"].values()} == {workflows.HOSTED}
+    release = WORKFLOWS["release.yml"]
+    assert set(release[ON]) == {"push", "schedule", "workflow_dispatch"}
+    assert set(release[ON]["push"]) == {"branches"}
+    assert (release["jobs"]["gate"]["needs"], "if" in release["jobs"]["gate"]) == ("build", False)
+
+    def builds(ref_type, ref_name):
+        github = {
+            "ref_type": ref_type,
+            "ref_name": ref_name,
+            "event": {"repository": {"default_branch": "main"}},
+        }
+        return should_run(release["jobs"]["build"], True, {"github": github})
+
+    assert [builds("branch", "main"), builds("branch", "topic"), builds("tag", "main")] == [
+        True,
+        False,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("event", ["push", "schedule"])
+def test_only_a_run_started_by_hand_releases(event):
+    assert not should_run(
+        WORKFLOWS["release.yml"]["jobs"]["release"], True, {"github": {"event_name": event}}
+    )

@@ -1,0 +1,77 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from kernelgate import doctor
+from kernelgate.project import Project
+from kernelgate.release import keys
+
+REPOSITORY = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A copy of our config on a machine whose PATH holds only a scripted nvidia-smi."""
+    shutil.copytree(REPOSITORY / "ci", tmp_path / "project/ci")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("KERNELGATE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("KERNELGATE_MODEL", str(tmp_path))
+    monkeypatch.delenv("KERNELGATE_GSM8K", raising=False)
+
+    def examine(target, card="Tesla V100-SXM2-32GB, 7.0, 570.86.15"):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{card}'\n" if card else "#!/bin/sh\nexit 9\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        found = doctor.examine(Project(tmp_path / "project"), target, doctor.first_gpu(), deep=False)
+        return {finding.topic: f"{finding.level}: {finding.text}" for finding in found}
+
+    return examine
+
+
+def test_the_gpu_and_its_driver(machine):
+    right = machine("sm70")
+    assert (right["driver"], right["GPU"]) == ("ok: 570.86.15", "ok: Tesla V100-SXM2-32GB, capability 7.0")
+    assert doctor.likely_target(Project(REPOSITORY), doctor.first_gpu()) == "sm70"
+    wrong = machine("sm100", "NVIDIA H100, 9.0, 550.54")
+    assert wrong["GPU"].startswith("problem: NVIDIA H100, capability 9.0, is only a stand-in")
+    assert wrong["driver"].startswith("problem: 550.54 is too old. Install NVIDIA's driver 570")
+    assert machine("sm70", card=None)["driver"].startswith("problem: nvidia-smi is missing, or finds no GPU")
+
+
+def test_no_engine_is_a_problem_only_where_a_channel_needs_one(machine):
+    assert machine("sm70")["engine"].startswith("problem: docker is not installed")
+    assert machine("cpu")["engine"].startswith("warning")
+
+
+def test_a_torch_without_code_for_the_gpu(machine, tmp_path):
+    assert machine("sm70")["torch"].startswith("ok")
+    path = tmp_path / "project/ci/locks/gate-cuda-py3.12.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"torch_architectures": ["sm_90"]}))
+    assert "problem: The torch in ci/locks/gate-cuda-py3.12.json has no code" in machine("sm70")["torch"]
+
+
+def test_the_key(machine, tmp_path, monkeypatch):
+    assert "problem: None is set" in machine("sm70")["key"]
+    public = keys.generate(tmp_path / "key.pem")
+    monkeypatch.setenv(keys.KEY_VARIABLE, str(tmp_path / "key.pem"))
+    policy = tmp_path / "project/ci/policy.yaml"
+    trusted = {"keys": {"box": {"public": public, "targets": ["sm70"]}}}
+    policy.write_text(yaml.safe_dump(yaml.safe_load(policy.read_text()) | trusted))
+    assert machine("sm70")["key"] == "ok: box may vouch for sm70"
+    assert f"problem: It may not vouch for sm100. Add {public}" in machine("sm100")["key"]
+    (tmp_path / "key.pem").chmod(0o644)
+    assert "chmod 600" in machine("sm70")["key"]
+    monkeypatch.setenv(keys.KEY_VARIABLE, str(shutil.copy(tmp_path / "key.pem", tmp_path / "project")))
+    assert "where the code under test can read it" in machine("sm70")["key"]
+
+
+def test_disk_model_and_data(machine, monkeypatch):
+    usage = shutil.disk_usage(os.curdir)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1 << 30))
+    found = machine("cpu")
+    assert found["disk"].startswith("problem: 1 GiB free")
+    assert found["model"].startswith("problem") and "safetensors" in found["model"]
+    assert found["data"].startswith("warning") and "KERNELGATE_GSM8K" in found["data"]
