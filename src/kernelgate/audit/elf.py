@@ -1,14 +1,11 @@
 """What an ELF file asks of the machine that loads it."""
 
 import re
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from elftools.common.exceptions import ELFError
-from elftools.construct import ConstructError
 from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerNeedSection
@@ -37,13 +34,14 @@ class Elf:
 
 
 def read_elf(file: Path, name: str) -> Elf:
-    try:
-        with file.open("rb") as stream:
+    with file.open("rb") as stream:
+        try:
             return _read(ELFFile(stream), file.stat().st_size)
-    except (ELFError, ConstructError, struct.error, ValueError, OverflowError, AssertionError) as error:
-        raise BadInput(
-            f"{name} is a truncated or damaged ELF file ({error}). Download or build it again."
-        ) from None
+        except (
+            Exception
+        ) as error:  # pyelftools trusts its input, and fails in many ways when it should not have
+            problem = f"{name} is a truncated or damaged ELF file ({error})"
+            raise BadInput(f"{problem}. Download or build it again.") from None
 
 
 def _read(elf: ELFFile, size: int) -> Elf:

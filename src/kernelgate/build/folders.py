@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -85,13 +86,23 @@ def _lock(folder: Path, wait: bool) -> int:
         except FileNotFoundError:
             continue
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            _take_turn(descriptor, folder, wait)
             # The last holder removes the folder, so the one that we waited for may be gone.
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), folder.lstat()):
                     return os.dup(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _take_turn(descriptor: int, folder: Path, wait: bool) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        if not wait:
+            raise
+        print(f"Waiting for another build to finish with {folder}", file=sys.stderr, flush=True)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
 def _remove(path: Path) -> None:

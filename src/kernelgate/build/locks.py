@@ -18,10 +18,12 @@ LOCKS = Path("ci/locks")
 # An image starts from nothing, so these are its operating system.
 SYSTEM = ("bash", "coreutils", "sysroot_linux-64 2.28.*")
 BUILD_TOOLS = Environment(conda=("binutils",), pip=("build",))
-GATE_TOOLS = Environment(pip=(
-    *("filelock", "httpx", "jinja2", "numpy", "nvidia-ml-py", "packaging"),
-    *("pydantic", "pyyaml", "rich", "safetensors", "scipy", "typer"),
-))
+GATE_TOOLS = Environment(
+    pip=(
+        *("filelock", "httpx", "jinja2", "numpy", "nvidia-ml-py", "packaging"),
+        *("pydantic", "pyyaml", "rich", "safetensors", "scipy", "typer"),
+    )
+)
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Word = Annotated[str, Field(pattern=r"^\w[\w.+!-]*$")]

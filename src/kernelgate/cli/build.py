@@ -78,3 +78,12 @@ def audit(
     errors = {finding.check for finding in report.findings if finding.level == "error"}
     if (gpus and errors) or "record" in errors:
         raise typer.Exit(Failed.exit_code)
+
+
+@commands.command()
+def init() -> None:
+    """Give the extension in this folder a matrix, a policy, a noxfile and workflows. Nothing is overwritten."""
+    from kernelgate.adopt import scaffold
+
+    for line in scaffold.init(Path.cwd()):
+        print(line)

@@ -42,8 +42,15 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}." if names else "None is defined."
 
 
+def _may_be_empty(schema: dict[str, Any]) -> None:
+    if not schema.get("required"):
+        schema["type"] = ["object", "null"]
+
+
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, json_schema_extra=_may_be_empty
+    )
 
     @model_validator(mode="wrap")
     @classmethod

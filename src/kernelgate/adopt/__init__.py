@@ -1,0 +1,1 @@
+"""`kernelgate init`: gives an existing extension the pipeline."""

@@ -1,0 +1,69 @@
+"""Each of these builds succeeds and makes a wheel that would fail its users."""
+
+import pytest
+
+from tests.extensions import KERNEL, LINK, NVCC, Extension
+
+FOR_AMPERE = (
+    'nvcc -c -Xcompiler -fPIC -gencode arch=compute_80,code=sm_80 kernel.cu -o "$TMPDIR/k.o"\n' + LINK
+)
+NO_BODY = "__global__ void wide(float* x) {\n#if __CUDA_ARCH__ >= 800\nx[0] = 1;\n#endif\n}\n"
+NO_KERNEL = "#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800\n__global__ void wide(float* x) { *x = 1; }\n#endif\n"
+
+
+def refusal(extension, target="sm70"):
+    output = extension.run("build", target, "--engine", "host", expect=1)
+    assert not extension.dist(target).exists()
+    return output
+
+
+def test_a_declared_architecture_that_was_not_built(tmp_path):
+    output = refusal(Extension.scripted(tmp_path, FOR_AMPERE))
+    assert "sm_70 was not built" in output
+    assert "twice(float *)" in output
+
+
+def test_force_architectures_replaces_hard_coded_ones(tmp_path):
+    extension = Extension.scripted(tmp_path, FOR_AMPERE, package={"force_architectures": True})
+    extension.run("build", "sm70", "--engine", "host")
+    report = extension.run("audit", *extension.dist("sm70").glob("tiny-1.0+sm70-*.whl"), "--require", "sm70")
+    assert "sm_80" not in report
+
+
+def test_declared_ptx_that_was_not_built(tmp_path):
+    script = FOR_AMPERE.replace("80", "70")
+    assert "compute_70 was not built" in refusal(
+        Extension.scripted(tmp_path, script, targets={"sm70": {"ptx": True}})
+    )
+
+
+@pytest.mark.parametrize("source", [NO_BODY, NO_KERNEL], ids=["body", "definition"])
+def test_one_kernel_removed_by_the_preprocessor(tmp_path, source):
+    extension = Extension.scripted(tmp_path, NVCC + LINK)
+    extension.commit({"kernel.cu": KERNEL + source})
+    assert "wide(float *)" in refusal(extension)
+
+    matrix = (tmp_path / "ci/matrix.yaml").read_text()
+    extension.commit({"ci/matrix.yaml": matrix + "kernels: [{match: wide*, only: [sm90]}]\n"})
+    extension.run("build", "sm70", "--engine", "host")
+
+
+def test_a_library_with_no_kernels(tmp_path):
+    script = 'echo "int f;" | gcc -shared -xc - -o "$OUT/libtiny.so"'
+    assert "no CUDA kernels at all" in refusal(Extension.scripted(tmp_path, script))
+
+
+def test_a_cpu_wheel_with_nothing_compiled(tmp_path):
+    assert "holds no compiled code" in refusal(Extension.scripted(tmp_path, "true"), "cpu")
+
+
+def test_a_build_that_skipped_its_extension_and_made_a_pure_wheel(tmp_path):
+    extension = Extension.scripted(tmp_path, "true", package={"env": {"TAG": "py3-none-any"}})
+    assert "Were the kernels skipped?" in refusal(extension)
+
+
+def test_a_platform_tag_that_the_symbols_do_not_keep(tmp_path):
+    source = "#include <sys/random.h>\nint f(char* b) { return getrandom(b, 1, 0); }"
+    script = f'echo "{source}" | gcc -shared -fPIC -xc - -o "$OUT/libtiny.so"'
+    extension = Extension.scripted(tmp_path, script, package={"platform": "manylinux_2_17_x86_64"})
+    assert "needs GLIBC_2.25" in refusal(extension, "cpu")
