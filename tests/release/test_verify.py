@@ -5,10 +5,12 @@ import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
+from kernelgate.build.record import build_dir, read_build
 from kernelgate.errors import Failed
+from kernelgate.git import git
 from kernelgate.release import checksums
 from kernelgate.release.promote import promote
-from kernelgate.release.verify import check_folder, check_tag
+from kernelgate.release.verify import check_folder, check_tag, rebuild
 
 
 @pytest.fixture
@@ -84,3 +86,19 @@ def test_the_sbom_is_valid_cyclonedx_with_the_wheels_and_the_toolchain(ready, re
     (digest,) = ready.verdict().rows[0].built.wheels.values()
     assert components["demo-sm70"]["hashes"][0]["content"] == digest
     assert components["cuda-cudart-static"]["version"].startswith("12.9")
+
+
+def test_a_rebuild_that_gives_other_bytes_fails(ready, release, monkeypatch):
+    """The rebuild that agrees, with a real compiler, is in the release workflow's test."""
+
+    def build(project, target, python, engine):
+        assert git(project.root, "describe").strip() == "v1.2.3"
+        ready.build(target, content="code" if target == "sm70" else "other")
+        return read_build(build_dir(ready.project.dist, target, python))
+
+    monkeypatch.setattr("kernelgate.build.wheels.build", build)
+    ready.commit()
+    with pytest.raises(
+        Failed, match=r"other wheels:\n  sm100 py3\.11 demo_sm100\S+ released \w+, rebuilt \w+$"
+    ):
+        rebuild(ready.root, check_folder(release, ready.project.policy), "auto")

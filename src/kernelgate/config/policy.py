@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
 from kernelgate.config.architecture import TargetName
 from kernelgate.config.gates import Gate
+from kernelgate.config.matrix import PythonVersion
 from kernelgate.config.reader import Settings
 
 STABLE = "stable"
@@ -36,7 +37,7 @@ class Key(Settings):
 class Channel(Settings):
     targets: tuple[TargetName, ...] = Field(min_length=1)
     """Each of these must pass all of its gates on its own GPU."""
-    python: tuple[str, ...] = ()
+    python: tuple[PythonVersion, ...] = ()
     """The builds that each target needs. If left out, the channel releases the builds that passed."""
     signed: bool = False
     """Only evidence signed by one of `keys` counts. The stable channel always requires this."""
