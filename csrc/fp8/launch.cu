@@ -11,20 +11,18 @@ namespace kernelgate::fp8 {
 
 constexpr int kOldestArchitecture = std::min({__CUDA_ARCH_LIST__});
 
-template <class Core, int Depth>
-void launch_shape(Problem p, int warps, bool prescaled, int device, void* stream) {
+template <class Core, int Depth, int Warps>
+void launch_shape(Problem p, bool prescaled, int device, void* stream) {
   constexpr int kRows = Core::kGroups * kGroupRows;
-  const Launch shape{dim3((p.n + kRows - 1) / kRows), warps, sizeof(float) * warps * p.m * kRows,
-                     kOldestArchitecture >= 900};
-  const auto kernel = prescaled ? linear<Core, Depth, true> : linear<Core, Depth, false>;
+  const Launch shape{dim3((p.n + kRows - 1) / kRows), Warps, 0, kOldestArchitecture >= 900};
+  const auto kernel = prescaled ? linear<Core, Depth, Warps, true> : linear<Core, Depth, Warps, false>;
   void* arguments[] = {&p};
   launch(reinterpret_cast<const void*>(kernel), shape, arguments, device, stream);
 }
 
 template <template <int> class Core>
 void launch_core(const Problem& p, bool prescaled, int device, void* stream) {
-  const int warps = std::clamp(p.k / kChunkColumns / 4, 1, kMaxWarps);
-  launch_shape<Core<2>, 4>(p, warps, prescaled, device, stream);
+  launch_shape<Core<2>, 4, 8>(p, prescaled, device, stream);
 }
 
 template <int Groups>
