@@ -90,7 +90,7 @@ gates:
     min_share: 0.1  # the table leaves some layers to cuBLAS
     floor: 0.98
     overrides:
-      sm90: {model: *small}
+      sm90: {model: *small, options: {backend: cutedsl}, min_share: 1}
 
 # The keys that may vouch for each target. `kernelgate keygen` prints an entry.
 keys: {}

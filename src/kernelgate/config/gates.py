@@ -190,7 +190,18 @@ class DecodeGate(ModelGate):
     floor: Limit = 1.0
     """The floor for the candidate's tokens a second over the control's."""
     release_floor: Limit | None = 0.97
-    """The floor against the last release. null turns that comparison off."""
+    """The floor against the last release. null turns that comparison off, and so do `endpoints`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _servers_have_no_third_arm(cls, settings: Any) -> Any:
+        if isinstance(settings, dict) and settings.get("endpoints"):
+            if settings.get("release_floor"):
+                raise ValueError(
+                    "`release_floor` does not apply to servers: serve the last release as the control"
+                )
+            return settings | {"release_floor": None}
+        return settings
 
 
 Gate = Annotated[

@@ -14,6 +14,7 @@ from kernelgate.extension.routes import expect_route
 from kernelgate.gates.screen import Case
 
 BLOCK = 128
+ROUTES = ("plain", "prescaled")
 # DeepSeek V4 Flash on four GPUs: N, K, and calls a token.
 SHAPES = {
     "wq_a + wkv": (1536, 4096, 43),
@@ -45,14 +46,13 @@ def cases(
     for layer in layers:
         assert checkpoint
         weight = ops.load_fp8(checkpoint, *layer.prefixes, device=device)
-        yield from _layer_cases(
-            " + ".join(layer.prefixes), weight, weight.dequantize(torch.float32), layer.calls
-        )
+        routes = ("plain",) if weight.prescaled is None else ROUTES
+        yield from _layer_cases(" + ".join(layer.prefixes), weight, weight.dequantize(), layer.calls, routes)
     for name, (n, k, calls) in ({} if layers else SHAPES).items():
-        yield from _layer_cases(name, *_synthetic(n, k, device), calls)
+        yield from _layer_cases(name, *_synthetic(n, k, device), calls, ROUTES)
     for number, (m, n, k) in enumerate(EDGES):
         weight, dense = _synthetic(n, k, device)
-        for route in ("plain", "prescaled"):
+        for route in ROUTES:
             dtype = dtypes[number % len(dtypes)]
             yield _against_float64(
                 "edges", weight, dense, route, m, dtype, torch.randn(n, device=device).to(dtype)
@@ -77,16 +77,19 @@ def _synthetic(n: int, k: int, device: torch.device) -> tuple[Any, torch.Tensor]
     return ops.prepare_fp8(weight, scale), dense
 
 
-def _layer_cases(name: str, weight: Any, dense: torch.Tensor, calls: int) -> Iterator[Case]:
+def _layer_cases(
+    name: str, weight: Any, dense: torch.Tensor, calls: int, routes: tuple[str, ...]
+) -> Iterator[Case]:
     (n, k), dtypes = dense.shape, _activation_dtypes(dense.device)
     inputs = partial(_activations, 1, k, dtypes[0], dense.device)
     timed = partial(Case, name=f"{name} {n}×{k}", inputs=inputs, calls=calls, bytes_read=n * k)
-    yield timed(
-        claim="prescaled against plain",
-        reference=partial(ops.fp8_linear, backend="plain"),
-        candidate=partial(ops.fp8_linear, backend="prescaled"),
-        weights=(weight,),
-    )
+    if "prescaled" in routes:
+        yield timed(
+            claim="prescaled against plain",
+            reference=partial(ops.fp8_linear, backend="plain"),
+            candidate=partial(ops.fp8_linear, backend="prescaled"),
+            weights=(weight,),
+        )
     yield timed(
         claim="FP8 against dense",
         reference=lambda x, weight, dense: torch.nn.functional.linear(x, dense),
@@ -94,7 +97,7 @@ def _layer_cases(name: str, weight: Any, dense: torch.Tensor, calls: int) -> Ite
         weights=(weight, dense.to(dtypes[0])),
         tolerance=1e-2,
     )
-    for route in ("plain", "prescaled"):
+    for route in routes:
         yield _against_float64(name, weight, dense, route, 1, dtypes[0], None)
 
 

@@ -63,6 +63,7 @@ class Bench:
             job = Job(
                 name=name,
                 gate=gate,
+                target=self.target,
                 device=device,
                 engine=engine,
                 root=self.project.root,
@@ -71,13 +72,19 @@ class Bench:
                 unavailable=unavailable,
                 **staged.paths,
             )
-            machine, result = run_child(job, environment, staged.read_only)
+            machine, result = run_child(job, environment, staged.read_only, self.program())
         if job.journal and result.answers:
             shutil.rmtree(job.journal, ignore_errors=True)  # the next run must answer for itself
         details = result.details | {"locks": dict(environment.locks)}
         return machine, result.model_copy(
             update={"inputs": staged.inputs | result.inputs, "details": details}
         )
+
+    def program(self) -> list[str]:
+        return ["-m", "kernelgate.gates.child"]
+
+    def earlier_wheels(self) -> Path | None:
+        return earlier_wheels(self.project, self.target, self.python)
 
     def _device(self) -> Any:
         if self.project.matrix.targets[self.target].capability is None:
@@ -103,7 +110,7 @@ class Bench:
         staged.inputs |= gate.pins()
         if isinstance(gate, Gsm8kGate):
             staged.paths["journal"] = self._journal(gate, environment)
-        if isinstance(gate, ScreenGate | DecodeGate) and gate.release_floor and not endpoints_of(gate):
+        if isinstance(gate, ScreenGate | DecodeGate) and gate.release_floor:
             self._stage_earlier(private / "earlier", environment, staged)
 
     def _stage_dataset(self, folder: Path, staged: _Staged) -> None:
@@ -122,7 +129,7 @@ class Bench:
         staged.read_only += [folder, *set(files.values())]
 
     def _stage_earlier(self, prefix: Path, environment: Environment, staged: _Staged) -> None:
-        if wheels := earlier_wheels(self.project, self.target, self.python):
+        if wheels := self.earlier_wheels():
             staged.paths["earlier_site"] = install_wheels(wheels, prefix, environment.python)
             staged.read_only.append(prefix)
             staged.inputs["earlier wheels"] = ",".join(sorted(wheel_digests(wheels).values()))

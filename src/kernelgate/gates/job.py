@@ -17,6 +17,7 @@ class Job(BaseModel):
     format: Literal[1] = 1
     name: str
     gate: Gate
+    target: str
     device: Literal["cpu", "cuda"]
     engine: Literal["docker", "podman", "host"]
     root: Path

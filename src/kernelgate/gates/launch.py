@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -35,7 +37,9 @@ class RunningInterpreter(Environment):
 def choose_environment(project: Project, target: str, python: str, engine: Engine) -> Environment:
     running = f"{sys.version_info.major}.{sys.version_info.minor}"
     if engine == "host" and python == running and find_spec("torch"):
-        return RunningInterpreter("host", Path(sys.prefix), None, {})
+        return RunningInterpreter(
+            "host", Path(sys.prefix), image=None, digest=metadata.version("torch"), locks={}
+        )
     return gate_environment(project, target, python, engine)
 
 
@@ -43,7 +47,9 @@ def endpoints_of(gate: object) -> Endpoints | None:
     return gate.endpoints if isinstance(gate, ModelGate) else None
 
 
-def run_child(job: Job, environment: Environment, read_only: list[Path]) -> tuple[Machine, Result]:
+def run_child(
+    job: Job, environment: Environment, read_only: list[Path], program: Sequence[str]
+) -> tuple[Machine, Result]:
     """Raises if the child could not say what machine it is on, since then there is no evidence to record."""
     assert isinstance(job.gate, ProcessGate)
     # For an extension other than kernelgate itself, the child's own code is not among the wheels.
@@ -51,7 +57,7 @@ def run_child(job: Job, environment: Environment, read_only: list[Path]) -> tupl
     (job.work / "job.json").write_text(job.model_dump_json(exclude_unset=True), encoding="utf-8")
     try:
         code = environment.run(
-            [str(environment.python), "-m", "kernelgate.gates.child", str(job.work / "job.json")],
+            [str(environment.python), *program, str(job.work / "job.json")],
             read_only=[job.root, job.site.parent, *read_only],
             writable=[job.work, *filter(None, [job.journal])],
             variables=_variables(job, job.gate, environment),
@@ -93,6 +99,7 @@ def _variables(job: Job, gate: ProcessGate, environment: Environment) -> dict[st
         "PYTHONSAFEPATH": "1",  # or the working folder, which is the checkout, would come first
         "PYTHONDONTWRITEBYTECODE": "1",
         "KERNELGATE_TEST_DEVICE": job.device,
+        "KERNELGATE_TEST_TARGET": job.target,
     }
     return variables | {name: os.environ[name] for name in names if name in os.environ} | gate.env | fixed
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from kernelgate.build.progress import say
 from kernelgate.config.inputs import Endpoints, Server
 from kernelgate.errors import CannotRun
-from kernelgate.gates.endpoints.replies import Choice, ModelList, Reply, ServedModel, Usage
+from kernelgate.gates.endpoints.replies import Choice, ModelList, Observed, Reply, Usage
 
 T = TypeVar("T")
 Prompt = str | list[dict[str, str]]  # raw text, or a chat's turns
@@ -52,14 +52,21 @@ class Client:
         except httpx.TransportError:
             return False
 
-    def served_model(self) -> ServedModel:
+    def observe(self) -> Observed:
+        """Some servers list only what they have loaded, and others answer to any name, so both are asked."""
         wanted = self.server.contract.model
-        served = self._retrying(lambda: ModelList.model_validate_json(self._body(self.http.get("models"))))
-        for model in served.data:
+        listed = self._retrying(
+            lambda: ModelList.model_validate_json(self._body(self.http.get("models")))
+        ).data
+        for model in listed:
             if model.id == wanted:
-                return model
-        names = ", ".join(model.id for model in served.data) or "no model"
-        raise CannotRun(f"the {self.arm} server serves {names}, but the policy's contract says {wanted}")
+                return Observed(context_length=model.max_model_len)
+        answered = self._post(*self._request("1 + 1 =", 1)).model
+        if answered.partition("@")[0] != wanted:
+            raise CannotRun(
+                f"the {self.arm} server serves {answered}, but the policy's contract says {wanted}"
+            )
+        return Observed(lists_instead=sorted(model.id for model in listed))
 
     def complete(
         self, prompt: Prompt, tokens: int, logprobs: bool = False, stop: str | None = None
@@ -71,14 +78,7 @@ class Client:
             request |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
         if stop:
             request["stop"] = [stop]
-
-        def ask() -> Choice:
-            reply = Reply.model_validate_json(self._body(self.http.post(path, json=request)))
-            if not reply.choices:
-                raise _Transient("its reply held no choices")
-            return reply.choices[0]
-
-        return self._retrying(ask)
+        return self._post(path, request).choices[0]
 
     def stream(self, prompt: Prompt, tokens: int) -> Streamed:
         path, request = self._request(prompt, tokens)
@@ -97,6 +97,15 @@ class Client:
             "max_tokens": tokens,
             "temperature": 0,
         }
+
+    def _post(self, path: str, request: dict[str, Any]) -> Reply:
+        def ask() -> Reply:
+            reply = Reply.model_validate_json(self._body(self.http.post(path, json=request)))
+            if not reply.choices:
+                raise _Transient("its reply held no choices")
+            return reply
+
+        return self._retrying(ask)
 
     def _chunks(self, path: str, request: dict[str, Any]) -> list[tuple[float, Reply]]:
         """With their times of arrival."""

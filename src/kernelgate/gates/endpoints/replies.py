@@ -14,6 +14,13 @@ class ModelList(BaseModel):
     data: list[ServedModel]
 
 
+class Observed(BaseModel):
+    """What a server itself says of its contract."""
+
+    context_length: int | None = None
+    lists_instead: list[str] = []  # its models, if the contract's is not among them
+
+
 class Usage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
@@ -63,6 +70,7 @@ class Choice(BaseModel):
 class Reply(BaseModel):
     """A whole reply, or one chunk of a stream."""
 
+    model: str = "an unnamed model"
     choices: list[Choice] = []
     usage: Usage | None = None
     error: Any = None

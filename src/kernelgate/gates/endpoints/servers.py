@@ -13,7 +13,7 @@ from kernelgate.config.inputs import Endpoints, Server
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.gates.checks import presume, with_checks
 from kernelgate.gates.endpoints.client import Client
-from kernelgate.gates.endpoints.replies import ServedModel
+from kernelgate.gates.endpoints.replies import Observed
 from kernelgate.gates.job import Job
 from kernelgate.gates.provenance import mapped_files, native_libraries
 from kernelgate.release.evidence import Result
@@ -33,7 +33,7 @@ class Servers:
         arms = {"control": settings.control, "candidate": settings.candidate}
         self.clients = {arm: Client(arm, server, settings) for arm, server in arms.items()}
         self.running: dict[str, subprocess.Popen[bytes]] = {}
-        self.served: dict[str, ServedModel] = {}
+        self.served: dict[str, Observed] = {}
         self.loaded_wheels: list[bool] = []  # for each of the candidate's lives
 
     def __enter__(self) -> Self:
@@ -53,10 +53,10 @@ class Servers:
                     self._stop(other)
             self._start(arm, client)
         if arm not in self.served:
-            self.served[arm] = client.served_model()
-            lengths = {name: model.max_model_len for name, model in self.served.items()}
-            if len(set(lengths.values()) - {None}) > 1:
-                raise CannotRun(f"the servers' context lengths differ: {lengths}. Serve both alike")
+            self.served[arm] = client.observe()
+            if any(other != self.served[arm] for other in self.served.values()):
+                differences = "; ".join(f"{name} has {observed}" for name, observed in self.served.items())
+                raise CannotRun(f"the servers differ: {differences}. Serve both alike")
         return client
 
     def vouch(self, result: Result) -> Result:

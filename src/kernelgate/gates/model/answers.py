@@ -14,11 +14,13 @@ from kernelgate.gates.checks import with_checks
 from kernelgate.gates.gsm8k import NEXT_QUESTION, Problem, chat_prompt, raw_prompt
 from kernelgate.gates.job import Job
 from kernelgate.gates.journal import Journal
-from kernelgate.gates.model.arms import Arms, check_length, kernel_ran, load_arms
+from kernelgate.gates.model.arms import RouteCounter, check_length, kernel_ran, load_arms
 from kernelgate.gates.model.decoder import Decoder
 from kernelgate.gates.model.packed import PackedDecoder, can_pack
 from kernelgate.gates.progress import progress
 from kernelgate.release.evidence import Result
+
+CONTROL_BATCHES = 4  # at once: torch's linear has no limit on rows, and is slow with few
 
 
 def run(job: Job, gate: Gsm8kGate) -> Result:
@@ -28,9 +30,8 @@ def run(job: Job, gate: Gsm8kGate) -> Result:
     prompts = {row: _encode(gate, tokenizer, exam.shots, problem) for row, problem in exam.problems.items()}
     capacity = max(map(len, prompts.values())) + max(gate.new_tokens, CONTEXT_TOKENS)
     check_length(arms.control, capacity)
-    control, candidate = (
-        _Arm(gate, tokenizer, arms, model, capacity) for model in (arms.control, arms.candidate)
-    )
+    control = _Arm(gate, tokenizer, arms.control, arms.count_routes, capacity, CONTROL_BATCHES)
+    candidate = _Arm(gate, tokenizer, arms.candidate, arms.count_routes, capacity, 1)
 
     divergence = _diverge(control.single, candidate.single, _contexts(gate, tokenizer, exam))
     answers = exam.mark(
@@ -45,10 +46,18 @@ def run(job: Job, gate: Gsm8kGate) -> Result:
 
 
 class _Arm:
-    def __init__(self, gate: Gsm8kGate, tokenizer: Any, arms: Arms, model: Any, capacity: int) -> None:
+    def __init__(
+        self,
+        gate: Gsm8kGate,
+        tokenizer: Any,
+        model: Any,
+        count_routes: RouteCounter,
+        capacity: int,
+        batches: int,
+    ) -> None:
         self.gate, self.tokenizer = gate, tokenizer
-        self.single = Decoder(model, arms.count_routes, capacity)
-        self.packed = PackedDecoder(model, arms.count_routes, gate.batch, gate.new_tokens)
+        self.single = Decoder(model, count_routes, capacity)
+        self.packed = PackedDecoder(model, count_routes, batches * gate.batch, gate.new_tokens)
         self.packs = gate.batch > 1 and can_pack(model)
         ends = model.generation_config.eos_token_id
         self.ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}

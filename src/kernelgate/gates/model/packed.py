@@ -114,7 +114,8 @@ class _SlotLayer(DynamicLayer):
         states = (key_states, value_states)
         if not self.stores:
             capacity = len(self.slots.owners)
-            self.stores = [new.new_zeros(1, new.shape[1], capacity, new.shape[3]) for new in states]
+            # Slots fill from the front, so none before `end` is ever unwritten.
+            self.stores = [new.new_empty(1, new.shape[1], capacity, new.shape[3]) for new in states]
         keys, values = (
             store.index_copy_(2, self.slots.written, new)[:, :, : self.slots.end]
             for store, new in zip(self.stores, states, strict=True)

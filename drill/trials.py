@@ -1,0 +1,55 @@
+"""Sends wheels through the policy's gates. Nothing here is saved as evidence."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from drill.faults import Fault
+from kernelgate.config.gates import AuditGate, DecodeGate, Gate, Gsm8kGate
+from kernelgate.gates.bench import Bench
+from kernelgate.release.evidence import Check, Result
+
+# Only lengths are cut. Every limit is the policy's.
+SHORT_GSM8K = {"questions": 4, "shots": 1, "new_tokens": 64, "kl_tokens": 128}
+SHORT_DECODE = {"prompt_tokens": 128, "new_tokens": 64}
+
+
+@dataclass(frozen=True)
+class DrillBench(Bench):
+    released: Path | None = None
+    runs: int = 0  # of the gate, in one child
+
+    def earlier_wheels(self) -> Path | None:
+        return self.released
+
+    def program(self) -> list[str]:
+        if not self.runs:
+            return super().program()
+        return [str(Path(__file__).with_name("repeat.py")), str(self.runs)]
+
+
+def shortened_gates(bench: Bench) -> dict[str, Gate]:
+    """All but the audit, which would object to any wheel that was repacked."""
+    gates: dict[str, Gate] = {}
+    for name, gate in bench.project.policy.gates_for(bench.target).items():
+        short = {Gsm8kGate: SHORT_GSM8K, DecodeGate: SHORT_DECODE}.get(type(gate), {})
+        if not isinstance(gate, AuditGate):
+            gates[name] = gate.model_copy(update=short)
+    return gates
+
+
+def catch(good: DrillBench, fault: Fault, mutant: Path) -> tuple[str, Result] | None:
+    """The first gate that objects to the faulty wheels as it should."""
+    bench = replace(good, wheels=mutant, released=good.wheels if fault.after_release else None)
+    gates = shortened_gates(bench)
+    for name in sorted(gates, key=lambda name: name != fault.gate):
+        _, result = bench.run(name, gates[name])
+        # A gate that never got to look, for want of its data, has caught nothing.
+        if result.outcome == "fail" or (result.outcome == fault.expected and result.answers):
+            return name, result
+    return None
+
+
+def repeat(good: DrillBench, name: str, runs: int) -> list[Check]:
+    """How each run of one gate on the good wheels came out."""
+    _, result = replace(good, runs=runs).run(name, shortened_gates(good)[name])
+    return list(result.checks)
