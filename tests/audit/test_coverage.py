@@ -61,7 +61,7 @@ def test_an_emptied_kernel_is_reported_and_one_written_empty_is_not(compiled):
     gpus = audit(compiled / "stub.so").libraries[0].gpus
     assert (gpus["sm_70"].empty, gpus["sm_90"].empty) == (("stub(float *)",), ())
     assert audit(compiled / "stub.so", ["sm70"]).passed
-    assert not audit(compiled / "stub.so", ["sm70"], empty="error").passed
+    assert not audit(compiled / "stub.so", ["sm70"], doubts="error").passed
 
 
 def test_a_folder_of_cubins_is_one_library_and_spills_are_reported(compiled, wheel):

@@ -1,14 +1,17 @@
 """Each of these builds succeeds and makes a wheel that would fail its users."""
 
-import pytest
-
 from tests.extensions import KERNEL, LINK, NVCC, Extension
 
 FOR_AMPERE = (
     'nvcc -c -Xcompiler -fPIC -gencode arch=compute_80,code=sm_80 kernel.cu -o "$TMPDIR/k.o"\n' + LINK
 )
 NO_BODY = "__global__ void wide(float* x) {\n#if __CUDA_ARCH__ >= 800\nx[0] = 1;\n#endif\n}\n"
-NO_KERNEL = "#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800\n__global__ void wide(float* x) { *x = 1; }\n#endif\n"
+NO_KERNEL = """
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+__global__ void wide(float* x) { *x = 1; }
+void launch_wide() { wide<<<1, 1>>>(nullptr); }
+#endif
+"""
 
 
 def refusal(extension, target="sm70"):
@@ -37,10 +40,15 @@ def test_declared_ptx_that_was_not_built(tmp_path):
     )
 
 
-@pytest.mark.parametrize("source", [NO_BODY, NO_KERNEL], ids=["body", "definition"])
-def test_one_kernel_removed_by_the_preprocessor(tmp_path, source):
+def test_one_kernel_that_the_preprocessor_kept_out_of_the_device_code(tmp_path):
+    extension = Extension.scripted(tmp_path)
+    extension.commit({"kernel.cu": KERNEL + NO_KERNEL})
+    assert "neither holds nor links: wide(float *)" in refusal(extension)
+
+
+def test_one_kernel_with_no_body_unless_it_is_meant_for_other_chips(tmp_path):
     extension = Extension.scripted(tmp_path, NVCC + LINK)
-    extension.commit({"kernel.cu": KERNEL + source})
+    extension.commit({"kernel.cu": KERNEL + NO_BODY})
     assert "wide(float *)" in refusal(extension)
 
     matrix = (tmp_path / "ci/matrix.yaml").read_text()

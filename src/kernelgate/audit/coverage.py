@@ -11,7 +11,7 @@ from kernelgate.audit.report import Kernel, Support
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.matrix import LimitedKernels
 
-# A kernel this small holds no address, so it reads and writes nothing: an #if has removed its body.
+# From Volta on, a kernel this small has no registers for an address and a value: an #if has removed its body.
 EMPTY_REGISTERS = 4
 CUB_PROBE = re.compile(r"_ZN.*3cub.*11EmptyKernel")  # CUB puts one in every file, and never launches it
 DRIVER_FOR_PTX = {
@@ -62,7 +62,6 @@ class Coverage:
         self._code: dict[str, set[str]] = defaultdict(set)
         self._empty: dict[str, set[str]] = defaultdict(set)
         self._usage: dict[str, Usage] = {}
-        self._symbols: set[str] = set()
 
     def add(self, images: Sequence[Image], loose: bool = False) -> None:
         """The driver loads one image of a fatbin. Loose cubins are loaded one by one, so any may serve."""
@@ -82,14 +81,6 @@ class Coverage:
                     state.ptx_versions.add(image.ptx_version)
             state.missing |= names - served
 
-    def add_registered(self, names: Iterable[str]) -> None:
-        """Kernels that the host code would launch, but that were compiled for no architecture at all."""
-        for name, plain in demangle(set(names) - self._symbols).items():
-            if plain.endswith(")") and not CUB_PROBE.match(name):
-                self._code[name] = set()
-                for state in self._gpus.values():
-                    state.missing.add(name)
-
     def finish(self, limited: Sequence[LimitedKernels]) -> tuple[tuple[Kernel, ...], dict[str, Support]]:
         plain = demangle(self._code)
         kernels = sorted((self._kernel(name, plain[name]) for name in plain), key=lambda kernel: kernel.name)
@@ -100,7 +91,6 @@ class Coverage:
     def _note(self, image: Image, names: set[str], empty: dict[Architecture, set[str]]) -> None:
         label = image.label
         self.labels.add(label)
-        self._symbols |= image.other_symbols | image.kernels.keys()
         for name in names & image.kernels.keys():
             self._code[name].add(label)
             if name in empty[image.architecture]:
@@ -169,7 +159,7 @@ def _empty_kernels(images: Sequence[Image]) -> dict[Architecture, set[str]]:
     """A kernel that is empty on each of several architectures was written that way, and is left out."""
     empty: dict[Architecture, set[str]] = defaultdict(set)
     working: set[str] = set()
-    cubins = [image for image in images if image.ptx_version is None]
+    cubins = [image for image in images if image.ptx_version is None and image.architecture.major >= 7]
     for image in cubins:
         for name, usage in image.kernels.items():
             (empty[image.architecture] if usage and usage.registers <= EMPTY_REGISTERS else working).add(name)

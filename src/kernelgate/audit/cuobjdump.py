@@ -34,9 +34,8 @@ LINE = re.compile(
     r"|\.version (?P<version>\d+\.\d+)"
     r"| Function (?P<function>\S+):"
     r"|  REG:(?P<registers>\d+) STACK:(?P<stack>\w+) SHARED:\w+ LOCAL:(?P<local>\d+)"
-    r"|STT_\S+ +\S+ +(?P<role>\S+) +(?P<undefined>U +)?(?P<symbol>\S+)"
+    r"|STT_FUNC +\S+ +STO_ENTRY +(?P<symbol>\S+)$"
     r"|(?:\.\w+ +)*\.entry +(?P<entry>[\w$]+)"
-    r"|(?:\.\w+ +)*\.(?:global|const) .*?(?P<variable>_Z\w+)"
 )
 
 
@@ -53,7 +52,6 @@ class Image:
     architecture: Architecture
     ptx_version: str | None = None  # None is a cubin
     kernels: dict[str, Usage | None] = field(default_factory=dict)
-    other_symbols: set[str] = field(default_factory=set)
 
     @property
     def label(self) -> str:
@@ -148,11 +146,9 @@ def _read(file: Path, name: str, images: list[Image]) -> list[Image]:
             elif match["registers"]:
                 stack = int(match["stack"]) if match["stack"].isdigit() else 0  # UNKNOWN under recursion
                 usage[function] = Usage(int(match["registers"]), stack + int(match["local"]))
-            elif match["entry"] or (match["role"] == "STO_ENTRY" and not match["undefined"]):
+            else:
                 kernel = sys.intern(match["entry"] or match["symbol"])
                 images[-1].kernels[kernel] = usage.get(kernel)
-            else:
-                images[-1].other_symbols.add(match["symbol"] or match["variable"])
     return images
 
 

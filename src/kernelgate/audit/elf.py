@@ -8,7 +8,8 @@ from typing import Literal
 
 from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
-from elftools.elf.gnuversions import GNUVerNeedSection
+from elftools.elf.gnuversions import GNUVerNeedSection, GNUVerSymSection
+from elftools.elf.sections import SymbolTableSection
 
 from kernelgate.errors import BadInput
 
@@ -18,6 +19,8 @@ SOURCE_PATH = re.compile(
     rb"/(?<![\w./+-]/)[\w.+-]{1,80}(?:/[\w.+-]{1,80}){1,24}\.(?:cuh?|[ch]pp|cxx|cc|[ch])\b"
 )
 MANGLED_NAME = re.compile(rb"\0(_Z\w+)(?=\0)")
+SYSTEM_LIBRARY = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|cuda|cudart)\.so")
+UNVERSIONED = ("VER_NDX_LOCAL", "VER_NDX_GLOBAL")
 PATH_SECTIONS = (".rodata", ".debug_str", ".debug_line_str")
 
 
@@ -30,7 +33,7 @@ class Elf:
     search_paths: tuple[str, ...]
     source_paths: tuple[str, ...]
     device_code: tuple[int, int] | None  # offset and size
-    registered: frozenset[str]  # mangled names among the strings: how host code names its kernels to CUDA
+    unresolved: frozenset[str]  # C++ functions that a library with device code calls, and nothing supplies
 
 
 def read_elf(file: Path, name: str) -> Elf:
@@ -54,10 +57,11 @@ def _read(elf: ELFFile, size: int) -> Elf:
     tags = [tag for section in sections if isinstance(section, DynamicSection) for tag in section.iter_tags()]
     needs = [section for section in sections if isinstance(section, GNUVerNeedSection)]
     search_paths = [getattr(tag, kind) for tag in tags for kind in ("rpath", "runpath") if hasattr(tag, kind)]
+    links = tuple(tag.needed for tag in tags if hasattr(tag, "needed"))
     fatbin = elf.get_section_by_name(".nv_fatbin") or elf.get_section_by_name("__nv_relfatbin")
     return Elf(
         machine=machine,
-        links=tuple(tag.needed for tag in tags if hasattr(tag, "needed")),
+        links=links,
         versions=frozenset(
             v.name for section in needs for _, wanted in section.iter_versions() for v in wanted
         ),
@@ -65,8 +69,18 @@ def _read(elf: ELFFile, size: int) -> Elf:
         search_paths=tuple(path for paths in search_paths for path in paths.split(":")),
         source_paths=tuple(sorted(_find(elf, SOURCE_PATH, *PATH_SECTIONS))),
         device_code=(fatbin["sh_offset"], fatbin["sh_size"]) if fatbin else None,
-        registered=frozenset(_find(elf, MANGLED_NAME, ".rodata") if fatbin else ()),
+        unresolved=frozenset(_unversioned(elf) if fatbin and all(map(SYSTEM_LIBRARY.match, links)) else ()),
     )
+
+
+def _unversioned(elf: ELFFile) -> Iterator[str]:
+    """Whatever the system's libraries supply has a version, so nothing there will supply these."""
+    symbols, versions = elf.get_section_by_name(".dynsym"), elf.get_section_by_name(".gnu.version")
+    if isinstance(symbols, SymbolTableSection) and isinstance(versions, GNUVerSymSection):
+        for index, symbol in enumerate(symbols.iter_symbols()):
+            wanted = symbol["st_shndx"] == "SHN_UNDEF" and symbol["st_info"]["bind"] == "STB_GLOBAL"
+            if wanted and symbol.name.startswith("_Z") and versions.get_symbol(index)["ndx"] in UNVERSIONED:
+                yield symbol.name
 
 
 def _cxx_abi(elf: ELFFile) -> Literal["cxx11", "pre-cxx11"] | None:

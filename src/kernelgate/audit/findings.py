@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from kernelgate.audit.cuobjdump import demangle
 from kernelgate.audit.elf import Elf
 from kernelgate.audit.report import Finding, Level, Library, Support, some
 from kernelgate.config.architecture import Architecture
@@ -59,6 +60,15 @@ def check_required(libraries: Sequence[Library], gpu: Architecture) -> Finding:
     return Finding(
         check=f"require {gpu}", level="ok", message=f"every kernel that {gpu} needs has machine code"
     )
+
+
+def check_unresolved(binaries: Mapping[str, Elf], level: Level) -> Iterator[Finding]:
+    """A kernel that an #if keeps out of all device code leaves no trace there, only a call that cannot link."""
+    for name, elf in binaries.items():
+        if elf.unresolved:
+            functions = some(sorted(demangle(elf.unresolved).values()))
+            message = f"{name} calls kernels or functions that it neither holds nor links: {functions}"
+            yield Finding(check="undefined", level=level, message=message)
 
 
 def check_links(binaries: Mapping[str, Elf]) -> Finding:

@@ -20,9 +20,9 @@ GPUS = {"sm_70": "V100", "sm_90": "H100", "sm_100": "B200"}
 
 
 def audit(
-    path: Path, require: Sequence[str] = (), limited: Sequence[LimitedKernels] = (), empty: Level = "warning"
+    path: Path, require: Sequence[str] = (), limited: Sequence[LimitedKernels] = (), doubts: Level = "warning"
 ) -> Report:
-    """`empty` is how grave it is that a kernel has no body on a required GPU."""
+    """`doubts` is the level of findings that only the code's authors could excuse, such as an empty kernel."""
     required = list(dict.fromkeys(map(_gpu, require)))
     survey = Survey(sorted({*map(_gpu, GPUS), *required}), limited)
     if not path.is_file():
@@ -38,7 +38,8 @@ def audit(
         libraries = survey.libraries()
     found = [
         *(findings.check_required(libraries, gpu) for gpu in required),
-        *(finding for gpu in required for finding in findings.check_empty(libraries, gpu, empty)),
+        *(finding for gpu in required for finding in findings.check_empty(libraries, gpu, doubts)),
+        *findings.check_unresolved(survey.binaries, doubts),
         *about_wheel,
         *(
             [findings.check_links(survey.binaries), findings.check_paths(libraries)]
@@ -67,7 +68,6 @@ class Survey:
         if span := elf.device_code if elf else (0, file.stat().st_size):
             for images in cuobjdump.read_fatbins(file, name, *span):
                 coverage.add(images)
-            coverage.add_registered(elf.registered if elf else ())
         library = self._library(name, coverage)
         if elf:
             self.binaries[name] = elf

@@ -20,7 +20,7 @@ def audit_build(project: Project, target: str, folder: Path) -> list[Report]:
             reports.append(audit(wheel))
             continue
         report = audit(
-            wheel, [settings.capability] if settings.capability else [], matrix.kernels, empty="error"
+            wheel, [settings.capability] if settings.capability else [], matrix.kernels, doubts="error"
         )
         reports.append(_with(report, *_check_declared(report, settings)))
     if reports:
