@@ -6,12 +6,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-# Name: (weight rows, tokens, warps, steps). The tables in kernelgate/ops/tables choose among them.
+# Name: (weight rows, tokens, warps, steps, blocks an SM). The tables in kernelgate/ops/tables choose among them.
 KERNELS = {
-    "n16_m8": (16, 8, 8, 4),
-    "n16_m16": (16, 16, 8, 4),
-    "n32_m16": (32, 16, 8, 4),
-    "n32_m32": (32, 32, 8, 2),
+    "n8_m8_w4": (8, 8, 4, 2, 8),
+    "n8_m8_w8": (8, 8, 8, 2, 4),
+    "n8_m8_w16": (8, 8, 16, 2, 2),
+    "n8_m16_w5": (8, 16, 5, 2, 3),
+    "n16_m16_w4": (16, 16, 4, 4, 4),
+    "n16_m16_w8": (16, 16, 8, 4, 2),
+    "n16_m16_w8_light": (16, 16, 8, 2, 4),
+    "n16_m32_w8": (16, 32, 8, 2, 2),
 }
 
 
@@ -28,7 +32,7 @@ def compile_all(folder: Path, scratch: str) -> None:
     kernels = {}
     for name, shape in KERNELS.items():
         gemm = Gemm(*shape)
-        compiled = cute.compile(gemm, *pointers, *[Int32(0)] * 6, make_fake_stream())
+        compiled = cute.compile(gemm, *pointers, *[Int32(0)] * 4, make_fake_stream())
         (symbol,) = compiled.kernel_info
         (folder / f"bf16_{name}.cubin").write_bytes(compiled.__cubin__)
         kernels[name] = {"symbol": symbol, "rows": gemm.rows, "tokens": gemm.tokens, "warps": gemm.warps}

@@ -12,20 +12,32 @@ from dataclasses import dataclass
 
 import cuda.bindings.driver as cuda
 import cutlass
-from cutlass import BFloat16, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Float32, Int32, Int64, Uint32, cute
 
 VECTOR = 8  # elements in a lane's 16-byte load
-STEP = 4 * VECTOR  # columns that the four lanes of a row load together: two MMAs' worth
-LINE = 64  # elements in a cache line
 
 
 @dataclass(frozen=True)
 class Gemm:
+    """With 16 `rows`, four lanes load half a cache line of each row, as the MMA expects.
+
+    With 8, eight lanes load a whole line, which memory serves faster. Each half line then acts as a row, or a
+    token, of its own, and the products of unlike halves are thrown away.
+    """
+
     rows: int  # of the weights, for each block
     tokens: int
     warps: int
-    steps: int  # in flight, for each warp
-    ahead: bool = False
+    steps: int  # loads in flight for each row, for each lane
+    blocks_per_sm: int
+
+    @property
+    def rows_per_load(self) -> int:
+        return self.rows // 2
+
+    @property
+    def columns_per_load(self) -> int:
+        return 32 // self.rows_per_load * VECTOR
 
     @cute.jit
     def __call__(
@@ -37,17 +49,15 @@ class Gemm:
         m: Int32,
         n: Int32,
         k: Int32,
-        has_bias: Int32,
         prefetch_columns: Int32,
-        lead_columns: Int32,
         stream: cuda.CUstream,
     ) -> None:
         """Only compiled, never run: launch.cpp launches the cubin, in this shape."""
-        self.bf16_gemm(x, weight, bias, y, m, n, k, has_bias, prefetch_columns, lead_columns).launch(
+        self.bf16_gemm(x, weight, bias, y, m, n, k, prefetch_columns).launch(
             grid=(cute.ceil_div(n, self.rows), cute.ceil_div(m, self.tokens), 1),
             block=(32 * self.warps, 1, 1),
             smem=4 * self.warps * self.rows * self.tokens,
-            min_blocks_per_mp=max(1, 16 // self.warps),
+            min_blocks_per_mp=self.blocks_per_sm,
             preferred_smem_carveout=0,  # left unset, the DSL asks the driver
             stream=stream,
             use_pdl=True,
@@ -63,113 +73,112 @@ class Gemm:
         m: Int32,
         n: Int32,
         k: Int32,
-        has_bias: Int32,
         prefetch_columns: Int32,
-        lead_columns: Int32,
     ) -> None:
-        thread = cute.arch.thread_idx()[0]
-        warp, lane = thread // 32, thread % 32
+        thread = Uint32(cute.arch.thread_idx()[0])
+        warp, lane = Int32(thread // 32), thread % 32
+        lanes_per_row = self.columns_per_load // VECTOR
+        lane_row, lane_column = Int32(lane // lanes_per_row), Int32(lane % lanes_per_row) * VECTOR
         first_row = cute.arch.block_idx()[0] * self.rows
         first_token = cute.arch.block_idx()[1] * self.tokens
 
-        self.prefetch(weight, first_row, n, k, Int32(0), prefetch_columns)
+        own_row = first_row + Int32(thread)
+        if (thread < self.rows) & (own_row < n) & (prefetch_columns > 0):
+            cute.arch.inline_ptx(
+                "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};",
+                read_only_args=[(weight + Int64(own_row) * k).toint(), 2 * prefetch_columns],
+            )
         cute.arch.griddepcontrol_wait()
 
-        sums = cute.make_rmem_tensor((4, self.rows // 16, self.tokens // 8), Float32)
+        sums = cute.make_rmem_tensor((4, 1, self.tokens // self.rows_per_load), Float32)
         sums.fill(0.0)
-        stride = self.warps * self.steps * STEP
-        for start in cutlass.range(0, k, stride, unroll=1):
-            column = start + warp * self.steps * STEP + lane % 4 * VECTOR
-            weights = self.load(weight, self.rows, first_row + lane // 4, n, column, k, True)
-            inputs = self.load(x, self.tokens, first_token + lane // 4, m, column, k, False)
-            if cutlass.const_expr(self.ahead):
-                self.prefetch(
-                    weight,
-                    first_row,
-                    n,
-                    k,
-                    start + stride + prefetch_columns - stride * (prefetch_columns >= stride),
-                    Int32(stride),
-                )
-            if k - start - stride <= lead_columns:
+        warp_columns = self.steps * self.columns_per_load
+        for start in cutlass.range(0, k, self.warps * warp_columns, unroll=1):
+            column = start + warp * warp_columns + lane_column
+            weights = self.load(weight, n, k, first_row + lane_row, column, self.rows, True)
+            inputs = self.load(x, m, k, first_token + lane_row, column, self.tokens, False)
+            if k - start <= self.warps * warp_columns:
                 cute.arch.griddepcontrol_launch_dependents()
             self.multiply(weights, inputs, sums)
 
         layout = cute.make_layout((self.rows, self.tokens, self.warps))
         shared = cute.make_tensor(cute.arch.get_dyn_smem(Float32, 16), layout)
-        for index in cutlass.range_constexpr(cute.size(sums)):
-            value, tile, batch = index % 4, index // 4 % (self.rows // 16), index // (self.rows // 4)
-            row, token = 16 * tile + value // 2 * 8 + lane // 4, 8 * batch + lane % 4 * 2 + value % 2
-            if first_token + token < m:
-                shared[row, token, warp] = sums[index]
+        tokens = min(self.tokens, m - first_token)
+        self.share(sums, shared[None, None, warp], lane, lane_row, tokens)
         cute.arch.sync_threads()
 
-        for output in cutlass.range(
-            thread, self.rows * min(self.tokens, m - first_token), 32 * self.warps, unroll=1
-        ):
-            tile_row, tile_token = output % self.rows, output // self.rows
-            if first_row + tile_row < n:
-                total = Float32(0.0)
-                for source in cutlass.range_constexpr(self.warps):
-                    total += shared[tile_row, tile_token, source]
-                if has_bias != 0:
-                    total += cute.make_tensor(bias, n)[first_row + tile_row].to(Float32)
-                outputs = cute.make_tensor(y + Int64(first_token + tile_token) * n, n)
-                outputs[first_row + tile_row] = total.to(BFloat16)
-
-    @cute.jit
-    def prefetch(
-        self, weight: cute.Pointer, first_row: Int32, n: Int32, k: Int32, column: Int32, columns: Int32
-    ) -> None:
-        thread = cute.arch.thread_idx()[0]
-        count = min(columns, k - column)
-        if (thread < self.rows) & (first_row + thread < n) & (count > 0):
-            address = (weight + (Int64(first_row + thread) * k + column)).toint()
-            cute.arch.inline_ptx(
-                "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};", read_only_args=[address, 2 * count]
-            )
+        for output in cutlass.range(Int32(thread), self.rows * tokens, 32 * self.warps, unroll=1):
+            row, token = Int32(Uint32(output) % self.rows), Int32(Uint32(output) // self.rows)
+            if first_row + row < n:
+                total = shared[row, token, 0]
+                for other in cutlass.range_constexpr(1, self.warps):
+                    total += shared[row, token, other]
+                if bias.toint() != 0:
+                    total += cute.make_tensor(bias, n)[first_row + row].to(Float32)
+                cute.make_tensor(y + Int64(first_token + token) * n, n)[first_row + row] = total.to(BFloat16)
 
     @cute.jit
     def load(
         self,
         matrix: cute.Pointer,
-        rows: cutlass.Constexpr[int],
-        row: Int32,
         height: Int32,
-        column: Int32,
         k: Int32,
-        once: cutlass.Constexpr[bool],
+        row: Int32,
+        column: Int32,
+        rows: cutlass.Constexpr[int],
+        streamed: cutlass.Constexpr[bool],
     ) -> cute.Tensor:
-        """A lane's share, as (vector, step, every eighth row), with zeros beyond the matrix."""
-        priority = cute.nvgpu.CacheEvictionPriority
+        """A lane's share of `rows` rows, as (pair of elements, step, row), with zeros beyond the matrix."""
+        priority, fetch = cute.nvgpu.CacheEvictionPriority, cute.nvgpu.L2PrefetchSize
         atom = cute.make_copy_atom(
             cute.nvgpu.CopyG2ROp(),
             Int32,
             num_bits_per_copy=128,
-            l1c_evict_priority=priority.NO_ALLOCATE if once else priority.EVICT_NORMAL,
+            l1c_evict_priority=priority.NO_ALLOCATE if streamed else priority.EVICT_NORMAL,
+            l2_prefetch_size=fetch.SIZE_128B if streamed and self.rows == 16 else fetch.NONE,
         )
-        pairs = cute.make_rmem_tensor((VECTOR // 2, self.steps, rows // 8), Int32)
+        pairs = cute.make_rmem_tensor((VECTOR // 2, self.steps, rows // self.rows_per_load), Int32)
         pairs.fill(0)
-        for group in cutlass.range_constexpr(rows // 8):
-            start = matrix + (Int64(row + 8 * group) * k + column)
+        for index in cutlass.range_constexpr(rows // self.rows_per_load):
+            this_row = row + index * self.rows_per_load
+            start = matrix + (Int64(this_row) * k + column)
             for step in cutlass.range_constexpr(self.steps):
-                address = cute.make_ptr(
-                    Int32, (start + step * STEP).toint(), cute.AddressSpace.gmem, assumed_align=16
+                offset = step * self.columns_per_load
+                source = cute.make_ptr(
+                    Int32, (start + offset).toint(), cute.AddressSpace.gmem, assumed_align=16
                 )
-                if (row + 8 * group < height) & (column + step * STEP < k):
-                    cute.copy(atom, cute.make_tensor(address, VECTOR // 2), pairs[None, step, group])
+                if (this_row < height) & (column + offset < k):
+                    cute.copy(atom, cute.make_tensor(source, VECTOR // 2), pairs[None, step, index])
         return pairs
 
     @cute.jit
     def multiply(self, weights: cute.Tensor, inputs: cute.Tensor, sums: cute.Tensor) -> None:
         """Both operands ignore the MMA's order of columns, in the same way, so the sum is the same."""
         mma = cute.make_tiled_mma(cute.nvgpu.warp.MmaF16BF16Op(BFloat16, Float32, (16, 8, 16)))
-        a = cute.make_rmem_tensor((4, self.rows // 16), Int32)
-        b = cute.make_rmem_tensor((2, self.tokens // 8), Int32)
+        a = cute.make_rmem_tensor((4, 1), Int32)
+        b = cute.make_rmem_tensor((2, self.tokens // self.rows_per_load), Int32)
         for index in cutlass.range_constexpr(2 * self.steps):
             step, pair = index // 2, index % 2 * 2
             for i in cutlass.range_constexpr(cute.size(a)):
-                a[i] = weights[pair + i // 2 % 2, step, i // 4 * 2 + i % 2]
+                a[i] = weights[pair + i // 2, step, i % 2]
             for i in cutlass.range_constexpr(cute.size(b)):
                 b[i] = inputs[pair + i % 2, step, i // 2]
             cute.gemm(mma, sums, cute.recast_tensor(a, BFloat16), cute.recast_tensor(b, BFloat16), sums)
+
+    @cute.jit
+    def share(
+        self, sums: cute.Tensor, shared: cute.Tensor, lane: Uint32, lane_row: Int32, tokens: Int32
+    ) -> None:
+        """Stores a warp's sums as shared[row, token]. They come in pairs: two neighbouring MMA columns."""
+        for index in cutlass.range_constexpr(cute.size(sums) // 2):
+            row = lane_row + index % 2 * self.rows_per_load
+            token = index // 2 * self.rows_per_load + Int32(lane % 4) * (self.rows // 8)
+            left, right = sums[2 * index], sums[2 * index + 1]
+            if cutlass.const_expr(self.rows == 16):
+                if token < tokens:
+                    shared[row, token] = left
+                    shared[row, token + 1] = right
+            else:
+                both_halves = left + cute.arch.shuffle_sync_bfly(right, 4)
+                if (token < tokens) & (lane % 8 < 4):
+                    shared[row, token] = both_halves

@@ -9,12 +9,10 @@ namespace kernelgate::bf16 {
 struct Problem {
   const void* x;
   const void* weight;
-  const void* bias;
+  const void* bias;  // or null
   void* y;
   int m, n, k;
-  int has_bias;
   int prefetch_columns;
-  int lead_columns;
 };
 
 struct Tile {

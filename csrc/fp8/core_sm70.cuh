@@ -11,6 +11,7 @@ template <int Groups>
 struct FmaCore {
   using Element = __half;
   static constexpr int kGroups = Groups;
+  static constexpr int kWarpsPerSm = 32;
 
   float sums[Groups] = {};
 
@@ -51,6 +52,7 @@ template <int Groups>
 struct QuadPairCore {
   using Element = __half;
   static constexpr int kGroups = Groups;
+  static constexpr int kWarpsPerSm = 16;
 
   float sums[Groups][8] = {};
 

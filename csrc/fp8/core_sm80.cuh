@@ -10,9 +10,10 @@ template <class T, int Groups>
 struct MmaCore {
   using Element = T;
   static constexpr int kGroups = Groups;
-  static constexpr int kTiles = (Groups + 1) / 2;
+  static constexpr int kWarpsPerSm = 32;
+  static_assert(Groups <= 2, "one MMA has 16 rows");
 
-  float sums[kTiles][4] = {};
+  float sums[4] = {};
 
   static __device__ int row(int lane) { return lane / 4; }
   static __device__ int quarter(int lane) { return lane % 4; }
@@ -35,26 +36,26 @@ struct MmaCore {
   // Codes and inputs both ignore the MMA's order of columns, in the same way, so the sum is the same.
   template <bool Prescaled>
   __device__ void accumulate(const uint4 (&codes)[Groups], const Inputs& x, float scale) {
+    float partial[4] = {};
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const uint4 upper = codes[2 * tile], lower = Groups > 1 ? codes[(2 * tile + 1) % Groups] : uint4{};
-      float partial[4] = {};
+    for (int pair = 0; pair < 8; pair += 2) {
+      uint32_t a[4] = {};
 #pragma unroll
-      for (int pair = 0; pair < 8; pair += 2) {
-        const uint32_t a[4] = {decode_pair<T>(upper, pair), Groups > 1 ? decode_pair<T>(lower, pair) : 0,
-                               decode_pair<T>(upper, pair + 1), Groups > 1 ? decode_pair<T>(lower, pair + 1) : 0};
-        mma(partial, a, x.pairs[pair], x.pairs[pair + 1]);
+      for (int group = 0; group < Groups; ++group) {
+        a[group] = decode_pair<T>(codes[group], pair);
+        a[group + 2] = decode_pair<T>(codes[group], pair + 1);
       }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[tile][i] = add_scaled<Prescaled>(sums[tile][i], partial[i], scale);
+      mma(partial, a, x.pairs[pair], x.pairs[pair + 1]);
     }
+#pragma unroll
+    for (int i = 0; i < 2 * Groups; ++i) sums[i] = add_scaled<Prescaled>(sums[i], partial[i], scale);
   }
 
   // Calls put(token, row, sum) once for each of the warp's sums.
   template <class Put>
   __device__ void finish(int lane, Put put) const {
 #pragma unroll
-    for (int i = 0; i < 2 * Groups; ++i) put(lane % 4 * 2 + i % 2, i / 2 * kGroupRows + lane / 4, sums[i / 4][i % 4]);
+    for (int i = 0; i < 2 * Groups; ++i) put(lane % 4 * 2 + i % 2, i / 2 * kGroupRows + lane / 4, sums[i]);
   }
 };
 

@@ -1,5 +1,5 @@
 // The FP8 kernel. A block owns Core::kGroups groups of rows, and its warps split the columns. Each warp
-// keeps Depth chunks in flight, straight into registers. The warps' sums are added in a fixed order.
+// takes one scale's 128 at a time, straight into registers. The warps' sums are added in a fixed order.
 #pragma once
 
 #include "fp8/decode.cuh"
@@ -19,11 +19,12 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
-template <class Core, int Depth, int Warps, bool Prescaled>
-__global__ void __launch_bounds__(Warps * 32, (Core::kGroups * Depth <= 4 ? 32 : 16) / Warps) linear(const Problem p) {
+constexpr int kDepth = kScaleBlock / kChunkColumns;
+
+template <class Core, int Warps, bool Prescaled>
+__global__ void __launch_bounds__(Warps * 32, Core::kWarpsPerSm / Warps) linear(const Problem p) {
   using T = typename Core::Element;
   constexpr unsigned kGroups = Core::kGroups, kRows = kGroups * kGroupRows;
-  static_assert(Depth % 2 == 0, "two chunks share a scale");
   __shared__ float warp_sums[Warps][kMaxBatch][kRows];
 
   const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -31,24 +32,24 @@ __global__ void __launch_bounds__(Warps * 32, (Core::kGroups * Depth <= 4 ? 32 :
   const bool has_token = Core::token(lane) < p.m;
 
   // The pointers move with `first`, so that each load's offset is a constant.
-  unsigned first = warp * Depth;
+  unsigned first = warp * kDepth;
   const uint4* weight = reinterpret_cast<const uint4*>(p.weight + static_cast<size_t>(first_row) * k) +
                         (first * 32 + Core::row(lane) * 4 + Core::quarter(lane));
-  const float* scale = p.scales + (first_row / kScaleBlock * ((chunks + 1) / 2) + first / 2);
+  const float* scale = p.scales + (first_row / kScaleBlock * ((chunks + 1) / 2) + warp);
   const uint4* x = static_cast<const uint4*>(p.x) + (Core::token(lane) * (k / 8) + first * 8 + Core::quarter(lane) * 2);
 
-  uint4 codes[Depth][kGroups];
-  float scales[Depth / 2];
+  uint4 codes[kDepth][kGroups];
+  float block_scale;
   const auto fetch = [&] {
 #pragma unroll
-    for (int slot = 0; slot < Depth; ++slot) {
+    for (int slot = 0; slot < kDepth; ++slot) {
       const bool inside = first + slot < chunks;
 #pragma unroll
       for (unsigned group = 0; group < kGroups; ++group) {
         codes[slot][group] = inside ? load_codes(weight + group * chunks * 32 + slot * 32) : uint4{};
       }
-      if (slot % 2 == 0) scales[slot / 2] = inside ? __ldg(scale + slot / 2) : 0.0f;
     }
+    block_scale = first < chunks ? __ldg(scale) : 0.0f;
   };
 
   // Weights and scales are private, and finished before their first use, so they can be read early.
@@ -59,13 +60,13 @@ __global__ void __launch_bounds__(Warps * 32, (Core::kGroups * Depth <= 4 ? 32 :
   Core core;
   while (true) {
 #pragma unroll
-    for (int slot = 0; slot < Depth; ++slot) {
+    for (int slot = 0; slot < kDepth; ++slot) {
       const Inputs inputs = has_token && first + slot < chunks ? load_inputs(x + slot * 8) : Inputs{};
-      core.template accumulate<Prescaled>(codes[slot], inputs, scales[slot / 2]);
+      core.template accumulate<Prescaled>(codes[slot], inputs, block_scale);
     }
-    constexpr unsigned kStride = Warps * Depth;
+    constexpr unsigned kStride = Warps * kDepth;
     if ((first += kStride) >= chunks) break;
-    weight += kStride * 32, scale += kStride / 2, x += kStride * 8;
+    weight += kStride * 32, scale += Warps, x += kStride * 8;
     fetch();
   }
 

@@ -11,18 +11,27 @@ namespace kernelgate::fp8 {
 
 constexpr int kOldestArchitecture = std::min({__CUDA_ARCH_LIST__});
 
-template <class Core, int Depth, int Warps>
+template <class Core, int Warps>
 void launch_shape(Problem p, bool prescaled, int device, void* stream) {
   constexpr int kRows = Core::kGroups * kGroupRows;
   const Launch shape{dim3((p.n + kRows - 1) / kRows), Warps, 0, kOldestArchitecture >= 900};
-  const auto kernel = prescaled ? linear<Core, Depth, Warps, true> : linear<Core, Depth, Warps, false>;
+  const auto kernel = prescaled ? linear<Core, Warps, true> : linear<Core, Warps, false>;
   void* arguments[] = {&p};
   launch(reinterpret_cast<const void*>(kernel), shape, arguments, device, stream);
 }
 
+// Aims at about 4,096 warps: enough loads in flight to fill the memory bus, and few enough to run as one wave.
 template <template <int> class Core>
 void launch_core(const Problem& p, bool prescaled, int device, void* stream) {
-  launch_shape<Core<2>, 4, 8>(p, prescaled, device, stream);
+  const int steps = (p.k + kScaleBlock - 1) / kScaleBlock;  // more warps than this would idle
+  if constexpr (kOldestArchitecture >= 900) {
+    // Fewer, larger blocks leave SMs free for the next kernel to load its weights on.
+    if (p.n <= 2048 && steps >= 32) return launch_shape<Core<2>, 32>(p, prescaled, device, stream);
+  }
+  if (p.n <= 2048 && steps > 8) return launch_shape<Core<1>, 16>(p, prescaled, device, stream);
+  if (p.n <= 4096 && steps > 8) return launch_shape<Core<2>, 16>(p, prescaled, device, stream);
+  if (p.n <= 8192 && steps > 4) return launch_shape<Core<2>, 8>(p, prescaled, device, stream);
+  launch_shape<Core<2>, 4>(p, prescaled, device, stream);
 }
 
 template <int Groups>

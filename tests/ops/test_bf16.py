@@ -76,7 +76,7 @@ class TestKernel:
         for kernel in plugins.support(device).plugin.cubins.kernels:
             for m in (1, 7, 8, 9, 16, 17, 33, 64):
                 x, out = integers(m, k), weight.new_full((m, n), torch.nan)
-                bf16.launch(x, weight, bias, out, heuristic.Launch(kernel, 4096, 4096))
+                bf16.launch(x, weight, bias, out, heuristic.Launch(kernel, 4096))
                 assert torch.equal(out, exact(x, weight, bias)), (kernel, m)
 
     def test_every_batch_is_right_and_repeats(self, random, assert_linear):
@@ -126,18 +126,13 @@ class TestKernel:
 
     def test_weights_that_the_previous_kernel_writes(self, integers, device):
         """The first call lets the second start at once, and writes its weights long afterwards."""
-        source, mixer, x = (
-            integers(32, 16384),
-            integers(512, 16384),
-            torch.eye(512, device=device)[:8].to(BF16),
-        )
-        weight = source.new_zeros(32, 512)
-        eager = heuristic.Launch("n32_m32", 2**20, 2**20)
-        graph = torch.cuda.CUDAGraph()
+        source, mixer, x = integers(8, 65536), integers(64, 65536), torch.eye(64, device=device)[:4].to(BF16)
+        writer = ops.prepare_fp8(mixer.to(torch.float8_e4m3fn), torch.ones(1, 512))
+        weight, graph = source.new_zeros(8, 64), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            bf16.launch(source, mixer, None, weight, eager)
-            y = bf16.launch(x, weight, None, None, eager)
+            ops.fp8_linear(source, writer, out=weight)
+            y = ops.bf16_linear(x, weight, backend="cutedsl")
         for _ in range(50):
-            source.copy_(integers(32, 16384))
+            source.copy_(integers(8, 65536))
             graph.replay()
-            assert torch.equal(y, exact(source, mixer)[:, :8].T)
+            assert torch.equal(y, exact(source, mixer)[:, :4].T)

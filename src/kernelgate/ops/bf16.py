@@ -10,6 +10,7 @@ from kernelgate.ops.operands import ALIGNMENT, aligned, check_operands, deliver,
 from kernelgate.ops.routing import BF16, CHOSEN_TORCH, Decision, is_traced, record
 
 _CHOSEN = Decision("cutedsl", "the cutedsl backend was chosen")
+_LINE = 128 // torch.bfloat16.itemsize
 _VECTOR = ALIGNMENT // torch.bfloat16.itemsize
 
 
@@ -128,9 +129,14 @@ def _plan(
     assert plugin is not None and plugin.cubins is not None
     chosen = trial or heuristic.table(plugin.cubins.capability).entry(m, n, k).launch
     tile = plugin.cubins.kernels[chosen.kernel]
-    kib_per_column = n * torch.bfloat16.itemsize / 1024
-    prefetch, lead = (min(k, int(kib / kib_per_column) // 64 * 64) for kib in (chosen.prefetch, chosen.lead))
-    return plugin, (_load(device, chosen.kernel), tile["rows"], tile["tokens"], tile["warps"], prefetch, lead)
+    columns = chosen.prefetch * 1024 // (n * torch.bfloat16.itemsize) // _LINE * _LINE
+    return plugin, (
+        _load(device, chosen.kernel),
+        tile["rows"],
+        tile["tokens"],
+        tile["warps"],
+        min(k, columns),
+    )
 
 
 @cache

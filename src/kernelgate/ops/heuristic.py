@@ -17,7 +17,6 @@ MAX_ROWS = ROWS[-1]
 class Launch(NamedTuple):
     kernel: str
     prefetch: int  # KiB of weights that the grid asks into L2 while the last kernel ends
-    lead: int  # the next kernel may start when this many KiB of weights are left to read
 
 
 class Entry(NamedTuple):
@@ -33,15 +32,21 @@ class Table(NamedTuple):
     def entry(self, m: int, n: int, k: int) -> Entry:
         """Only listed shapes are admitted, so that the screen can time every one of them."""
         rows = _BUCKETS[m]
-        return self.entries.get((rows, n, k)) or Entry(_default_launch(rows, n), admitted=False)
+        return self.entries.get((rows, n, k)) or Entry(default_launch(rows, n), admitted=False)
 
 
 _BUCKETS = {m: next(rows for rows in ROWS if m <= rows) for m in range(1, MAX_ROWS + 1)}
 
 
-def _default_launch(rows: int, n: int) -> Launch:
-    tile_rows = 32 if rows > 16 or (rows > 8 and n >= 4096) else 16
-    return Launch(f"n{tile_rows}_m{min(max(rows, 8), 32)}", 8192, 8192)
+def default_launch(rows: int, n: int) -> Launch:
+    """For shapes that no table lists: few rows of weights need more warps each to fill the chip."""
+    if rows <= 8:
+        kernel = "n8_m8_w16" if n <= 2048 else "n8_m8_w8" if n <= 4096 else "n8_m8_w4"
+    elif rows <= 16:
+        kernel = "n16_m16_w8" if n <= 4096 else "n16_m16_w4"
+    else:
+        kernel = "n16_m32_w8"
+    return Launch(kernel, prefetch=4096)
 
 
 @cache
@@ -52,9 +57,7 @@ def table(capability: plugins.Capability) -> Table:
         return Table(name, None, {})
     data = json.loads(path.read_bytes())
     entries = {
-        (row["m"], row["n"], row["k"]): Entry(
-            Launch(row["kernel"], row["prefetch"], row["lead"]), row["admitted"]
-        )
+        (row["m"], row["n"], row["k"]): Entry(Launch(row["kernel"], row["prefetch"]), row["admitted"])
         for row in data["entries"]
     }
     return Table(name, data["measured"] and data["measured"]["card"], entries)

@@ -10,7 +10,7 @@ import torch
 W = TypeVar("W")
 
 COLD_BYTES = 400 * 2**20
-MAX_COPIES = 1024
+MAX_COPIES = 512
 
 
 def copies_needed(nbytes: int) -> int:

@@ -1,0 +1,54 @@
+"""Benchmark results, as Markdown tables and one plot."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean
+
+from matplotlib.figure import Figure
+
+OURS = "kernelgate"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    rows: dict[str, dict[str, float]]  # case -> contender -> µs
+    summed: bool = False  # the last line is a ratio of sums, or else a geometric mean of ratios
+
+    @property
+    def peers(self) -> list[str]:
+        return [name for name in next(iter(self.rows.values())) if name != OURS]
+
+    def speedup(self, peer: str) -> float:
+        rows = self.rows.values()
+        if self.summed:
+            return sum(row[peer] for row in rows) / sum(row[OURS] for row in rows)
+        return geometric_mean(row[peer] / row[OURS] for row in rows)
+
+
+def show(table: Table) -> None:
+    lines = [["µs (peer / ours)", OURS, *table.peers], ["---"] * (len(table.peers) + 2)]
+    for case, row in table.rows.items():
+        lines.append(
+            [case, f"{row[OURS]:.2f}", *(f"{row[p]:.2f} ({row[p] / row[OURS]:.2f}x)" for p in table.peers)]
+        )
+    if len(table.rows) > 1:
+        total = "summed" if table.summed else "geometric mean"
+        lines.append([total, "", *(f"**{table.speedup(peer):.2f}x**" for peer in table.peers)])
+    print(f"\n{table.title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
+
+
+def plot(tables: list[Table], path: Path) -> None:
+    heights = [len(table.peers) + 1 for table in tables]
+    figure = Figure(figsize=(8, 0.6 + 0.32 * sum(heights)), layout="constrained")
+    panels = figure.subplots(len(tables), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    for axes, table in zip(panels, tables, strict=True):
+        speedups = [table.speedup(peer) for peer in table.peers]
+        bars = axes.barh(table.peers, speedups, color=["C0" if s >= 1 else "C1" for s in speedups])
+        axes.bar_label(bars, fmt="%.2fx", padding=3)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_title(table.title, loc="left", fontsize=10)
+        axes.margins(x=0.12)
+    panels[-1].set_xlabel("the peer's time over ours: right of the line, we are faster")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120)

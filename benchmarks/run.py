@@ -1,0 +1,42 @@
+"""Times the ops beside their peers, in one run: nox -s bench -- [SUITE ...] [--peer NAME ...]."""
+
+import argparse
+from pathlib import Path
+
+import cpu
+import gpu
+import torch
+import whole_model
+from report import plot, show
+
+SUITES = {"fp8": gpu.fp8, "bf16": gpu.bf16, "host": gpu.host, "model": whole_model.decode, "cpu": cpu.fp8}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("--peer", action="append", default=[], choices=gpu.SLOW_PEERS, help="takes minutes")
+    parser.add_argument("--plot", type=Path, default=Path("dist/bench.png"))
+    arguments = parser.parse_args()
+    has_gpu = torch.cuda.is_available()
+    names = arguments.suites or [name for name in SUITES if (name == "cpu") != has_gpu]
+    for name in names:
+        if name not in SUITES or not (has_gpu or name == "cpu"):
+            parser.error(
+                f"cannot run {name!r}: choose from {', '.join(SUITES) if has_gpu else 'cpu (no GPU)'}"
+            )
+
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name() if has_gpu else 'No GPU'}, torch {torch.__version__}")
+    tables = []
+    with torch.no_grad():
+        for name in names:
+            for table in SUITES[name](arguments.peer):
+                show(table)
+                tables.append(table)
+    plot(tables, arguments.plot)
+    print(f"\nPlot: {arguments.plot}")
+
+
+if __name__ == "__main__":
+    main()

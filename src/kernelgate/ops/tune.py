@@ -1,0 +1,103 @@
+"""Measures the BF16 table on this GPU: `python -m kernelgate.ops.tune --output FILE [--shape NxK ...]`."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from kernelgate.errors import CannotRun
+from kernelgate.ops import bf16, heuristic, plugins, stopwatch
+from kernelgate.ops.heuristic import Launch
+
+MARGIN = 1.05  # anything less is a tie, and ties go to cuBLAS
+PREFETCHES = (0, 2048, 4096, 8192, 16384)
+
+
+class Trial:
+    """Times calls on one shape, both back to back and with another kernel between them, as a model has."""
+
+    def __init__(self, n: int, k: int) -> None:
+        first = torch.randn(n, k, dtype=torch.bfloat16, device="cuda")
+        self.weights = [first.clone() for _ in range(stopwatch.copies_needed(first.nbytes))]
+        self.neighbour = first.new_zeros(4096)
+
+    def times(self, m: int, launches: list[Launch | None], rounds: int) -> list[tuple[float, float]]:
+        """µs a call, in both settings, for each launch. None is cuBLAS."""
+        x = torch.randn(m, self.weights[0].shape[1], dtype=torch.bfloat16, device="cuda")
+        graphs = [
+            stopwatch.capture(call, self.weights) for launch in launches for call in self._calls(x, launch)
+        ]
+        each = [time / len(self.weights) for time in stopwatch.replay_us(graphs, rounds)]
+        return list(zip(each[::2], each[1::2], strict=True))
+
+    def _calls(self, x: torch.Tensor, launch: Launch | None) -> list[Callable[[torch.Tensor], object]]:
+        def alone(weight: torch.Tensor) -> torch.Tensor:
+            return F.linear(x, weight) if launch is None else bf16.launch(x, weight, None, None, launch)
+
+        return [alone, lambda weight: (alone(weight), self.neighbour.add_(1))]
+
+
+def tune_shape(cubins: plugins.Cubins, n: int, k: int) -> list[dict[str, Any]]:
+    trial, entries = Trial(n, k), []
+    widest = max(tile["tokens"] for tile in cubins.kernels.values())
+    for previous, m in zip((0, *heuristic.ROWS), heuristic.ROWS, strict=False):
+        kernels = [name for name, tile in cubins.kernels.items() if tile["tokens"] == min(max(m, 8), widest)]
+        launches = [Launch(kernel, prefetch) for kernel in kernels for prefetch in PREFETCHES]
+        _, best = min(zip(map(sum, trial.times(m, [*launches], rounds=5)), launches, strict=True))
+        # Timed afresh, since the best of many noisy times is too low, and at both ends of the batches it serves.
+        speedup = min(
+            theirs / ours
+            for rows in {previous + 1, m}
+            for theirs, ours in zip(*trial.times(rows, [None, best], rounds=15), strict=True)
+        )
+        verdict = {"speedup": round(speedup, 3), "admitted": speedup >= MARGIN}
+        entries.append({"m": m, "n": n, "k": k, **best._asdict(), **verdict})
+    return entries
+
+
+def shape(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([1-9]\d*)[x×]([1-9]\d*)", text.lower())
+    if not found or int(found[2]) % 8:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NxK with K a multiple of 8, such as 4096x4096")
+    return int(found[1]), int(found[2])
+
+
+def render(measured: dict[str, str] | None, entries: list[dict[str, Any]]) -> str:
+    """One entry a line, so that a new measurement makes a readable diff."""
+    lines = ",\n".join(f"  {json.dumps(entry)}" for entry in entries)
+    return f'{{"format": {heuristic.FORMAT}, "measured": {json.dumps(measured)}, "entries": [\n{lines}\n]}}\n'
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, required=True, help="the table to write, such as sm90.json")
+    parser.add_argument("--shape", type=shape, action="append", default=[], help="a weight shape to add")
+    arguments = parser.parse_args()
+
+    support = plugins.support(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    if support.bf16_obstacle:
+        print(f"error: {support.bf16_obstacle}. Tune on the target's own GPU.", file=sys.stderr)
+        return CannotRun.exit_code
+    assert support.plugin is not None and support.plugin.cubins is not None
+    cubins = support.plugin.cubins
+    table = heuristic.table(cubins.capability)
+    if arguments.output.stem != table.name:
+        parser.error(f"this GPU measures {table.name}.json, not {arguments.output.name}")
+
+    entries = []
+    for n, k in sorted({(n, k) for _, n, k in table.entries} | set(arguments.shape)):
+        entries += (measured := tune_shape(cubins, n, k))
+        print(f"{n}×{k}:", *(f"M={entry['m']} {entry['speedup']:.2f}x" for entry in measured), flush=True)
+    machine = {"card": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
+    arguments.output.write_text(render(machine, entries))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
