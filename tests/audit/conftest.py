@@ -52,7 +52,7 @@ def wheel(tmp_path):
     """Packs files into a wheel. Its RECORD describes `recorded`, which is those files unless given."""
 
     def pack(files, name="demo-1.0-cp311-cp311-manylinux_2_28_x86_64.whl", recorded=None):
-        metadata = {"demo-1.0.dist-info/WHEEL": b"Wheel-Version: 1.0\n"}
+        metadata = {"demo-1.0.dist-info/WHEEL": b"Wheel-Version: 1.0\nTag: py3-none-any\n"}
         rows = [
             f"{path},sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip('=')},{len(data)}"
             for path, data in ((recorded or files) | metadata).items()

@@ -38,3 +38,8 @@ def test_the_old_abi_links_to_torch_and_build_paths_are_reported(compiled):
     assert library.cxx_abi == "pre-cxx11"
     assert str(compiled / "abi.cpp") in library.build_paths
     assert any("links libtorch_cpu.so" in finding.message for finding in report.findings)
+
+
+def test_a_renamed_wheel_is_held_to_the_tags_inside_it(compiled, wheel):
+    found = errors(audit(wheel({"m.so": (compiled / "new_abi.so").read_bytes()}, "download.whl")))
+    assert "the tag says any" in found["platform"]

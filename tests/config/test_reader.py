@@ -59,6 +59,7 @@ def test_other_ways_to_save_the_same_thing(load, saved):
             "version: 1\npackages: [{path: ../x}]",
             "m.yaml:2: packages[0].path: '../x' is not a path",
         ),
+        ("version: 1", "version:\xa01", "m.yaml:1: this line has a no-break space"),
         ("    gpu", "\tgpu", "m.yaml:5: not valid YAML"),
         (GOOD, "- a list", "m.yaml:1: expected keys and values"),
         (GOOD, "", "this key is required"),

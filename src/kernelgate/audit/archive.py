@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import errno
 import hashlib
 import io
 import re
@@ -12,7 +13,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from packaging.tags import Tag, parse_tag
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
 
 from kernelgate.audit.report import Finding, some
 from kernelgate.errors import BadInput
@@ -35,12 +38,7 @@ class Wheel:
         self._files = [info for info in archive.infolist() if not info.filename.endswith("/")]
         self._refuse_unsafe()
         self._metadata = self._metadata_folder()
-        try:
-            _, self.version, _, self.tags = parse_wheel_filename(path.name)
-        except InvalidWheelFilename:
-            raise BadInput(
-                f"{path.name} is not named as a wheel must be. Give it back its own name."
-            ) from None
+        self.version, self.tags = self._labels()
         self._record = {row[0]: row[1:] for row in csv.reader(io.StringIO(self._text("RECORD"))) if row}
         self._seen: dict[str, list[str]] = {}
 
@@ -113,6 +111,15 @@ class Wheel:
             )
         return folders[0].removesuffix("/WHEEL")
 
+    def _labels(self) -> tuple[Version, frozenset[Tag]]:
+        """Installers go by the file's name. A wheel that was renamed to something else has its own word."""
+        try:
+            _, version, _, tags = parse_wheel_filename(self.path.name)
+        except InvalidWheelFilename:
+            version = Version(self._metadata.removesuffix(".dist-info").rpartition("-")[2])
+            tags = frozenset().union(*map(parse_tag, re.findall(r"(?m)^Tag: *(\S+)", self._text("WHEEL"))))
+        return version, tags
+
     def _text(self, name: str) -> str:
         try:
             with self._archive.open(f"{self._metadata}/{name}") as member:
@@ -134,5 +141,7 @@ def _refusing_damage(path: Path) -> Iterator[None]:
     damage = (zipfile.BadZipFile, zlib.error, csv.Error, EOFError, RuntimeError, ValueError)
     try:
         yield
-    except damage as error:
+    except (*damage, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # that one is a seek to a wild offset
+            raise
         raise BadInput(f"{path} is truncated or damaged ({error}). Download or build it again.") from None

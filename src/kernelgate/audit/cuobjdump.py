@@ -6,6 +6,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -94,7 +95,7 @@ def read_cubin(file: Path, name: str) -> Image:
         found = [match[1] for line in lines if (match := re.match(r"64.?bit \w+: .*\bsm=(\w+)", line))]
     if not found:
         raise BadInput(f"cuobjdump finds no architecture in {name}. It is damaged, or not a 64-bit cubin.")
-    return _read(file, name, [Image(Architecture.parse(found[0]))])[0]
+    return _read(file, name, [Image(_architecture(found[0], name))])[0]
 
 
 def read_fatbins(file: Path, name: str, start: int, size: int) -> Iterator[list[Image]]:
@@ -138,7 +139,7 @@ def _read(file: Path, name: str, images: list[Image]) -> list[Image]:
             elif kind not in ("elf", "ptx"):  # link-time IR, which no driver runs
                 continue
             elif match["arch"]:
-                images.append(Image(Architecture.parse(match["arch"]), "" if kind == "ptx" else None))
+                images.append(Image(_architecture(match["arch"], name), "" if kind == "ptx" else None))
             elif match["version"]:
                 images[-1].ptx_version = match["version"]
             elif match["function"]:
@@ -152,14 +153,26 @@ def _read(file: Path, name: str, images: list[Image]) -> list[Image]:
     return images
 
 
+def _architecture(spelling: str, name: str) -> Architecture:
+    try:
+        return Architecture.parse(spelling)
+    except ValueError:
+        raise BadInput(
+            f"{name} holds code for {spelling!r}, which is no CUDA architecture. It is damaged."
+        ) from None
+
+
 @contextmanager
 def _dump(file: Path, name: str, *options: str) -> Iterator[Iterable[str]]:
     command = [str(tools() / "cuobjdump"), *options, str(file.absolute())]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, errors="replace") as process:
-        assert process.stdout is not None
-        yield process.stdout
-        complaint = process.communicate()[1].strip()
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=log, text=True, errors="replace"
+        ) as process:
+            assert process.stdout is not None
+            yield process.stdout
+        log.seek(0)
+        complaint = log.read(1000).strip()
     if process.returncode:
         reason = complaint.replace(str(file.absolute()), name) or f"status {process.returncode}"
         raise BadInput(

@@ -33,9 +33,7 @@ def tethered(
     """
     job = {"command": list(command), "variables": dict(variables), "cwd": str(cwd), "umask": umask}
     launch = [*python, "-I", "-c", (INSIDE / "supervise.py").read_text()]
-    process = subprocess.Popen(
-        launch, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
-    )
+    process = subprocess.Popen(launch, stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0)
     assert process.stdin is not None
     try:
         with suppress(BrokenPipeError):

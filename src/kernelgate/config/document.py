@@ -1,5 +1,6 @@
 """Parses YAML into plain data, within limits, and remembers the line of every key."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -100,7 +101,12 @@ class Document:
 
 
 def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> str:
-    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    mark = error.problem_mark
+    line = mark.line + 1 if mark else 1
+    read = (mark.buffer or "").splitlines()[:line] if isinstance(mark, yaml.Mark) else []
+    for number, text in enumerate(read, 1):
+        if re.search(r"(^[ -]*|:)\xa0", text):  # pasted from a web page; the parser stumbles only later
+            return f"{path}:{number}: this line has a no-break space. Replace it with a plain one."
     context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
     fix = "Indent with spaces, and quote values that start with * or hold a colon."
     return f"{path}:{line}: not valid YAML: {error.problem}{context}. {fix}"
