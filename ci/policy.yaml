@@ -17,9 +17,10 @@ gates:
       prescaled against plain: {total: 0.97, ceiling: 1.5, same_nodes: true}
       FP8 against dense: {total: 1.2}
     overrides:
-      cpu:  # often a shared virtual machine, where timings are coarser
+      cpu:  # often a shared virtual machine: one thread, and wider floors
+        env: &one_thread {OMP_NUM_THREADS: 1}
         rounds: 40
-        release_floor: 0.8
+        release_floor: 0.9
         speed:
           prescaled against plain: {total: 0.9, ceiling: 1.5}
           FP8 against dense: {total: 1.2}
@@ -46,6 +47,7 @@ gates:
         dtype: float32
         questions: 16
         batch: 8
+        env: {OMP_WAIT_POLICY: passive}
         kl_tokens: 128
         min_score: 0
         max_kl: 1e-7
@@ -57,7 +59,13 @@ gates:
     routes: [prescaled, plain]
     overrides:
       sm90: {model: *small}
-      cpu: {model: *small, dtype: float32, prompt_tokens: 256, new_tokens: 64, release_floor: 0.8}
+      cpu:
+        model: *small
+        dtype: float32
+        env: *one_thread
+        prompt_tokens: 128
+        new_tokens: 64
+        release_floor: 0.9
 
   screen-bf16:
     kind: screen
@@ -87,10 +95,10 @@ gates:
     dtype: bfloat16
     arms: kernelgate.extension.arms:bf16
     routes: [cutedsl]
-    min_share: 0.1  # the table leaves some layers to cuBLAS
+    min_share: 0.5  # the table leaves some layers to cuBLAS
     floor: 0.98
     overrides:
-      sm90: {model: *small, options: {backend: cutedsl}, min_share: 1}
+      sm90: {model: *small}
 
 # The keys that may vouch for each target. `kernelgate keygen` prints an entry.
 keys: {}

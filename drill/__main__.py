@@ -3,6 +3,8 @@
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -31,8 +33,11 @@ def drill(
     gate: Annotated[list[str] | None, typer.Option(help="Repeat only this gate on the good build.")] = None,
     screens: Annotated[int, typer.Option(min=0, help="Runs of each screen on the good build.")] = 100,
     models: Annotated[int, typer.Option(min=0, help="Runs of each model gate on the good build.")] = 20,
+    released: Annotated[
+        bool, typer.Option(help="Also time the good build against itself as the last release.")
+    ] = False,
     quick: Annotated[bool, typer.Option(help="A few faults and one good screen, for CI.")] = False,
-    jobs: Annotated[int, typer.Option(min=1, help="Faults tried at once, of those that need no timing.")] = 1,
+    jobs: Annotated[int, typer.Option(min=1, help="Untimed faults, and good runs, at once.")] = 1,
     mutants: Annotated[
         Path | None, typer.Option(help="Keep the faulty wheels here, or take them from here.")
     ] = None,
@@ -46,13 +51,17 @@ def drill(
     faults = _select(target, fault, quick)
     with scratch() as work:
         private_copy(build_dir(project.dist, target, python), work / "good")
-        mutants = mutants or work / "mutants"
-        make_mutants(project, target, python, work / "good", faults, mutants)
+        planted = make_mutants(project, target, python, work / "good", faults, mutants or work / "mutants")
         if plant_only:
             return
         good = DrillBench(project, target, python, choose_engine(engine), work / "good", Copies.supplied())
-        missed = _try_faults(good, faults, mutants, jobs)
-        failed = _try_good_build(good, gate, *((1, 0) if quick else (screens, models)))
+        missed = _try_faults(good, faults, planted, jobs)
+        failed = _try_good_build(
+            replace(good, released=good.wheels if released else None),
+            gate,
+            jobs,
+            *((1, 0) if quick else (screens, models)),
+        )
     raise typer.Exit(1 if missed or failed else 0)
 
 
@@ -67,13 +76,13 @@ def _select(target: str, names: list[str] | None, quick: bool) -> dict[str, Faul
     }
 
 
-def _try_faults(good: DrillBench, faults: dict[str, Fault], mutants: Path, jobs: int) -> int:
+def _try_faults(good: DrillBench, faults: dict[str, Fault], mutants: dict[str, Path], jobs: int) -> int:
     """Returns how many were missed."""
     missed = 0
     for timed, workers in ((False, jobs), (True, 1)):
         names = [name for name, fault in faults.items() if fault.timed == timed]
         with ThreadPoolExecutor(workers) as pool:
-            catches = pool.map(lambda name: catch(good, faults[name], mutants / name), names)
+            catches = pool.map(lambda name: catch(good, faults[name], mutants[name]), names)
             for name, caught in zip(names, catches, strict=True):
                 missed += caught is None
                 verdict = f"{caught[0]} | {caught[1].outcome}: {caught[1].reason}" if caught else "MISSED |"
@@ -82,17 +91,16 @@ def _try_faults(good: DrillBench, faults: dict[str, Fault], mutants: Path, jobs:
     return missed
 
 
-def _try_good_build(good: DrillBench, only: list[str] | None, screens: int, models: int) -> int:
+def _try_good_build(good: DrillBench, only: list[str] | None, jobs: int, screens: int, models: int) -> int:
     """Returns how many runs failed. A gate that never passed counts as one."""
     failed = 0
     for name, gate in shortened_gates(good).items():
         count = screens if isinstance(gate, ScreenGate) else models if isinstance(gate, ModelGate) else 0
         if not count or (only and name not in only):
             continue
-        runs = repeat(good, name, count)
-        for run in runs:
-            print(f"good build | {name} {run.name} | {run.outcome}: {run.reason}")
-        outcomes = Counter(run.outcome for run in runs)
+        shares = [range(first, count, jobs) for first in range(min(jobs, count))]
+        with ThreadPoolExecutor(jobs) as pool:
+            outcomes = sum(pool.map(partial(repeat, good, name), shares), Counter[str]())
         print(
             f"{name} on the good build: {outcomes['pass']} passed, {outcomes['fail']} failed, "
             f"{outcomes['inconclusive']} inconclusive",

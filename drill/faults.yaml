@@ -42,7 +42,7 @@ faults:
     cpu:
       - {file: csrc/fp8/cpu.cpp, old: "scales[chunk / 2]", new: "scales[(chunk / 2 + 1) % ((chunks + 1) / 2)]"}
     cuda:
-      - {file: csrc/fp8/kernel.cuh, old: __ldg(scale + slot / 2), new: __ldg(scale + slot / 2 + (first + slot + 2 < chunks))}
+      - {file: csrc/fp8/kernel.cuh, old: __ldg(scale), new: __ldg(scale + (first + 2 < chunks))}
 
   scale-stride:
     what: the scales' row stride rounds down, which only a partial block shows
@@ -183,7 +183,7 @@ faults:
         new: total += shared[tile_row, tile_token, source].to(BFloat16).to(Float32)
 
   slower:
-    what: the prescaled route is 5% slower
+    what: the prescaled route is 5% slower (on the CPU, whose floors are wider, 25%)
     timed: true
     cpu:
       - file: csrc/fp8/cpu.cpp
@@ -193,17 +193,17 @@ faults:
             struct Dawdle {
               bool on;
               unsigned long long start = __rdtsc();
-              ~Dawdle() { for (auto end = start + (__rdtsc() - start) * 105 / 100; on && __rdtsc() < end;) {} }
+              ~Dawdle() { for (auto end = start + (__rdtsc() - start) * 125 / 100; on && __rdtsc() < end;) {} }
             } dawdle{prescaled};
     cuda:
       - file: csrc/fp8/kernel.cuh
         old: *bias
         new: |
-          if (Prescaled) for (auto start = clock(); clock() - start < 250;) {}
+          if (Prescaled) for (auto start = clock(); clock() - start < 300;) {}
           if (p.bias) total +=
 
   slower-than-release:
-    what: both routes are 5% slower than the last release, and still faster than torch
+    what: both routes are as much slower than the last release, and still faster than torch
     timed: true
     after_release: true
     cpu:
@@ -213,13 +213,13 @@ faults:
           void run_cpu(const Problem& problem, bool prescaled, int threads, bool portable) {
             struct Dawdle {
               unsigned long long start = __rdtsc();
-              ~Dawdle() { for (auto end = start + (__rdtsc() - start) * 105 / 100; __rdtsc() < end;) {} }
+              ~Dawdle() { for (auto end = start + (__rdtsc() - start) * 125 / 100; __rdtsc() < end;) {} }
             } dawdle;
     cuda:
       - file: csrc/fp8/kernel.cuh
         old: *bias
         new: |
-          for (auto start = clock(); clock() - start < 250;) {}
+          for (auto start = clock(); clock() - start < 300;) {}
           if (p.bias) total +=
 
   fill:

@@ -3,6 +3,7 @@
 import shutil
 import zipfile
 from collections.abc import Mapping
+from hashlib import sha256
 from pathlib import Path
 
 from drill.faults import Fault, edited
@@ -10,20 +11,25 @@ from kernelgate.build.compile import build_variables
 from kernelgate.build.environments import locked_environment
 from kernelgate.build.folders import scratch
 from kernelgate.build.progress import failure, say
+from kernelgate.build.record import wheel_digests
 from kernelgate.project import Project
 
 
 def make_mutants(
     project: Project, target: str, python: str, good: Path, faults: Mapping[str, Fault], into: Path
-) -> None:
-    """Into a folder for each fault, unless that is there already."""
+) -> dict[str, Path]:
+    """Each fault's folder under `into`. One that was made from the same wheels and edits is used again."""
+    folders = {}
     with scratch() as work:
         shutil.copytree(project.root / "csrc", work / "csrc")
         for name, fault in faults.items():
-            if (into / name).exists():
+            texts = edited(project.root, fault.edits(target))
+            folders[name] = (
+                into / f"{name}-{sha256(repr((wheel_digests(good), texts)).encode()).hexdigest()[:12]}"
+            )
+            if folders[name].exists():
                 continue
             say(f"Planting {name}")
-            texts = edited(project.root, fault.edits(target))
             members = {path.removeprefix("src/"): text.encode() for path, text in texts.items()}
             if native := {path: text for path, text in texts.items() if path.startswith("csrc/")}:
                 members |= _compile(project, target, python, work, native)
@@ -31,7 +37,8 @@ def make_mutants(
             for wheel in good.glob("*.whl"):
                 _repack(wheel, work / name / wheel.name, members)
             into.mkdir(parents=True, exist_ok=True)
-            shutil.move(work / name, into / name)
+            shutil.move(work / name, folders[name])
+    return folders
 
 
 def _compile(

@@ -1,4 +1,4 @@
-"""A gate's child that runs it many times: `repeat.py COUNT JOB.json`. Each run becomes one check.
+"""A gate's child that runs it many times: `repeat.py START STOP STEP JOB.json`. Each run is one check.
 
 The runs share a process, which saves starting torch. Each has new random weights, or other questions.
 """
@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from kernelgate.config.gates import GSM8K_QUESTIONS, Gsm8kGate, ScreenGate
+from kernelgate.gates.checks import describe
 from kernelgate.gates.child import run_gate
 from kernelgate.gates.device import describe_machine
 from kernelgate.gates.job import Job, Report
-from kernelgate.gates.progress import progress
 from kernelgate.gates.provenance import hide_rival_plugins
 from kernelgate.release.evidence import Check, Result
 
@@ -29,18 +29,21 @@ def _varied(job: Job, run: int) -> Job:
     )
 
 
-def main(count: int, job: Job) -> None:
+def main(runs: range, job: Job) -> None:
     hide_rival_plugins(job.site)
     checks = []
-    for run in progress(range(count), f"good runs of {job.name}", count):
+    for run in runs:
         result = run_gate(_varied(job, run))
         checks.append(Check(name=f"run {run}", outcome=result.outcome, reason=result.reason))
+        judged = sorted((t for t in result.timings if t.floor), key=lambda t: t.low / (t.floor or 1))
+        timings = "".join(f"; {t.name} {describe(t)}" for t in judged[:2])
+        print(f"good build | {job.name} {run} | {result.outcome}: {result.reason}{timings}", flush=True)
         gc.collect()
         torch.cuda.empty_cache()
-    summary = Result(summary=f"{count} runs", checks=tuple(checks))
+    summary = Result(summary=f"{len(runs)} runs", checks=tuple(checks))
     report = Report(machine=describe_machine(job.device, job.engine), result=summary)
     job.report_path.write_text(report.model_dump_json(), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Job.model_validate_json(Path(sys.argv[2]).read_bytes()))
+    main(range(*map(int, sys.argv[1:4])), Job.model_validate_json(Path(sys.argv[4]).read_bytes()))

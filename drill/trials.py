@@ -1,22 +1,25 @@
 """Sends wheels through the policy's gates. Nothing here is saved as evidence."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from drill.faults import Fault
-from kernelgate.config.gates import AuditGate, DecodeGate, Gate, Gsm8kGate
+from kernelgate.build.progress import say
+from kernelgate.config.gates import AuditGate, DecodeGate, Gate, Gsm8kGate, ScreenGate
 from kernelgate.gates.bench import Bench
-from kernelgate.release.evidence import Check, Result
+from kernelgate.release.evidence import Result
 
 # Only lengths are cut. Every limit is the policy's.
 SHORT_GSM8K = {"questions": 4, "shots": 1, "new_tokens": 64, "kl_tokens": 128}
+SHORT_SCREEN = {"trials": 8}  # for faults only, where fewer inputs make the task harder
 SHORT_DECODE = {"prompt_tokens": 128, "new_tokens": 64}
 
 
 @dataclass(frozen=True)
 class DrillBench(Bench):
     released: Path | None = None
-    runs: int = 0  # of the gate, in one child
+    runs: range = range(0)  # of the gate, in one child
 
     def earlier_wheels(self) -> Path | None:
         return self.released
@@ -24,7 +27,10 @@ class DrillBench(Bench):
     def program(self) -> list[str]:
         if not self.runs:
             return super().program()
-        return [str(Path(__file__).with_name("repeat.py")), str(self.runs)]
+        return [
+            str(Path(__file__).with_name("repeat.py")),
+            *map(str, (self.runs.start, self.runs.stop, self.runs.step)),
+        ]
 
 
 def shortened_gates(bench: Bench) -> dict[str, Gate]:
@@ -42,14 +48,17 @@ def catch(good: DrillBench, fault: Fault, mutant: Path) -> tuple[str, Result] | 
     bench = replace(good, wheels=mutant, released=good.wheels if fault.after_release else None)
     gates = shortened_gates(bench)
     for name in sorted(gates, key=lambda name: name != fault.gate):
-        _, result = bench.run(name, gates[name])
+        fewer_inputs = SHORT_SCREEN if isinstance(gates[name], ScreenGate) else {}
+        _, result = bench.run(name, gates[name].model_copy(update=fewer_inputs))
         # A gate that never got to look, for want of its data, has caught nothing.
         if result.outcome == "fail" or (result.outcome == fault.expected and result.answers):
             return name, result
     return None
 
 
-def repeat(good: DrillBench, name: str, runs: int) -> list[Check]:
-    """How each run of one gate on the good wheels came out."""
+def repeat(good: DrillBench, name: str, runs: range) -> Counter[str]:
+    """How often each outcome came, in these runs of one gate on the good wheels."""
     _, result = replace(good, runs=runs).run(name, shortened_gates(good)[name])
-    return list(result.checks)
+    if result.outcome != "pass":
+        say(f"{name}: {result.reason}")
+    return Counter(check.outcome for check in result.checks)

@@ -28,13 +28,20 @@ def exit_check(name: str, who: str, code: int) -> Check:
 
 
 def at_least(timing: Timing, floor: float) -> Check:
-    """Passes if the whole interval is above the floor, and fails if all of it is below."""
     reason = f"{describe(timing)}, and the floor is {floor:g}x"
-    if timing.low < floor <= timing.high:
-        return Check(
-            name=timing.name, outcome="inconclusive", reason=f"{reason}: too close to call", speed=True
-        )
-    return require(timing.name, timing.low >= floor, reason, speed=True)
+    return _at_both_ends(timing.name, timing.low >= floor, timing.high >= floor, reason)
+
+
+def at_most(name: str, timing: Timing, ceiling: float) -> Check:
+    reason = f"{describe(timing)}, and more than {ceiling:g}x means that the reference does extra work"
+    return _at_both_ends(name, timing.low <= ceiling, timing.high <= ceiling, reason)
+
+
+def _at_both_ends(name: str, at_low: bool, at_high: bool, reason: str) -> Check:
+    """A verdict needs the whole interval on one side."""
+    if at_low != at_high:
+        return Check(name=name, outcome="inconclusive", reason=f"{reason}: too close to call", speed=True)
+    return require(name, at_low, reason, speed=True)
 
 
 def describe(timing: Timing) -> str:

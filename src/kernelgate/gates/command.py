@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 import sys
+import textwrap
 from collections import deque
 
 from kernelgate.config.gates import CommandGate
@@ -28,7 +29,7 @@ def run(job: Job, gate: CommandGate) -> Result:
         for line in process.stdout or ():
             sys.stderr.write(line)
             tail.append(line.rstrip()[:500])
-    shown = shlex.join(gate.command)
+    shown = textwrap.shorten(shlex.join(gate.command), 60, placeholder=" ...")
     if process.returncode == CannotRun.exit_code:
         check = presume("command", False, f"{shown} could not decide: {tail[-1] if tail else 'exit code 3'}")
     else:

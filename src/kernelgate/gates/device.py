@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from kernelgate.errors import CannotRun
-from kernelgate.release.evidence import Machine
+from kernelgate.gates.checks import presume, with_checks
+from kernelgate.release.evidence import Machine, Result
+
+MAX_QUEUED = 0.25  # of the time that a gate's threads ran
 
 _THROTTLES = {
     0x04: "power cap",
@@ -69,7 +72,7 @@ def peak_bandwidth(device: str) -> float | None:
 def conditions(device: str) -> dict[str, Any]:
     """What could be disturbing a timing just now."""
     if device == "cpu":
-        return {"load": round(os.getloadavg()[0], 2)}
+        return _cpu_conditions()
     nvml, gpu = _nvml()
     try:
         reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
@@ -83,6 +86,34 @@ def conditions(device: str) -> dict[str, Any]:
         }
     except nvml.NVMLError as error:
         return {"unavailable": str(error)}
+
+
+def _cpu_conditions() -> dict[str, Any]:
+    import torch
+
+    running = queued = 0
+    for thread in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):
+            times = thread.read_text().split()
+            running, queued = running + int(times[0]), queued + int(times[1])
+    return {
+        "threads": torch.get_num_threads(),
+        "seconds running": running / 1e9,
+        "seconds queued": queued / 1e9,
+    }
+
+
+def with_conditions(result: Result, before: dict[str, Any], after: dict[str, Any]) -> Result:
+    """Threads that wait for each other on a busy CPU slow the arms unequally, which pairing cannot cancel."""
+    result = with_checks(result, conditions={"before": before, "after": after})
+    running, queued = (
+        after.get(key, 0) - before.get(key, 0) for key in ("seconds running", "seconds queued")
+    )
+    if after.get("threads", 1) == 1 or queued <= MAX_QUEUED * running:
+        return result
+    reason = f"the gate's threads queued for a core for {queued:.1f} s and ran for {running:.1f} s. Free the machine"
+    kept = tuple(check for check in result.checks if not check.speed)
+    return result.model_copy(update={"checks": (*kept, presume("quiet machine", False, reason))})
 
 
 @cache

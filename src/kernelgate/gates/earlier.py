@@ -29,7 +29,7 @@ Timers = Mapping[str, Callable[[], Timer]]  # by name, each made when it is need
 
 def compare(job: Job, result: Result, floor: float | None, timers: Timers, rounds: int) -> Result:
     """`result`, with a check that the candidate is no slower than the earlier wheels, if there are any."""
-    if job.earlier_site is None or floor is None or not timers:
+    if job.earlier_site is None or floor is None:
         return result
     timings = []
     try:

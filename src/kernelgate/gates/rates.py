@@ -4,15 +4,14 @@ from statistics import median
 
 from kernelgate.config.gates import DecodeGate
 from kernelgate.gates.checks import at_least, describe
-from kernelgate.gates.statistics import paired_ratio
-from kernelgate.release.evidence import Result
+from kernelgate.release.evidence import Result, Timing
+
+RATIO = "candidate against control"
 
 
-def judge(
-    gate: DecodeGate, times: list[list[float]], rates: dict[str, list[float]], prompt_tokens: int
-) -> Result:
-    """`times` are the arms' paired seconds a token, and `rates` their tokens a second in each repeat."""
-    timing = paired_ratio("candidate against control", *times).model_copy(update={"floor": gate.floor})
+def judge(gate: DecodeGate, timing: Timing, rates: dict[str, list[float]], prompt_tokens: int) -> Result:
+    """`rates` are each arm's tokens a second in each repeat."""
+    timing = timing.model_copy(update={"floor": gate.floor})
     summary = (
         f"{median(rates['candidate']):.1f} tokens/s against {median(rates['control']):.1f}, "
         f"{describe(timing)}; {prompt_tokens} tokens in, {gate.new_tokens} out"

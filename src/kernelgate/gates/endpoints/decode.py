@@ -8,8 +8,8 @@ from kernelgate.gates.endpoints.client import Streamed
 from kernelgate.gates.endpoints.servers import Servers
 from kernelgate.gates.job import Job
 from kernelgate.gates.progress import progress
-from kernelgate.gates.rates import judge
-from kernelgate.gates.statistics import interleave
+from kernelgate.gates.rates import RATIO, judge
+from kernelgate.gates.statistics import interleave, paired_ratio
 from kernelgate.release.evidence import Result
 
 ENDLESS = "Count on. 1, 2, 3, 4, 5, 6, 7, 8, 9,"  # a text that a model is unlikely to end
@@ -34,7 +34,7 @@ def run(job: Job, gate: DecodeGate) -> Result:
     rates = {arm: [1 / stream.seconds_a_token for stream in seen] for arm, seen in streams.items()}
     lengths = sorted({stream.usage.prompt_tokens for seen in streams.values() for stream in seen})
     result = with_checks(
-        judge(gate, times, rates, lengths[0]),
+        judge(gate, paired_ratio(RATIO, *times), rates, lengths[0]),
         presume("same prompt", len(lengths) == 1, f"the servers read the prompt as {lengths} tokens"),
         chunks={arm: [stream.chunks for stream in seen] for arm, seen in streams.items()},
     )

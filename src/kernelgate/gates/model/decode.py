@@ -8,14 +8,15 @@ import torch
 
 from kernelgate.config.gates import DecodeGate
 from kernelgate.gates import earlier
+from kernelgate.gates.captures import capture_details, captures_agree, compare_captures
 from kernelgate.gates.checks import require, with_checks
-from kernelgate.gates.device import conditions
+from kernelgate.gates.device import conditions, with_conditions
 from kernelgate.gates.job import Job
 from kernelgate.gates.model.arms import Arms, check_length, kernel_ran, load_arms
 from kernelgate.gates.model.decoder import Decoder
 from kernelgate.gates.progress import progress
-from kernelgate.gates.rates import judge
-from kernelgate.gates.statistics import Timer, interleave
+from kernelgate.gates.rates import RATIO, judge
+from kernelgate.gates.statistics import Timer, interleave, paired_ratio
 from kernelgate.gates.timing import elapsed
 from kernelgate.release.evidence import Result
 
@@ -24,23 +25,28 @@ STRETCHES = 16  # of each request. The arms take turns at them, so that a drifti
 
 def run(job: Job, gate: DecodeGate) -> Result:
     arms = load_arms(job, gate)
-    control, candidate = (_Requests(gate, arms, model) for model in (arms.control, arms.candidate))
+    # The CPU has no graphs, and so no second captures to hold against the first.
+    models = (arms.control, arms.candidate, arms.candidate, arms.control)[: 4 if job.device == "cuda" else 2]
+    control, candidate, *again = captures = [_Requests(gate, arms, model) for model in models]
     turns = gate.repeats * len(control.stretches)
     before = conditions(job.device)
-    times = interleave((control, candidate), progress(range(turns), "decode", turns))
+    times = interleave(captures, progress(range(turns), "decode", turns))
+    timing, same = compare_captures(RATIO, times) if again else (paired_ratio(RATIO, *times), [])
+    nodes = [capture.decoder.replay.nodes() for capture in captures]
     result = with_checks(
-        judge(gate, times, {"control": control.rates(), "candidate": candidate.rates()}, gate.prompt_tokens),
+        judge(gate, timing, {"control": control.rates(), "candidate": candidate.rates()}, gate.prompt_tokens),
         kernel_ran(gate, control.decoder.routes, candidate.decoder.routes),
         require(
             "finite",
             candidate.finite,
             f"the candidate's logits are {'' if candidate.finite else 'not '}finite",
         ),
+        *(captures_agree("decode", same, nodes) if again else ()),
         routes={"control": dict(control.decoder.routes), "candidate": dict(candidate.decoder.routes)},
-        nodes={"control": control.decoder.replay.nodes(), "candidate": candidate.decoder.replay.nodes()},
-        conditions={"before": before, "after": conditions(job.device)},
+        graphs=capture_details(same, nodes),
     )
-    return earlier.compare(job, result, gate.release_floor, {"decode": lambda: candidate}, turns)
+    result = earlier.compare(job, result, gate.release_floor, {"decode": lambda: candidate}, turns)
+    return with_conditions(result, before, conditions(job.device))
 
 
 def candidate_timers(job: Job, gate: DecodeGate) -> dict[str, Callable[[], Timer]]:

@@ -9,8 +9,9 @@ import torch
 from kernelgate.config.gates import ScreenGate, SpeedLimits
 from kernelgate.errors import BadInput
 from kernelgate.gates import earlier
+from kernelgate.gates.captures import capture_details
 from kernelgate.gates.checks import presume, require
-from kernelgate.gates.device import conditions, peak_bandwidth
+from kernelgate.gates.device import conditions, peak_bandwidth, with_conditions
 from kernelgate.gates.job import Job, configured
 from kernelgate.gates.progress import progress
 from kernelgate.gates.screen import speed
@@ -28,11 +29,13 @@ def run(job: Job, gate: ScreenGate) -> Result:
     if unknown := [claim for claim in gate.speed if claim not in claims]:
         raise BadInput(f"The policy limits the speed of {unknown[0]!r}, but the timed claims are {claims}.")
     result = _check_results(cases, gate, torch.device(job.device))
-    if result.outcome != "pass":
-        return result  # the speed of a wrong kernel is of no interest
     timed = [case for case in cases if case.timed]
+    if result.outcome != "pass" or not timed:
+        return result  # the speed of a wrong kernel is of no interest
+    before = conditions(job.device)
     result = _check_speed(result, timed, gate, job.device)
-    return earlier.compare(job, result, gate.release_floor, _timers(timed, job), 2 * gate.rounds)
+    result = earlier.compare(job, result, gate.release_floor, _timers(timed, job), 2 * gate.rounds)
+    return with_conditions(result, before, conditions(job.device))
 
 
 def candidate_timers(job: Job, gate: ScreenGate) -> earlier.Timers:
@@ -78,16 +81,14 @@ def _check_results(cases: list[Case], gate: ScreenGate, device: torch.device) ->
 
 
 def _check_speed(result: Result, cases: list[Case], gate: ScreenGate, device: str) -> Result:
-    if not cases:
-        return result
-    before = conditions(device)
     by_claim: dict[str, list[speed.Measurement]] = defaultdict(list)
     for case in progress(cases, "timings", len(cases)):
         by_claim[case.claim].append(speed.measure(case, gate.rounds, torch.device(device)))
     details: dict[str, Any] = {
-        "conditions": {"before": before, "after": conditions(device)},
         "scrub bytes": scrub_buffer(device).nbytes,
-        "graphs": {m.case.title: _graph_details(m) for group in by_claim.values() for m in group},
+        "graphs": {
+            m.case.title: capture_details(m.same, m.nodes) for group in by_claim.values() for m in group
+        },
     }
     checks, summary = list(result.checks), result.summary
     timings: list[Timing] = []
@@ -105,10 +106,3 @@ def _check_speed(result: Result, cases: list[Case], gate: ScreenGate, device: st
     return Result(
         summary=summary, checks=tuple(checks), timings=tuple(timings), details=result.details | details
     )
-
-
-def _graph_details(measured: speed.Measurement) -> dict[str, Any]:
-    return {
-        "nodes, as captured (A, B, B, A)": measured.nodes,
-        "A/A": {same.name: [same.low, same.ratio, same.high] for same in measured.same},
-    }

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from kernelgate.config.gates import SpeedLimits
-from kernelgate.gates.checks import at_least, describe, presume, require
+from kernelgate.gates.captures import captures_agree, compare_captures
+from kernelgate.gates.checks import at_least, at_most, require
 from kernelgate.gates.graphs import Replay
 from kernelgate.gates.screen.case import Case
 from kernelgate.gates.screen.results import make_inputs
-from kernelgate.gates.statistics import Timer, interleave, paired_ratio, proven_bias, total_ratio, widened
+from kernelgate.gates.statistics import Timer, interleave, paired_ratio, total_ratio
 from kernelgate.gates.timing import elapsed, scrub
 from kernelgate.release.evidence import Check, Timing
 
 GPU_CALLS = 32  # in one graph, so that its launch does not dilute a ratio
 GPU_BYTES = 512 << 20  # of copies of a case's arguments, which bounds the calls of a large case
-MAX_BIAS = 1.10  # between two captures of one function
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,12 @@ def measure(case: Case, rounds: int, device: torch.device) -> Measurement:
     order = (case.reference, case.candidate, case.candidate, case.reference)
     graphs = [_capture(function, copies, device) for function in order]
     timers = [partial(_sample, graph, partial(scrub, device), len(copies), device) for graph in graphs]
-    a1, b1, b2, a2 = interleave(timers, range(rounds))
-    same = [paired_ratio("reference", a1, a2), paired_ratio("candidate", b1, b2)]
-    cold = paired_ratio(f"{case.title}, cold", _means(a1, a2), _means(b1, b2))
+    cold, same = compare_captures(f"{case.title}, cold", interleave(timers, range(rounds)))
 
     warm_graphs = [_capture(function, copies[:1] * len(copies), device) for function in order[:2]]
     timers = [partial(_sample, graph, graph, len(copies), device) for graph in warm_graphs]
     warm = paired_ratio(f"{case.title}, warm", *interleave(timers, range(rounds)))
-    bias = max(map(proven_bias, same))
-    return Measurement(case, widened(cold, bias), warm, same, [graph.nodes() for graph in graphs])
+    return Measurement(case, cold, warm, same, [graph.nodes() for graph in graphs])
 
 
 def cold_candidate(case: Case, device: torch.device) -> Timer:
@@ -74,21 +71,10 @@ def _sample(graph: Replay[None], prepare: Callable[[], object], calls: int, devi
     return elapsed(graph, device) / calls
 
 
-def _means(first: list[float], second: list[float]) -> list[float]:
-    return [(one + other) / 2 for one, other in zip(first, second, strict=True)]
-
-
 def soundness(measured: Measurement, peak_bandwidth: float | None) -> list[Check]:
     """Checks of the measurement itself."""
-    title, (a1, b1, b2, a2) = measured.case.title, measured.nodes
-    worst = max(measured.same, key=proven_bias)
-    reason = f"two captures of the {worst.name} differ by {describe(worst)}"
-    checks = [presume(f"{title}: A/A", proven_bias(worst) <= MAX_BIAS, reason)]
-    if a1 != a2 or b1 != b2:
-        reason = (
-            f"a graph depends on the order of capture. Reference: {a1}, then {a2}. Candidate: {b1}, then {b2}"
-        )
-        checks.append(require(f"{title}: nodes", False, reason, speed=True))
+    title = measured.case.title
+    checks = captures_agree(title, measured.same, measured.nodes)
     if peak_bandwidth and measured.case.bytes_read:
         rate = measured.case.bytes_read / min(measured.cold.control_us, measured.cold.candidate_us) * 1e6
         reason = (
@@ -108,10 +94,7 @@ def within_limits(claim: str, measured: Sequence[Measurement], limits: SpeedLimi
     if limits.total:
         checks.append(at_least(summed, limits.total))
     if limits.ceiling:
-        reason = (
-            f"{describe(summed)}, and more than {limits.ceiling:g}x means that the reference does extra work"
-        )
-        checks.append(require(f"{claim}: ceiling", summed.low <= limits.ceiling, reason, speed=True))
+        checks.append(at_most(f"{claim}: ceiling", summed, limits.ceiling))
     if limits.same_nodes:
         for m in measured:
             reason = f"the reference's graph holds {m.nodes[0]}, the candidate's {m.nodes[1]}"

@@ -1,0 +1,39 @@
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from kernelgate.config.inputs import Model
+from kernelgate.gates.inputs import Copies, find_gsm8k, find_model
+
+from .toy import SMALL_MODEL, Toy
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return Toy(tmp_path / "toy project")
+
+
+@pytest.fixture(scope="session")
+def gsm8k(tmp_path_factory):
+    """Fetched, or taken from KERNELGATE_GSM8K."""
+    folder = tmp_path_factory.mktemp("gsm8k")
+    for name, content in find_gsm8k(Copies.supplied().gsm8k).items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    return find_model(Model(**SMALL_MODEL), tmp_path_factory.getbasetemp(), ())
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time passes only by `time.sleep`, so ratios are known whatever the machine's speed."""
+    ticks = [0.0]
+    monkeypatch.setattr(time, "sleep", ticks.append)
+    monkeypatch.setattr(
+        "kernelgate.gates.timing.time", SimpleNamespace(perf_counter=lambda: ticks.append(1e-6) or sum(ticks))
+    )
+    monkeypatch.setattr("kernelgate.gates.device._cpu_conditions", dict)

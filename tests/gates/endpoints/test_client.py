@@ -1,0 +1,62 @@
+import itertools
+import types
+
+import pytest
+
+from kernelgate.config.inputs import Endpoints
+from kernelgate.errors import CannotRun
+from kernelgate.gates.endpoints.client import Client
+
+
+def client_of(server, key_variable=None):
+    arm = {"url": server.url, "contract": {"model": "m"}, "api_key_variable": key_variable}
+    settings = Endpoints(
+        control=arm, candidate=arm | {"url": f"{server.url}/other"}, retries=2, request_seconds=2
+    )
+    return Client("control", settings.control, settings)
+
+
+def test_tokens_are_counted_and_not_chunks(serve, monkeypatch):
+    lines = itertools.count(1000)
+    clock = types.SimpleNamespace(perf_counter=lambda: next(lines) / 300)  # an event is three lines, so 10 ms
+    monkeypatch.setattr("kernelgate.gates.endpoints.client.time", clock)
+    streamed = client_of(serve(tokens_a_chunk=4)).stream("p", 32)
+    assert (streamed.chunks, streamed.usage.completion_tokens) == (8, 32)
+    assert streamed.seconds_a_token == pytest.approx(0.010 / 4)
+
+
+@pytest.mark.parametrize("mishap", [429, 500, 503, "stall", "cut"])
+def test_a_passing_trouble_is_retried(serve, mishap):
+    client = client_of(serve(mishaps=[mishap]))
+    assert client.stream("p", 8).usage.completion_tokens == 8
+    assert client.retried == 1
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "message", "requests"),
+    [
+        ({"mishaps": [503] * 9}, "failed 3 times: it answered 503", 3),
+        ({"mishaps": ["cut"] * 9}, "its stream broke off", 3),
+        ({"mishaps": [400]}, "refused a request", 1),
+        ({"ends_after": 3}, "ended its text after 3 of 8 tokens", 1),
+        ({"usage": False}, "chunks are not tokens", 1),
+        ({"tokens_a_chunk": 8}, "in one piece", 1),
+    ],
+)
+def test_what_cannot_be_timed_is_not_timed(serve, behaviour, message, requests):
+    server = serve(**behaviour)
+    with pytest.raises(CannotRun, match=message):
+        client_of(server).stream("p", 8)
+    assert len(server.requests) == requests
+
+
+def test_a_key_that_the_server_echoes_reaches_no_message(serve, monkeypatch, capsys):
+    monkeypatch.setenv("THE_KEY", "sk-secret\n")
+    with pytest.raises(CannotRun, match=r"Bearer \*\*\*") as error:
+        client_of(serve(mishaps=[500, 401]), "THE_KEY").complete("p", 1)
+    assert "sk-secret" not in str(error.value) + capsys.readouterr().err
+
+
+def test_a_server_with_another_model_is_refused(serve):
+    with pytest.raises(CannotRun, match="serves other, but the policy's contract says m"):
+        client_of(serve(model="other")).observe()

@@ -1,0 +1,120 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+
+from kernelgate.build.lifeline import tethered
+from kernelgate.gates.endpoints import answers, decode
+from kernelgate.gates.endpoints.client import Client
+
+from ..toy import is_alive, job_for, outcomes
+from .scripted import free_port
+
+SCRIPTED = str(Path(__file__).with_name("scripted.py"))
+DECODE = {"kind": "decode", "prompt_tokens": 8, "new_tokens": 8}
+
+
+def arm(port, first="pass"):
+    """A started server that notes its process id."""
+    code = f"import os, runpy; print(os.getpid(), file=open('pids', 'a'), flush=True); {first}\n"
+    code += f"runpy.run_path({SCRIPTED!r}, run_name='__main__')"
+    return {
+        "url": f"http://127.0.0.1:{port}/v1",
+        "contract": {"model": "m"},
+        "command": ["python", "-c", code, str(port)],
+    }
+
+
+def pids(toy):
+    return [int(pid) for pid in (toy.root / "pids").read_text().split()]
+
+
+def test_servers_with_one_url_take_turns_and_only_the_candidate_finds_the_wheels(toy):
+    port = free_port()
+    absent = "import importlib.util; assert not importlib.util.find_spec('toy')"
+    _, result = toy.gate(
+        **DECODE, endpoints={"control": arm(port, absent), "candidate": arm(port, "import toy")}
+    )
+    assert outcomes(result)["binding"] == "pass"
+    assert len(pids(toy)) == 4  # A, B B, A A, B
+    assert not any(map(is_alive, pids(toy)))
+
+
+def test_a_started_candidate_that_ignores_the_wheels_is_unbound(toy):
+    _, result = toy.gate(**DECODE, endpoints={"control": arm(free_port()), "candidate": arm(free_port())})
+    assert outcomes(result)["binding"] == "inconclusive"
+
+
+def test_a_server_that_dies_stops_the_other_and_its_log_shows_no_key(toy, monkeypatch, capfd):
+    monkeypatch.setenv("THE_KEY", "sk-secret")
+    dying = arm(free_port(), "exit('bad key ' + os.environ['THE_KEY'])") | {"api_key_variable": "THE_KEY"}
+    code, result = toy.gate(**DECODE, endpoints={"control": arm(free_port()), "candidate": dying})
+    assert code == 3
+    assert "candidate server did not come up (exit code 1)" in result.reason
+    assert not any(map(is_alive, pids(toy)))
+    output = "".join(capfd.readouterr())
+    assert "bad key ***" in output
+    assert "sk-secret" not in output + result.model_dump_json()
+
+
+def test_a_port_that_already_answers_is_not_taken_for_our_server(toy, serve):
+    _, result = toy.gate(
+        **DECODE, endpoints={"control": arm(serve().server_port), "candidate": arm(free_port())}
+    )
+    assert "something already answers" in result.reason
+
+
+def test_killing_kernelgate_stops_the_servers(toy):
+    control = arm(free_port())
+    toy.set_gates(
+        decode=DECODE
+        | {"endpoints": {"control": control, "candidate": arm(free_port(), "import time; time.sleep(600)")}}
+    )
+    with subprocess.Popen(
+        [sys.executable, "-m", "kernelgate", "gate", "cpu", "--engine=host"], cwd=toy.root
+    ) as gate:
+        wait_for(lambda: (toy.root / "pids").exists() and len(pids(toy)) == 2)
+        os.kill(gate.pid, signal.SIGKILL)
+    wait_for(lambda: not any(map(is_alive, pids(toy))))
+    with pytest.raises(httpx.ConnectError):
+        httpx.get(control["url"])
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_both_gates_against_transformers_serve(small_model, gsm8k, tmp_path):
+    """One real server stands for both arms, under two names, since each start takes long."""
+    port, model = free_port(), str(small_model)
+    command = [
+        sys.executable,
+        "-m",
+        "transformers.cli.transformers",
+        "serve",
+        model,
+        "--device=cpu",
+        "--dtype=float32",
+    ]
+    endpoints = {
+        arm: {"url": f"http://{host}:{port}/v1", "contract": {"model": model}}
+        for arm, host in (("control", "127.0.0.1"), ("candidate", "localhost"))
+    } | {"ignore_eos": False}
+    exam = {"kind": "gsm8k", "questions": 1, "shots": 0, "new_tokens": 8, "min_score": 0, "kl_tokens": 1}
+    decode_job, gsm8k_job = (
+        job_for(gate | {"endpoints": endpoints}, tmp_path, dataset=gsm8k) for gate in (DECODE, exam)
+    )
+    with tethered([*command, "--host=127.0.0.1", f"--port={port}"], os.environ, tmp_path):
+        wait_for(Client("control", decode_job.gate.endpoints.control, decode_job.gate.endpoints).is_up)
+        timed, answered = decode.run(decode_job, decode_job.gate), answers.run(gsm8k_job, gsm8k_job.gate)
+    assert [len(rates) for rates in timed.details["rates"].values()] == [3, 3]
+    assert answered.answers[0].control_text == answered.answers[0].candidate_text != ""
+    assert outcomes(answered)["distributions"] == "inconclusive"  # this server gives no log-probabilities

@@ -1,0 +1,97 @@
+"""A small extension as an offline copy: real wheels, with a real shared library, and no git."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import yaml
+
+from kernelgate.build.record import Build, build_dir, wheel_digests
+from kernelgate.gates.inputs import Copies
+from kernelgate.gates.job import Job
+from kernelgate.gates.runner import gate_target
+from kernelgate.project import Project
+from kernelgate.release import attempts, checksums
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+COMMIT = "c0ffee" + "0" * 34
+SMALL_MODEL = {
+    "repo": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "revision": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+}
+PACKAGE = """
+import ctypes, pathlib
+native = ctypes.CDLL(str(pathlib.Path(__file__).with_name("native.so")))
+"""
+
+
+class Toy:
+    def __init__(self, root):
+        self.root = root
+        self.write(
+            "ci/matrix.yaml", f"version: 1\npython: ['{PYTHON}']\ntargets: {{cpu: {{}}, sm70: {{}}}}\n"
+        )
+        self.build()
+
+    def write(self, path, text):
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / path).write_text(text)
+
+    def build(self, code="int twice(int x) { return 2 * x; }", *, version="1.0", target="cpu", under="."):
+        folder = build_dir(self.root / under / "dist", target, PYTHON)
+        folder.mkdir(parents=True, exist_ok=True)
+        library = self.root / "native.tmp"
+        subprocess.run(
+            ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=code.encode(), check=True
+        )
+        self.wheel = folder / f"toy-{version}-py3-none-linux_x86_64.whl"
+        with zipfile.ZipFile(self.wheel, "w") as wheel:
+            wheel.writestr("toy/__init__.py", PACKAGE)
+            wheel.write(library, "toy/native.so")
+            info = f"toy-{version}.dist-info"
+            wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: toy\nVersion: {version}\n")
+            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: false\n")
+            wheel.writestr(f"{info}/RECORD", "")
+        facts = {"target": target, "python": PYTHON, "version": version, "commit": COMMIT, "dirty": False}
+        record = Build(**facts, engine="host", locks={}, wheels=wheel_digests(folder))
+        (folder / "build.json").write_text(record.model_dump_json())
+
+    def release(self, code):
+        """An earlier release, as a copy without git holds it."""
+        self.build(code, version="0.9", under="releases/trial-v0.9")
+        checksums.write(self.root / "releases/trial-v0.9")
+
+    def set_gates(self, **gates):
+        policy = {"version": 1, "gates": gates, "channels": {"trial": {"targets": ["cpu"]}}}
+        self.write("ci/policy.yaml", yaml.safe_dump(policy, sort_keys=False))
+
+    def run(self, *names, target="cpu", copies=None):
+        return gate_target(Project(self.root), target, names, (), "host", copies or Copies.supplied())
+
+    def gate(self, copies=None, **settings):
+        """Runs one gate, and returns the exit code and the result."""
+        self.set_gates(only=settings)
+        return self.run(copies=copies), self.evidence()[-1].result
+
+    def evidence(self):
+        folder = self.root / "evidence/cpu"
+        found = [
+            attempts.read_attempt(folder, path) for path in attempts.find(folder, f"py*/{attempts.ATTEMPTS}")
+        ]
+        return sorted((attempt.evidence for attempt in found), key=lambda evidence: evidence.started)
+
+
+def job_for(gate, folder, **more):
+    """For running a gate's own code in the test's process."""
+    places = {"root": folder, "site": folder / "prefix/site", "work": folder, "journal": folder / "journal"}
+    return Job(name="only", gate=gate, target="cpu", device="cpu", engine="host", **places | more)
+
+
+def outcomes(result):
+    return {check.name: check.outcome for check in result.checks}
+
+
+def is_alive(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
