@@ -171,7 +171,7 @@ faults:
     gate: screen-bf16
     targets: [sm90, sm100]
     cuda:
-      - {file: csrc/bf16/gemm_sm90_sm100.py, old: "if has_bias != 0:", new: "if has_bias < 0:"}
+      - {file: csrc/bf16/gemm_sm90_sm100.py, old: "total += cute.make_tensor(bias", new: "total += 0 * cute.make_tensor(bias"}
 
   bf16-sums:
     what: the BF16 kernel rounds its warps' sums to BF16
@@ -179,8 +179,8 @@ faults:
     targets: [sm90, sm100]
     cuda:
       - file: csrc/bf16/gemm_sm90_sm100.py
-        old: total += shared[tile_row, tile_token, source]
-        new: total += shared[tile_row, tile_token, source].to(BFloat16).to(Float32)
+        old: total += shared[row, token, other]
+        new: total += shared[row, token, other].to(BFloat16).to(Float32)
 
   slower:
     what: the prescaled route is 5% slower (on the CPU, whose floors are wider, 25%)
