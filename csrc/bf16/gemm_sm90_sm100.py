@@ -15,14 +15,15 @@ import cutlass
 from cutlass import BFloat16, Float32, Int32, Int64, Uint32, cute
 
 VECTOR = 8  # elements in a lane's 16-byte load
+HALF_LINE = 4 * VECTOR
 
 
 @dataclass(frozen=True)
 class Gemm:
-    """With 16 `rows`, four lanes load half a cache line of each row, as the MMA expects.
+    """Memory serves whole cache lines fastest, so eight lanes load a line of weights. The MMA wants four a row.
 
-    With 8, eight lanes load a whole line, which memory serves faster. Each half line then acts as a row, or a
-    token, of its own, and the products of unlike halves are thrown away.
+    With 8 `rows`, each half line acts as a row, or a token, of its own, and the products of unlike halves are
+    thrown away. With 16, which leaves registers for more tokens, neighbouring rows' lanes trade halves.
     """
 
     rows: int  # of the weights, for each block
@@ -99,6 +100,8 @@ class Gemm:
             inputs = self.load(x, m, k, first_token + lane_row, column, self.tokens, False)
             if k - start <= self.warps * warp_columns:
                 cute.arch.griddepcontrol_launch_dependents()
+            if cutlass.const_expr(self.rows == 16):
+                self.trade_halves(weights, lane)
             self.multiply(weights, inputs, sums)
 
         layout = cute.make_layout((self.rows, self.tokens, self.warps))
@@ -126,30 +129,46 @@ class Gemm:
         row: Int32,
         column: Int32,
         rows: cutlass.Constexpr[int],
-        streamed: cutlass.Constexpr[bool],
+        is_weight: cutlass.Constexpr[bool],
     ) -> cute.Tensor:
         """A lane's share of `rows` rows, as (pair of elements, step, row), with zeros beyond the matrix."""
-        priority, fetch = cute.nvgpu.CacheEvictionPriority, cute.nvgpu.L2PrefetchSize
+        priority = cute.nvgpu.CacheEvictionPriority
         atom = cute.make_copy_atom(
             cute.nvgpu.CopyG2ROp(),
             Int32,
             num_bits_per_copy=128,
-            l1c_evict_priority=priority.NO_ALLOCATE if streamed else priority.EVICT_NORMAL,
-            l2_prefetch_size=fetch.SIZE_128B if streamed and self.rows == 16 else fetch.NONE,
+            l1c_evict_priority=priority.NO_ALLOCATE if is_weight else priority.EVICT_NORMAL,
         )
         pairs = cute.make_rmem_tensor((VECTOR // 2, self.steps, rows // self.rows_per_load), Int32)
         pairs.fill(0)
+        traded = is_weight and self.rows == 16
+        if cutlass.const_expr(traded):
+            # An odd row's lanes take the second half of a line: first the row above's, then their own row's.
+            odd = row & 1
+            row, column = row - odd, column + odd * HALF_LINE
         for index in cutlass.range_constexpr(rows // self.rows_per_load):
-            this_row = row + index * self.rows_per_load
-            start = matrix + (Int64(this_row) * k + column)
             for step in cutlass.range_constexpr(self.steps):
-                offset = step * self.columns_per_load
-                source = cute.make_ptr(
-                    Int32, (start + offset).toint(), cute.AddressSpace.gmem, assumed_align=16
+                down = step % 2 if traded else 0
+                this_row, offset = (
+                    row + index * self.rows_per_load + down,
+                    (step - down) * self.columns_per_load,
                 )
+                address = (matrix + (Int64(this_row) * k + column) + offset).toint()
+                source = cute.make_ptr(Int32, address, cute.AddressSpace.gmem, assumed_align=16)
                 if (this_row < height) & (column + offset < k):
                     cute.copy(atom, cute.make_tensor(source, VECTOR // 2), pairs[None, step, index])
         return pairs
+
+    @cute.jit
+    def trade_halves(self, pairs: cute.Tensor, lane: Uint32) -> None:
+        """Leaves each lane with both halves of its own row's lines."""
+        odd = lane % 8 >= 4
+        for line in cutlass.range_constexpr(cute.size(pairs) // 8):
+            for i in cutlass.range_constexpr(8 * line, 8 * line + 4):
+                first, second = pairs[i], pairs[i + 4]
+                received = cute.arch.shuffle_sync_bfly(Int32(cutlass.select_(odd, first, second)), 4)
+                pairs[i] = Int32(cutlass.select_(odd, received, first))
+                pairs[i + 4] = Int32(cutlass.select_(odd, second, received))
 
     @cute.jit
     def multiply(self, weights: cute.Tensor, inputs: cute.Tensor, sums: cute.Tensor) -> None:

@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,14 @@ class Trial:
         each = [time / len(self.weights) for time in stopwatch.replay_us(graphs, rounds)]
         return list(zip(each[::2], each[1::2], strict=True))
 
+    def speedup(self, m: int, launch: Launch) -> float:
+        """The least, over both settings and both ends of the batches that the entry for `m` serves."""
+        fewest = 1 + max((rows for rows in heuristic.ROWS if rows < m), default=0)
+        pairs = (
+            pair for rows in {fewest, m} for pair in zip(*self.times(rows, [None, launch], 15), strict=True)
+        )
+        return round(min(theirs / ours for theirs, ours in pairs), 3)
+
     def _calls(self, x: torch.Tensor, launch: Launch | None) -> list[Callable[[torch.Tensor], object]]:
         def alone(weight: torch.Tensor) -> torch.Tensor:
             return F.linear(x, weight) if launch is None else bf16.launch(x, weight, None, None, launch)
@@ -46,18 +55,27 @@ class Trial:
 def tune_shape(cubins: plugins.Cubins, n: int, k: int) -> list[dict[str, Any]]:
     trial, entries = Trial(n, k), []
     widest = max(tile["tokens"] for tile in cubins.kernels.values())
-    for previous, m in zip((0, *heuristic.ROWS), heuristic.ROWS, strict=False):
+    for m in heuristic.ROWS:
         kernels = [name for name, tile in cubins.kernels.items() if tile["tokens"] == min(max(m, 8), widest)]
         launches = [Launch(kernel, prefetch) for kernel in kernels for prefetch in PREFETCHES]
         _, best = min(zip(map(sum, trial.times(m, [*launches], rounds=5)), launches, strict=True))
-        # Timed afresh, since the best of many noisy times is too low, and at both ends of the batches it serves.
-        speedup = min(
-            theirs / ours
-            for rows in {previous + 1, m}
-            for theirs, ours in zip(*trial.times(rows, [None, best], rounds=15), strict=True)
+        speedup = trial.speedup(m, best)  # timed afresh, since the best of many noisy times is too low
+        entries.append(
+            {"m": m, "n": n, "k": k, **best._asdict(), "speedup": speedup, "admitted": speedup >= MARGIN}
         )
-        verdict = {"speedup": round(speedup, 3), "admitted": speedup >= MARGIN}
-        entries.append({"m": m, "n": n, "k": k, **best._asdict(), **verdict})
+        if speedup < 1:
+            break  # more tokens only help cuBLAS
+    return entries
+
+
+def confirm_shape(entries: list[dict[str, Any]], n: int, k: int) -> list[dict[str, Any]]:
+    """For a second card of the same architecture: withdraws each entry that loses on it, and admits none."""
+    trial = Trial(n, k)
+    entries = [entry for entry in entries if (entry["n"], entry["k"]) == (n, k)]
+    for entry in entries:
+        if entry["admitted"]:
+            speedup = trial.speedup(entry["m"], Launch(entry["kernel"], entry["prefetch"]))
+            entry.update(speedup=min(speedup, entry["speedup"]), admitted=speedup >= 1)
     return entries
 
 
@@ -78,7 +96,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, required=True, help="the table to write, such as sm90.json")
     parser.add_argument("--shape", type=shape, action="append", default=[], help="a weight shape to add")
+    parser.add_argument(
+        "--confirm", action="store_true", help="check FILE on a second card of its architecture"
+    )
     arguments = parser.parse_args()
+    if arguments.confirm and arguments.shape:
+        parser.error("--confirm adds no shapes: tune with --shape first")
 
     support = plugins.support(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     if support.bf16_obstacle:
@@ -90,11 +113,18 @@ def main() -> int:
     if arguments.output.stem != table.name:
         parser.error(f"this GPU measures {table.name}.json, not {arguments.output.name}")
 
+    machine = {"card": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
+    measure = partial(tune_shape, cubins)
+    if arguments.confirm:
+        stored = json.loads(arguments.output.read_bytes())
+        if not stored["measured"]:
+            parser.error(f"{arguments.output} is unmeasured: tune it without --confirm first")
+        machine = stored["measured"] | {"confirmed on": machine["card"]}
+        measure = partial(confirm_shape, stored["entries"])
     entries = []
     for n, k in sorted({(n, k) for _, n, k in table.entries} | set(arguments.shape)):
-        entries += (measured := tune_shape(cubins, n, k))
+        entries += (measured := measure(n, k))
         print(f"{n}×{k}:", *(f"M={entry['m']} {entry['speedup']:.2f}x" for entry in measured), flush=True)
-    machine = {"card": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
     arguments.output.write_text(render(machine, entries))
     return 0
 
