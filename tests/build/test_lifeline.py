@@ -48,13 +48,14 @@ def eventually(condition):
 @pytest.mark.parametrize("death", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_build_leaves_nothing_behind(pure, nap, engine, death):
     extension = pure(f"set -m; sleep {nap} & wait")
-    process = extension.start("build", "cpu", "--engine", engine, start_new_session=True)
+    hearing = ["env", "--default-signal=INT"]  # a shell's background jobs inherit it ignored
+    process = extension.start("build", "cpu", "--engine", engine, before=hearing, start_new_session=True)
     eventually(lambda: running(nap) or process.poll() is not None)
     ours = container_of(engine, nap)
     assert len(ours) == (engine != "host")
 
     os.killpg(process.pid, death)
-    assert "Traceback" not in process.communicate()[0]
+    assert "Traceback" not in process.communicate(timeout=300)[0]
     assert process.returncode != 0
     eventually(lambda: not running(nap) and not ours & containers(engine))
     assert not (extension.root / "dist").exists()
