@@ -17,9 +17,11 @@ def differences(first: Path, second: Path) -> list[str]:
         names, other_names = set(one.namelist()), set(other.namelist())
         found = [f"{name}: in only one of the builds" for name in sorted(names ^ other_names)]
         for name in sorted(names & other_names):
+            if one.getinfo(name).external_attr != other.getinfo(name).external_attr:
+                found.append(f"{name}: its mode")
             if not name.endswith(".dist-info/RECORD"):  # it differs whenever anything else does
                 found += [f"{name}: {place}" for place in _places(one.read(name), other.read(name))]
-    return found or ["the archive itself: its order, modes or RECORD"]
+    return found or ["the archive itself: its order or RECORD"]
 
 
 def _places(first: bytes, second: bytes) -> list[str]:

@@ -60,6 +60,9 @@ def write(wheel: Path, members: Members) -> None:
         for name in [*names, record_name]:
             content, executable = members[name]
             info = zipfile.ZipInfo(name, DATE)
+            executable |= content.startswith(
+                b"\x7fELF"
+            )  # CMake leaves that bit off a library on Debian alone
             info.external_attr = (0o100755 if executable else 0o100644) << 16
             archive.writestr(info, content, zipfile.ZIP_DEFLATED)
 
