@@ -36,7 +36,7 @@ def install(kind: str) -> None:
     print(f"Installing kernelgate and its {kind} dependencies in {VENV}", flush=True)
     if not (VENV / "bin" / "pip").exists():
         run([sys.executable, "-m", "venv", str(VENV)], "On Debian and Ubuntu, install python3-venv.")
-    pip = [PYTHON, "-m", "pip", "install", "--quiet"]
+    pip = [PYTHON, "-m", "pip", "install", "-qq"]
     run([*pip, *REQUIREMENTS[kind]], "Check the network, or remove .venv, and run this again.")
     stamp.touch()
 

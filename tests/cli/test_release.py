@@ -14,7 +14,7 @@ def test_status_gives_each_cells_reason_and_command(staged):
     assert "[bold]12[/] passed" in done.stdout
     assert "\x1b" not in done.stdout
     assert "fix: kernelgate gate sm70 gsm8k\n" in done.stdout
-    assert "fix: kernelgate build sm100 && kernelgate gate sm100 tests gsm8k\n" in done.stdout
+    assert "fix: kernelgate build sm100 && kernelgate gate sm100\n" in done.stdout
 
 
 def test_status_as_json_and_its_exit_codes(ready):

@@ -7,7 +7,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kernelgate.config.policy import STABLE
 from kernelgate.project import Project
-from kernelgate.release.candidate import check_names
 
 HOSTED = "ubuntu-24.04"
 OUTPUTS = {
@@ -24,7 +23,6 @@ def runner_labels(project: Project, target: str) -> list[str]:
 
 def generate(project: Project) -> dict[str, str]:
     """Path in the project -> text."""
-    check_names(project)
     targets, channels = project.matrix.targets, project.policy.channels
     runners = {target: runner_labels(project, target) for target in targets}
     context = {

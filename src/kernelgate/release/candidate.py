@@ -7,7 +7,7 @@ from pathlib import Path
 from kernelgate.build.record import RECORD, Build, read_build, wheel_digests
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.git import Checkout, checkout
-from kernelgate.project import MATRIX, POLICY, Project
+from kernelgate.project import POLICY, Project
 from kernelgate.release.attempts import Holdings, build_folder, read_holdings
 from kernelgate.release.tags import Tag, read_tags
 
@@ -35,7 +35,6 @@ class Candidate:
 
 
 def gather(project: Project, channels: Iterable[str]) -> Candidate:
-    check_names(project)
     names = {target for channel in channels for target in project.policy.channels[channel].targets}
     targets = {name: read_target(project, name) for name in names}
     return Candidate(checkout(project.root), read_tags(project.root), targets)
@@ -62,24 +61,3 @@ def _read(folder: Path) -> Built | None:
         return Built(read_build(folder), wheels)
     except CannotRun:
         return Built(None, wheels) if wheels or (folder / RECORD).exists() else None
-
-
-def check_names(project: Project) -> None:
-    """A misspelt target would silently excuse the real one from a gate."""
-    policy, matrix = project.policy, project.matrix
-    uses = [
-        *(
-            (f"gates.{name}.targets", gate.targets or (), matrix.targets)
-            for name, gate in policy.gates.items()
-        ),
-        *((f"keys.{name}.targets", key.targets, matrix.targets) for name, key in policy.keys.items()),
-        *((f"channels.{name}.targets", it.targets, matrix.targets) for name, it in policy.channels.items()),
-        *((f"channels.{name}.python", it.python, matrix.python) for name, it in policy.channels.items()),
-    ]
-    for where, names, known in uses:
-        for name in names:
-            if name not in known:
-                raise BadInput(
-                    f"{POLICY}: {where} names {name!r}, which is not in {MATRIX}. "
-                    f"Choose from: {', '.join(known)}."
-                )

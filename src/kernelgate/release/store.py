@@ -28,11 +28,11 @@ def save(project: Project, evidence: Evidence) -> Path:
     path, data = sealed(with_context(project, evidence), signer)
     folder = project.evidence / evidence.target
     with locked(folder):
+        write_atomic(folder / path, data)
         if archive := os.environ.get(ARCHIVE_VARIABLE):
             archived = Path(archive) / evidence.target
             write_atomic(archived / path, data)
             _restore(archived, folder, attempts.build_folder(evidence.python, evidence.wheels))
-        write_atomic(folder / path, data)
         write_log(folder, signer)
         write_atomic((folder / path).with_suffix(".xml"), junit_xml(evidence))
     return folder / path

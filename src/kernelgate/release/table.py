@@ -61,10 +61,12 @@ def _explanations(verdict: Verdict) -> list[Text]:
     for (target, state, reason), members in groups.items():
         pythons = dict.fromkeys(f" py{row.python}" for row, _ in members if row.python)
         gates = list(dict.fromkeys(cell.gate for _, cell in members))
-        who = f"  {target}{','.join(pythons)} {', '.join(gates)}: "
+        every = len(gates) == len(members[0][0].cells) > 1
+        who = f"  {target}{','.join(pythons)} {'(all gates)' if every else ', '.join(gates)}: "
         lines.append(Text.assemble(who, (state, COLOURS.get(state, "yellow")), f": {one_line(reason)}"))
         if fix := members[0][1].fix:  # it ends in the first gate's name
-            lines.append(Text(f"      fix: {' '.join([fix, *gates[1:]])}", "cyan"))
+            command = fix.removesuffix(f" {gates[0]}") if every else " ".join([fix, *gates[1:]])
+            lines.append(Text(f"      fix: {command}", "cyan"))
     lines += [Text(f"  {row.name}: {one_line(row.problem)}", "red") for row in verdict.rows if row.problem]
     return lines + [Text(f"  blocked: {one_line(blocker)}", "red") for blocker in verdict.blockers]
 
