@@ -63,7 +63,7 @@ def test_two_at_once_are_both_signed_and_neither_can_read_the_key(toy, tmp_path,
 
 def test_a_killed_gate_leaves_no_container_and_no_attempt(toy):
     toy.set_gates(nap={"kind": "command", "command": ["sleep", "600"]})
-    for death in (signal.SIGINT, signal.SIGKILL):
+    for death in (signal.SIGTERM, signal.SIGKILL):
         process = start(toy)
         eventually(lambda: containers(toy))
         os.killpg(process.pid, death)

@@ -9,7 +9,7 @@ from kernelgate.project import Project
 NOXFILE = "from kernelgate.automation import sessions\n\nsessions.register()\n"
 REQUIREMENTS = """\
 # What the workflows install. Runners must be able to reach it, so replace a path on this machine with
-# a git URL (kernelgate @ git+https://HOST/kernelgate@COMMIT), or with a wheel in this repository.
+# a git URL (git+https://HOST/kernelgate@COMMIT), or with a wheel in this repository.
 {}
 """
 
@@ -25,5 +25,5 @@ def _own_requirement() -> str:
     installed = distribution("kernelgate")
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
     if vcs := origin.get("vcs_info"):
-        return f"kernelgate @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+        return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
     return f"kernelgate @ {origin['url']}" if origin else f"kernelgate=={installed.version}"
