@@ -43,7 +43,7 @@ class Trial:
         pairs = (
             pair for rows in {fewest, m} for pair in zip(*self.times(rows, [None, launch], 15), strict=True)
         )
-        return round(min(theirs / ours for theirs, ours in pairs), 3)
+        return round(float(min(theirs / ours for theirs, ours in pairs)), 3)
 
     def _calls(self, x: torch.Tensor, launch: Launch | None) -> list[Callable[[torch.Tensor], object]]:
         def alone(weight: torch.Tensor) -> torch.Tensor:
