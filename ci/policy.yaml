@@ -17,6 +17,10 @@ gates:
       prescaled against plain: {total: 0.97, ceiling: 1.5, same_nodes: true}
       FP8 against dense: {total: 1.2}
     overrides:
+      sm90:
+        speed:
+          prescaled against plain: {total: 0.97, ceiling: 1.5, same_nodes: true}
+          FP8 against dense: {total: 2.0}
       cpu:  # often a shared virtual machine: one thread, and wider floors
         env: &one_thread {OMP_NUM_THREADS: 1}
         rounds: 40
@@ -42,6 +46,7 @@ gates:
           revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
           sha256: 326d66cd386d0d10fb16cea2a6b5f95c9de0c6b470e58351a0f99c59715bfa7c
         min_score: 0
+        max_kl: 1e-4
       cpu:
         model: *small
         dtype: float32
@@ -86,7 +91,7 @@ gates:
     max_kl: 1e-2
     min_top1: 0.9
     overrides:
-      sm90: {model: *small, min_score: 0}
+      sm90: {model: *small, min_score: 0, max_kl: 6e-3}
 
   decode-bf16:
     kind: decode
