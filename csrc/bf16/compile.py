@@ -29,14 +29,16 @@ def compile_all(folder: Path, scratch: str) -> None:
     pointers = [
         make_ptr(BFloat16, 0, cute.AddressSpace.gmem, assumed_align=align) for align in (16, 16, 2, 2)
     ]
-    kernels = {}
-    for name, shape in KERNELS.items():
-        gemm = Gemm(*shape)
+    architecture, kernels = os.environ["CUTE_DSL_ARCH"], {}
+    for name, (rows, tokens, warps, steps, blocks) in KERNELS.items():
+        if architecture != "sm_90a" and warps * blocks > 16:
+            blocks = blocks * 3 // 4  # Blackwell's code needs a few more registers, and would spill
+        gemm = Gemm(rows, tokens, warps, steps, blocks)
         compiled = cute.compile(gemm, *pointers, *[Int32(0)] * 4, make_fake_stream())
         (symbol,) = compiled.kernel_info
         (folder / f"bf16_{name}.cubin").write_bytes(compiled.__cubin__)
-        kernels[name] = {"symbol": symbol, "rows": gemm.rows, "tokens": gemm.tokens, "warps": gemm.warps}
-    manifest = {"architecture": os.environ["CUTE_DSL_ARCH"], "kernels": kernels}
+        kernels[name] = {"symbol": symbol, "rows": rows, "tokens": tokens, "warps": warps}
+    manifest = {"architecture": architecture, "kernels": kernels}
     (folder / "bf16.json").write_text(json.dumps(manifest, indent=1))
 
 
