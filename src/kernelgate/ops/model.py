@@ -82,8 +82,8 @@ def _obstacle(layer: nn.Linear) -> str:
         return f"{kind.__name__} is a subclass, whose behaviour would be lost"
     if "forward" in vars(layer):
         return "its forward has been replaced"
-    if kind is not FP8Linear and ("weight" not in layer._parameters or layer.weight.is_meta):
-        return "its weight is computed by a hook, or is not loaded"
+    if kind is not FP8Linear and (type(layer.weight) is not nn.Parameter or layer.weight.is_meta):
+        return "its weight is computed by a hook, is a tensor subclass, or is not loaded"
     return ""
 
 

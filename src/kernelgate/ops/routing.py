@@ -11,6 +11,14 @@ import torch
 from kernelgate.errors import BadInput, CannotRun
 
 
+class UnknownBackend(BadInput, ValueError):
+    """A switch or an argument names no backend."""
+
+
+class BackendUnavailable(CannotRun, RuntimeError):
+    """A backend was named that cannot serve this machine or these weights."""
+
+
 class Decision(NamedTuple):
     route: str
     reason: str
@@ -26,14 +34,16 @@ class Switch(NamedTuple):
         backend = (given and given.strip().lower()) or "auto"
         if backend not in self.choices:
             source = "backend" if argument else self.variable
-            raise BadInput(f"{source}={given!r} is not a backend. Choose from: {', '.join(self.choices)}.")
+            raise UnknownBackend(
+                f"{source}={given!r} is not a backend. Choose from: {', '.join(self.choices)}."
+            )
         return backend
 
     def refuse(self, backend: str, obstacle: str, fallback: str = "torch") -> Decision:
         """For what the machine, the plugin or the weights cannot do: `auto` falls back, a named backend fails."""
         if backend == "auto":
             return Decision(fallback, obstacle)
-        raise CannotRun(
+        raise BackendUnavailable(
             f"The {backend} backend cannot run: {obstacle}. "
             f"To fall back to {fallback}, set {self.variable} or the backend argument to auto."
         )
