@@ -17,7 +17,7 @@ PYTHON = str(VENV / "bin" / "python")
 PIPELINE_SESSIONS = ("rehearse", "build-", "gate-", "promote")
 REQUIREMENTS = {
     "pipeline": ["--editable", ".", "nox"],
-    "dev": ["--editable", ".[dev]", "torch==2.13.0"],
+    "dev": ["--editable", ".[dev]", "torch==2.13.0", "transformers==5.17.0"],  # as in the cpu gate's lock
 }
 
 
