@@ -161,7 +161,7 @@ faults:
 
   no-wait:
     what: the kernel reads its input before the previous kernel has ended
-    gate: gsm8k
+    gate: tests
     targets: [sm90, sm100]
     cuda:
       - {file: csrc/fp8/kernel.cuh, old: "  wait_for_previous_kernel();\n", new: ""}

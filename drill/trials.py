@@ -53,6 +53,7 @@ def catch(good: DrillBench, fault: Fault, mutant: Path) -> tuple[str, Result] | 
         # A gate that never got to look, for want of its data, has caught nothing.
         if result.outcome == "fail" or (result.outcome == fault.expected and result.answers):
             return name, result
+        say(f"{name} did not catch {mutant.name}: {result.outcome}: {result.reason}")
     return None
 
 

@@ -35,7 +35,8 @@ def compare(job: Job, result: Result, floor: float | None, timers: Timers, round
     try:
         with _earlier_process(job, job.earlier_site) as (names, ask):
             for name in (name for name in timers if name in names):
-                old, new = interleave((partial(ask, name), timers[name]()), range(rounds))
+                pair = [partial(_second_sample, timer) for timer in (partial(ask, name), timers[name]())]
+                old, new = interleave(pair, range(rounds))
                 timings.append(paired_ratio(name, old, new))
     except (BrokenPipeError, json.JSONDecodeError):
         timings = []
@@ -45,6 +46,12 @@ def compare(job: Job, result: Result, floor: float | None, timers: Timers, round
     total = total_ratio(NAME, timings, [1] * len(timings)).model_copy(update={"floor": floor})
     result = result.model_copy(update={"timings": (*result.timings, total)})
     return with_checks(result, at_least(total, floor), last_release={t.name: t.ratio for t in timings})
+
+
+def _second_sample(timer: Timer) -> float:
+    """A first one may follow a switch between the processes, and so find the device and the host cold."""
+    timer()
+    return timer()
 
 
 @contextmanager
