@@ -1,5 +1,6 @@
 """The screen of the FP8 kernel."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -63,7 +64,11 @@ def _activation_dtypes(device: torch.device) -> list[torch.dtype]:
     """The usual one first."""
     if device.type == "cpu":
         return [torch.float32, torch.float16, torch.bfloat16]
-    return [torch.float16, *([torch.bfloat16] if torch.cuda.get_device_capability() >= (8, 0) else [])]
+    # By the target and the chip, never by what the plugin offers: a wheel that lacks a kernel must not pass.
+    volta_code = os.environ.get("KERNELGATE_TEST_TARGET") == "sm70"
+    if volta_code or torch.cuda.get_device_capability() < (8, 0):
+        return [torch.float16]
+    return [torch.float16, torch.bfloat16]
 
 
 def _synthetic(n: int, k: int, device: torch.device) -> tuple[Any, torch.Tensor]:
