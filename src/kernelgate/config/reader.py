@@ -16,6 +16,7 @@ MAX_ERRORS = 10
 LIST = "expected a list. Write it in brackets, as in [first, second]."
 MAPPING = "expected keys and values. Indent them under this key, as `key: value`."
 PLAINER = {
+    "union_tag_not_found": "this needs a `kind`. Add one, such as `kind: tests`.",
     "missing": "this key is required. Add it.",
     "tuple_type": LIST,
     "list_type": LIST,
