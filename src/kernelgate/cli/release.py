@@ -22,6 +22,7 @@ def status(
     ] = None,
 ) -> None:
     """Show targets against gates, and what would fill each gap. Exits with 1 if any channel is blocked."""
+    gc.disable()  # nothing loaded or read here becomes garbage, and looking for some doubles the time
     from kernelgate.project import Project
     from kernelgate.release import table
     from kernelgate.release.candidate import channel_name, gather
@@ -31,8 +32,8 @@ def status(
     if report and channel is None:
         raise BadInput("A report is for one channel. Name it, as in `kernelgate status stable --report out`.")
     channels = list(project.policy.channels) if channel is None else [channel_name(project, channel)]
-    gc.disable()  # nothing read here becomes garbage, and looking for some doubles the time
     candidate = gather(project, channels)
+    gc.freeze()  # or the interpreter looks once more as it exits
     verdicts = [decide(project.policy, name, candidate) for name in channels]
     passed = all(verdict.passed for verdict in verdicts)
     if report:
