@@ -9,8 +9,8 @@ using namespace kernelgate;
 
 namespace {
 
-// Raise it, here and in kernelgate/ops/plugins.py, when a signature or the packed layout changes.
-constexpr int kInterface = 1;
+// Raise it, here and in kernelgate/ops/plugins.py, when a signature, the packed layout or a cubin's name changes.
+constexpr int kInterface = 2;
 
 using Address = uintptr_t;
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-INTERFACE = 1  # kInterface in csrc/binding.cpp
+INTERFACE = 2  # kInterface in csrc/binding.cpp
 
 Capability = tuple[int, int]
 

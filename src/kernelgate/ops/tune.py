@@ -17,7 +17,7 @@ from kernelgate.ops import bf16, heuristic, plugins, stopwatch
 from kernelgate.ops.heuristic import Launch
 
 MARGIN = 1.05  # anything less is a tie, and ties go to cuBLAS
-PREFETCHES = (0, 2048, 4096, 8192, 16384)
+PREFETCHES = (0, 2048, 3072, 4096, 6144, 10240)
 
 
 class Trial:
