@@ -26,11 +26,12 @@ void launch_core(const Problem& p, bool prescaled, int device, void* stream) {
   const int steps = (p.k + kScaleBlock - 1) / kScaleBlock;  // more warps than this would idle
   if constexpr (kOldestArchitecture >= 900) {
     // Fewer, larger blocks leave SMs free for the next kernel to load its weights on.
+    if (p.n <= 1024 && steps >= 32) return launch_shape<Core<1>, 32>(p, prescaled, device, stream);
     if (p.n <= 2048 && steps >= 32) return launch_shape<Core<2>, 32>(p, prescaled, device, stream);
   }
   if (p.n <= 2048 && steps > 8) return launch_shape<Core<1>, 16>(p, prescaled, device, stream);
   if (p.n <= 4096 && steps > 8) return launch_shape<Core<2>, 16>(p, prescaled, device, stream);
-  if (p.n <= 8192 && steps > 4) return launch_shape<Core<2>, 8>(p, prescaled, device, stream);
+  if (steps > 4) return launch_shape<Core<2>, 8>(p, prescaled, device, stream);
   launch_shape<Core<2>, 4>(p, prescaled, device, stream);
 }
 
