@@ -20,7 +20,7 @@ gates:
       sm90:
         speed:
           prescaled against plain: {total: 0.97, ceiling: 1.5, same_nodes: true}
-          FP8 against dense: {total: 2.0}
+          FP8 against dense: {total: 2.2}
       cpu:  # often a shared virtual machine: one thread, and wider floors
         env: &one_thread {OMP_NUM_THREADS: 1}
         rounds: 40
@@ -63,7 +63,7 @@ gates:
     arms: kernelgate.extension.arms:fp8
     routes: [prescaled, plain]
     overrides:
-      sm90: {model: *small}
+      sm90: {model: *small, floor: 1.05}
       cpu:
         model: *small
         dtype: float32
@@ -103,7 +103,7 @@ gates:
     min_share: 0.5  # the table leaves some layers to cuBLAS
     floor: 0.98
     overrides:
-      sm90: {model: *small}
+      sm90: {model: *small, floor: 1.03}
 
 # The keys that may vouch for each target. `kernelgate keygen` prints an entry.
 keys: {}
