@@ -78,6 +78,8 @@ gates:
     cases: kernelgate.extension.bf16_screen:cases
     speed:
       admitted against cuBLAS: {each: 0.98}
+    overrides:
+      sm90: {speed: {admitted against cuBLAS: {each: 1.0}}}
 
   gsm8k-bf16:
     kind: gsm8k

@@ -17,6 +17,7 @@ from kernelgate.ops import bf16, heuristic, plugins, stopwatch
 from kernelgate.ops.heuristic import Launch
 
 MARGIN = 1.05  # anything less is a tie, and ties go to cuBLAS
+SECOND_CARD_MARGIN = 1.03  # lower, since the launch was chosen on the first card
 PREFETCHES = (0, 2048, 3072, 4096, 6144, 10240)
 
 
@@ -69,13 +70,13 @@ def tune_shape(cubins: plugins.Cubins, n: int, k: int) -> list[dict[str, Any]]:
 
 
 def confirm_shape(entries: list[dict[str, Any]], n: int, k: int) -> list[dict[str, Any]]:
-    """For a second card of the same architecture: withdraws each entry that loses on it, and admits none."""
+    """For a second card of the same architecture: withdraws each entry that ties on it, and admits none."""
     trial = Trial(n, k)
     entries = [entry for entry in entries if (entry["n"], entry["k"]) == (n, k)]
     for entry in entries:
         if entry["admitted"]:
             speedup = trial.speedup(entry["m"], Launch(entry["kernel"], entry["prefetch"]))
-            entry.update(speedup=min(speedup, entry["speedup"]), admitted=speedup >= 1)
+            entry.update(speedup=min(speedup, entry["speedup"]), admitted=speedup >= SECOND_CARD_MARGIN)
     return entries
 
 
