@@ -16,6 +16,7 @@ from ..toy import is_alive, job_for, outcomes
 from .scripted import free_port
 
 SCRIPTED = str(Path(__file__).with_name("scripted.py"))
+SERVE = str(Path(__file__).parents[3] / "examples/serve.py")
 DECODE = {"kind": "decode", "prompt_tokens": 8, "new_tokens": 8}
 
 
@@ -48,6 +49,7 @@ def test_servers_with_one_url_take_turns_and_only_the_candidate_finds_the_wheels
 def test_a_started_candidate_that_ignores_the_wheels_is_unbound(toy):
     _, result = toy.gate(**DECODE, endpoints={"control": arm(free_port()), "candidate": arm(free_port())})
     assert outcomes(result)["binding"] == "inconclusive"
+    assert "Make its `command` import them" in result.reason
 
 
 def test_a_server_that_dies_stops_the_other_and_its_log_shows_no_key(toy, monkeypatch, capfd):
@@ -92,18 +94,10 @@ def wait_for(condition):
         time.sleep(0.1)
 
 
-def test_both_gates_against_transformers_serve(small_model, gsm8k, tmp_path):
+def test_both_gates_against_transformers_serve(small_model, gsm8k, tmp_path, capfd):
     """One real server stands for both arms, under two names, since each start takes long."""
     port, model = free_port(), str(small_model)
-    command = [
-        sys.executable,
-        "-m",
-        "transformers.cli.transformers",
-        "serve",
-        model,
-        "--device=cpu",
-        "--dtype=float32",
-    ]
+    command = [sys.executable, SERVE, "--with-kernels", model, "--device=cpu", "--dtype=float32"]
     endpoints = {
         arm: {"url": f"http://{host}:{port}/v1", "contract": {"model": model}}
         for arm, host in (("control", "127.0.0.1"), ("candidate", "localhost"))
@@ -115,6 +109,7 @@ def test_both_gates_against_transformers_serve(small_model, gsm8k, tmp_path):
     with tethered([*command, "--host=127.0.0.1", f"--port={port}"], os.environ, tmp_path):
         wait_for(Client("control", decode_job.gate.endpoints.control, decode_job.gate.endpoints).is_up)
         timed, answered = decode.run(decode_job, decode_job.gate), answers.run(gsm8k_job, gsm8k_job.gate)
+    assert "210 × FP8, prescaled" in capfd.readouterr().out
     assert [len(rates) for rates in timed.details["rates"].values()] == [3, 3]
     assert answered.answers[0].control_text == answered.answers[0].candidate_text != ""
     assert outcomes(answered)["distributions"] == "inconclusive"  # this server gives no log-probabilities

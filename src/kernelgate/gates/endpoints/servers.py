@@ -67,9 +67,11 @@ class Servers:
         elif self.settings.allow_unbound:
             reason = "unbound: nothing shows which wheel answered, and the policy allows that"
         else:
+            started = self.settings.candidate.command
+            fix = "Make its `command` import them from PYTHONPATH" if started else "Start it with `command`"
             reason = (
                 "unbound: the candidate server was not seen to load the wheels under test. "
-                "Start it with `command`, or set `allow_unbound` in the policy"
+                f"{fix}, or set `allow_unbound` in the policy"
             )
         return with_checks(
             result.model_copy(update={"summary": result.summary + ("" if bound else "; unbound")}),
