@@ -39,9 +39,10 @@ PYBIND11_MODULE(_native, module) {
     return reinterpret_cast<Address>(bf16::load(cubin_path, name));
   });
   module.def("bf16_cuda", [](Address x, Address weight, Address bias, Address y, int m, int n, int k, int device,
-                             Address stream, Address kernel, int rows, int tokens, int warps, int prefetch_columns) {
-    bf16::run(at(kernel), {at(x), at(weight), at(bias), at(y), m, n, k, prefetch_columns}, {rows, tokens, warps},
-              device, at(stream));
+                             Address stream, Address kernel, int rows, int tokens, int warps, int prefetch_rows,
+                             int prefetch_columns) {
+    bf16::run(at(kernel), {at(x), at(weight), at(bias), at(y), m, n, k, prefetch_rows, prefetch_columns},
+              {rows, tokens, warps}, device, at(stream));
   });
 #else
   module.def(

@@ -17,9 +17,7 @@ def test_tables_are_as_tuning_writes_them(name):
     assert {entry["m"] for entry in table["entries"]} <= set(heuristic.ROWS)
     for entry in table["entries"]:
         assert (entry["speedup"] is None) == (table["measured"] is None)
-        assert (
-            not entry["admitted"] or entry["speedup"] is None or entry["speedup"] >= tune.SECOND_CARD_MARGIN
-        )
+        assert not entry["admitted"] or entry["speedup"] is None or entry["speedup"] >= 1
 
 
 def test_shapes_are_read_or_refused():

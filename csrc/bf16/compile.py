@@ -6,19 +6,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-# Name: (weight rows, tokens, warps, steps, blocks an SM on Hopper, and on Blackwell). Blackwell's code needs a few
-# more registers, and would spill at Hopper's occupancy. The tables in kernelgate/ops/tables choose among these.
+# Name: (weight rows, tokens, warps, steps, blocks an SM). The tables in kernelgate/ops/tables choose among them.
 KERNELS = {
-    "n8_m8_w4": (8, 8, 4, 2, 8, 6),
-    "n8_m8_w8": (8, 8, 8, 2, 4, 3),
-    "n8_m8_w16": (8, 8, 16, 2, 2, 1),
-    "n8_m16_w2": (8, 16, 2, 4, 6, 4),
-    "n8_m16_w4": (8, 16, 4, 4, 3, 2),
-    "n8_m16_w8": (8, 16, 8, 2, 2, 2),
-    "n16_m16_w4": (16, 16, 4, 4, 4, 4),
-    "n16_m16_w8": (16, 16, 8, 4, 2, 2),
-    "n16_m16_w8_light": (16, 16, 8, 2, 3, 2),
-    "n16_m32_w8": (16, 32, 8, 2, 2, 2),
+    "n8_m8_w4": (8, 8, 4, 2, 8),
+    "n8_m8_w8": (8, 8, 8, 2, 4),
+    "n8_m8_w16": (8, 8, 16, 2, 2),
+    "n8_m16_w2": (8, 16, 2, 4, 6),
+    "n8_m16_w4": (8, 16, 4, 4, 3),
+    "n8_m16_w8": (8, 16, 8, 2, 2),
+    "n16_m16_w4": (16, 16, 4, 4, 4),
+    "n16_m16_w8": (16, 16, 8, 4, 2),
+    "n16_m16_w8_light": (16, 16, 8, 2, 3),
+    "n16_m32_w8": (16, 32, 8, 2, 2),
 }
 
 
@@ -33,9 +32,9 @@ def compile_all(folder: Path, scratch: str) -> None:
         make_ptr(BFloat16, 0, cute.AddressSpace.gmem, assumed_align=align) for align in (16, 16, 2, 2)
     ]
     architecture, kernels = os.environ["CUTE_DSL_ARCH"], {}
-    for name, (rows, tokens, warps, steps, hopper, blackwell) in KERNELS.items():
-        gemm = Gemm(rows, tokens, warps, steps, hopper if architecture == "sm_90a" else blackwell)
-        compiled = cute.compile(gemm, *pointers, *[Int32(0)] * 4, make_fake_stream())
+    for name, (rows, tokens, warps, steps, blocks) in KERNELS.items():
+        gemm = Gemm(rows, tokens, warps, steps, blocks)
+        compiled = cute.compile(gemm, *pointers, *[Int32(0)] * 5, make_fake_stream())
         (symbol,) = compiled.kernel_info
         (folder / f"bf16_{name}.cubin").write_bytes(compiled.__cubin__)
         kernels[name] = {"symbol": symbol, "rows": rows, "tokens": tokens, "warps": warps}

@@ -40,6 +40,10 @@ class Gemm:
     def columns_per_load(self) -> int:
         return 32 // self.rows_per_load * VECTOR
 
+    @property
+    def trades(self) -> bool:
+        return self.rows == 16
+
     @cute.jit
     def __call__(
         self,
@@ -50,11 +54,12 @@ class Gemm:
         m: Int32,
         n: Int32,
         k: Int32,
+        prefetch_rows: Int32,
         prefetch_columns: Int32,
         stream: cuda.CUstream,
     ) -> None:
         """Only compiled, never run: launch.cpp launches the cubin, in this shape."""
-        self.bf16_gemm(x, weight, bias, y, m, n, k, prefetch_columns).launch(
+        self.bf16_gemm(x, weight, bias, y, m, n, k, prefetch_rows, prefetch_columns).launch(
             grid=(cute.ceil_div(n, self.rows), cute.ceil_div(m, self.tokens), 1),
             block=(32 * self.warps, 1, 1),
             smem=4 * self.warps * self.rows * self.tokens,
@@ -74,6 +79,7 @@ class Gemm:
         m: Int32,
         n: Int32,
         k: Int32,
+        prefetch_rows: Int32,
         prefetch_columns: Int32,
     ) -> None:
         thread = Uint32(cute.arch.thread_idx()[0])
@@ -83,26 +89,33 @@ class Gemm:
         first_row = cute.arch.block_idx()[0] * self.rows
         first_token = cute.arch.block_idx()[1] * self.tokens
 
+        warp_columns = self.steps * self.columns_per_load
+        column = warp * warp_columns + lane_column
+        weight_lines = self.locate(weight, n, k, first_row + lane_row, column, self.rows, self.trades)
+        input_lines = self.locate(x, m, k, first_token + lane_row, column, self.tokens, False)
+        sums = cute.make_rmem_tensor((4, 1, self.tokens // self.rows_per_load), Float32)
+        sums.fill(0.0)
+
         own_row = first_row + Int32(thread)
-        if (thread < self.rows) & (own_row < n) & (prefetch_columns > 0):
+        if (thread < self.rows) & (own_row < prefetch_rows):
             cute.arch.inline_ptx(
                 "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};",
                 read_only_args=[(weight + Int64(own_row) * k).toint(), 2 * prefetch_columns],
             )
         cute.arch.griddepcontrol_wait()
 
-        sums = cute.make_rmem_tensor((4, 1, self.tokens // self.rows_per_load), Float32)
-        sums.fill(0.0)
-        warp_columns = self.steps * self.columns_per_load
-        for start in cutlass.range(0, k, self.warps * warp_columns, unroll=1):
-            column = start + warp * warp_columns + lane_column
-            weights = self.load(weight, n, k, first_row + lane_row, column, self.rows, True)
-            inputs = self.load(x, m, k, first_token + lane_row, column, self.tokens, False)
-            if k - start <= self.warps * warp_columns:
+        left = k - warp * warp_columns  # columns, from this warp's next one on
+        while left >= warp_columns:
+            inputs, weights = self.load(input_lines, None, False), self.load(weight_lines, None, True)
+            left -= self.warps * warp_columns
+            if left <= 0:
                 cute.arch.griddepcontrol_launch_dependents()
-            if cutlass.const_expr(self.rows == 16):
-                self.trade_halves(weights, lane)
-            self.multiply(weights, inputs, sums)
+            self.multiply(weights, inputs, sums, lane)
+        if left > 0:
+            room = left - lane_column
+            last_weights = self.load(weight_lines, room - self.trades * (lane_row & 1) * HALF_LINE, True)
+            self.multiply(last_weights, self.load(input_lines, room, False), sums, lane)
+        cute.arch.griddepcontrol_launch_dependents()
 
         layout = cute.make_layout((self.rows, self.tokens, self.warps))
         shared = cute.make_tensor(cute.arch.get_dyn_smem(Float32, 16), layout)
@@ -121,7 +134,7 @@ class Gemm:
                 cute.make_tensor(y + Int64(first_token + token) * n, n)[first_row + row] = total.to(BFloat16)
 
     @cute.jit
-    def load(
+    def locate(
         self,
         matrix: cute.Pointer,
         height: Int32,
@@ -129,9 +142,23 @@ class Gemm:
         row: Int32,
         column: Int32,
         rows: cutlass.Constexpr[int],
-        is_weight: cutlass.Constexpr[bool],
+        traded: cutlass.Constexpr[bool],
     ) -> cute.Tensor:
-        """A lane's share of `rows` rows, as (pair of elements, step, row), with zeros beyond the matrix."""
+        """A lane's addresses in `rows` rows. Those past the matrix repeat its last, and their sums are dropped."""
+        if cutlass.const_expr(traded):
+            # An odd row's lanes take the second half of a line: first the row above's, then their own row's.
+            odd = row & 1
+            row, column = row - odd, column + odd * HALF_LINE
+        lines = cute.make_rmem_tensor((1 + traded, rows // self.rows_per_load), Int64)
+        for index in cutlass.range_constexpr(rows // self.rows_per_load):
+            for down in cutlass.range_constexpr(1 + traded):
+                this_row = min(row + index * self.rows_per_load + down, height - 1)
+                lines[down, index] = (matrix + (Int64(this_row) * k + column)).toint()
+        return lines
+
+    @cute.jit
+    def load(self, lines: cute.Tensor, room: Int32 | None, is_weight: cutlass.Constexpr[bool]) -> cute.Tensor:
+        """(pair of elements, step, row), with zeros from column `room` on. Moves `lines` to the warp's next turn."""
         priority = cute.nvgpu.CacheEvictionPriority
         atom = cute.make_copy_atom(
             cute.nvgpu.CopyG2ROp(),
@@ -139,24 +166,20 @@ class Gemm:
             num_bits_per_copy=128,
             l1c_evict_priority=priority.NO_ALLOCATE if is_weight else priority.EVICT_NORMAL,
         )
-        pairs = cute.make_rmem_tensor((VECTOR // 2, self.steps, rows // self.rows_per_load), Int32)
+        downs, rows = lines.shape
+        pairs = cute.make_rmem_tensor((VECTOR // 2, self.steps, rows), Int32)
         pairs.fill(0)
-        traded = is_weight and self.rows == 16
-        if cutlass.const_expr(traded):
-            # An odd row's lanes take the second half of a line: first the row above's, then their own row's.
-            odd = row & 1
-            row, column = row - odd, column + odd * HALF_LINE
-        for index in cutlass.range_constexpr(rows // self.rows_per_load):
+        for index in cutlass.range_constexpr(rows):
             for step in cutlass.range_constexpr(self.steps):
-                down = step % 2 if traded else 0
-                this_row, offset = (
-                    row + index * self.rows_per_load + down,
-                    (step - down) * self.columns_per_load,
+                offset = (step - step % downs) * self.columns_per_load
+                address = lines[step % downs, index] + 2 * offset
+                source = cute.make_tensor(
+                    cute.make_ptr(Int32, address, cute.AddressSpace.gmem, assumed_align=16), VECTOR // 2
                 )
-                address = (matrix + (Int64(this_row) * k + column) + offset).toint()
-                source = cute.make_ptr(Int32, address, cute.AddressSpace.gmem, assumed_align=16)
-                if (this_row < height) & (column + offset < k):
-                    cute.copy(atom, cute.make_tensor(source, VECTOR // 2), pairs[None, step, index])
+                if cutlass.const_expr(room is None) or offset < room:
+                    cute.copy(atom, source, pairs[None, step, index])
+        for line in cutlass.range_constexpr(cute.size(lines)):
+            lines[line] += 2 * self.warps * self.steps * self.columns_per_load
         return pairs
 
     @cute.jit
@@ -171,8 +194,10 @@ class Gemm:
                 pairs[i + 4] = Int32(cutlass.select_(odd, second, received))
 
     @cute.jit
-    def multiply(self, weights: cute.Tensor, inputs: cute.Tensor, sums: cute.Tensor) -> None:
+    def multiply(self, weights: cute.Tensor, inputs: cute.Tensor, sums: cute.Tensor, lane: Uint32) -> None:
         """Both operands ignore the MMA's order of columns, in the same way, so the sum is the same."""
+        if cutlass.const_expr(self.trades):
+            self.trade_halves(weights, lane)
         mma = cute.make_tiled_mma(cute.nvgpu.warp.MmaF16BF16Op(BFloat16, Float32, (16, 8, 16)))
         a = cute.make_rmem_tensor((4, 1), Int32)
         b = cute.make_rmem_tensor((2, self.tokens // self.rows_per_load), Int32)
@@ -193,7 +218,7 @@ class Gemm:
             row = lane_row + index % 2 * self.rows_per_load
             token = index // 2 * self.rows_per_load + Int32(lane % 4) * (self.rows // 8)
             left, right = sums[2 * index], sums[2 * index + 1]
-            if cutlass.const_expr(self.rows == 16):
+            if cutlass.const_expr(self.trades):
                 if token < tokens:
                     shared[row, token] = left
                     shared[row, token + 1] = right

@@ -15,7 +15,7 @@ const void* load(const std::string& cubin_path, const std::string& name) {
 void run(const void* kernel, Problem p, Tile tile, int device, void* stream) {
   const dim3 grid((p.n + tile.rows - 1) / tile.rows, (p.m + tile.tokens - 1) / tile.tokens);
   const size_t shared_bytes = sizeof(float) * tile.warps * tile.rows * tile.tokens;
-  void* arguments[] = {&p.x, &p.weight, &p.bias, &p.y, &p.m, &p.n, &p.k, &p.prefetch_columns};
+  void* arguments[] = {&p.x, &p.weight, &p.bias, &p.y, &p.m, &p.n, &p.k, &p.prefetch_rows, &p.prefetch_columns};
   launch(kernel, {grid, tile.warps, shared_bytes, true}, arguments, device, stream);
 }
 

@@ -12,7 +12,7 @@ struct Problem {
   const void* bias;  // or null
   void* y;
   int m, n, k;
-  int prefetch_columns;
+  int prefetch_rows, prefetch_columns;  // the corner of the weights that is asked into L2 early
 };
 
 struct Tile {

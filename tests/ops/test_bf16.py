@@ -70,13 +70,13 @@ def test_a_changing_batch_does_not_recompile(integers):
 
 @pytest.mark.on("cutedsl")
 class TestKernel:
-    @pytest.mark.parametrize(("n", "k"), [(1, 8), (17, 72), (100, 1032), (2624, 6144)])
+    @pytest.mark.parametrize(("n", "k"), [(1, 8), (17, 72), (100, 1032), (33, 2168), (2624, 6144)])
     def test_every_cubin_is_exact_on_integers(self, n, k, integers, device):
         weight, bias = integers(n, k), integers(n)
         for kernel in plugins.support(device).plugin.cubins.kernels:
             for m in (1, 7, 8, 9, 16, 17, 33, 64):
                 x, out = integers(m, k), weight.new_full((m, n), torch.nan)
-                bf16.launch(x, weight, bias, out, heuristic.Launch(kernel, 4096))
+                bf16.launch(x, weight, bias, out, heuristic.Launch(kernel, 4096, spread=1 / m))
                 assert torch.equal(out, exact(x, weight, bias)), (kernel, m)
 
     def test_every_batch_is_right_and_repeats(self, random, assert_linear):

@@ -1,5 +1,6 @@
 """The BF16 linear op and its admission."""
 
+import math
 from functools import cache
 
 import torch
@@ -129,14 +130,10 @@ def _plan(
     assert plugin is not None and plugin.cubins is not None
     chosen = trial or heuristic.table(plugin.cubins.capability).entry(m, n, k).launch
     tile = plugin.cubins.kernels[chosen.kernel]
-    columns = chosen.prefetch * 1024 // (n * torch.bfloat16.itemsize) // _LINE * _LINE
-    return plugin, (
-        _load(device, chosen.kernel),
-        tile["rows"],
-        tile["tokens"],
-        tile["warps"],
-        min(k, columns),
-    )
+    rows = math.ceil(n * chosen.spread)
+    columns = min(k, chosen.prefetch * 1024 // (rows * torch.bfloat16.itemsize) // _LINE * _LINE)
+    prefetch = (rows if columns else 0, columns)
+    return plugin, (_load(device, chosen.kernel), tile["rows"], tile["tokens"], tile["warps"], *prefetch)
 
 
 @cache

@@ -3,7 +3,7 @@
 import json
 from functools import cache
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,11 @@ MAX_ROWS = ROWS[-1]
 class Launch(NamedTuple):
     kernel: str
     prefetch: int  # KiB of weights that the grid asks into L2 while the last kernel ends
+    spread: float = 1.0  # the share of the rows, from the first, that they come from
+
+    @classmethod
+    def of(cls, entry: dict[str, Any]) -> "Launch":
+        return cls(**{key: entry[key] for key in cls._fields if key in entry})
 
 
 class Entry(NamedTuple):
@@ -57,8 +62,7 @@ def table(capability: plugins.Capability) -> Table:
         return Table(name, None, {})
     data = json.loads(path.read_bytes())
     entries = {
-        (row["m"], row["n"], row["k"]): Entry(Launch(row["kernel"], row["prefetch"]), row["admitted"])
-        for row in data["entries"]
+        (row["m"], row["n"], row["k"]): Entry(Launch.of(row), row["admitted"]) for row in data["entries"]
     }
     return Table(name, data["measured"] and data["measured"]["card"], entries)
 

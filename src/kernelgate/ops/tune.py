@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from kernelgate.ops import bf16, heuristic, plugins, stopwatch
 from kernelgate.ops.heuristic import Launch
 
 MARGIN = 1.05  # anything less is a tie, and ties go to cuBLAS
-SECOND_CARD_MARGIN = 1.03  # lower, since the launch was chosen on the first card
-PREFETCHES = (0, 2048, 3072, 4096, 6144, 10240)
+SECOND_CARD_MARGIN = 1.03  # back to back. With a kernel between calls, whose time counts, it must not lose.
+FIRST_PREFETCHES = (0, 4096)
+PREFETCHES = ((0, 1.0), *product((2048, 3072, 4096, 6144, 10240), (1.0, 0.4, 0.2)))
 
 
 class Trial:
@@ -38,13 +40,20 @@ class Trial:
         each = [time / len(self.weights) for time in stopwatch.replay_us(graphs, rounds)]
         return list(zip(each[::2], each[1::2], strict=True))
 
-    def speedup(self, m: int, launch: Launch) -> float:
-        """The least, over both settings and both ends of the batches that the entry for `m` serves."""
+    def gains(self, m: int, launches: list[Launch], rounds: int) -> dict[Launch, tuple[float, float]]:
+        """Each launch's speed-up over cuBLAS, in both settings."""
+        (alone, between), *times = self.times(m, [None, *launches], rounds)
+        return {launch: (alone / a, between / b) for launch, (a, b) in zip(launches, times, strict=True)}
+
+    def least_gains(self, m: int, launch: Launch) -> tuple[float, float]:
+        """In both settings, over both ends of the batches that the entry for `m` serves."""
         fewest = 1 + max((rows for rows in heuristic.ROWS if rows < m), default=0)
-        pairs = (
-            pair for rows in {fewest, m} for pair in zip(*self.times(rows, [None, launch], 15), strict=True)
-        )
-        return round(float(min(theirs / ours for theirs, ours in pairs)), 3)
+        ends = [self.gains(rows, [launch], 15)[launch] for rows in {fewest, m}]
+        alone, between = (round(min(setting), 3) for setting in zip(*ends, strict=True))
+        return alone, between
+
+    def speedup(self, m: int, launch: Launch) -> float:
+        return min(self.least_gains(m, launch))
 
     def _calls(self, x: torch.Tensor, launch: Launch | None) -> list[Callable[[torch.Tensor], object]]:
         def alone(weight: torch.Tensor) -> torch.Tensor:
@@ -53,14 +62,25 @@ class Trial:
         return [alone, lambda weight: (alone(weight), self.neighbour.add_(1))]
 
 
+def _best_launch(trial: Trial, m: int, kernels: list[str]) -> tuple[Launch, float]:
+    """With its least speed-up, timed afresh, since the best of many noisy times is too low."""
+    rough = trial.gains(m, [Launch(*pair) for pair in product(kernels, FIRST_PREFETCHES)], rounds=3)
+    ranked = sorted(rough, key=lambda launch: -sum(rough[launch]))
+    finalists = list(dict.fromkeys(launch.kernel for launch in ranked))[:2]
+    gains = trial.gains(m, [Launch(kernel, *p) for kernel in finalists for p in PREFETCHES], rounds=7)
+    best = max(gains, key=lambda launch: sum(gains[launch]))
+    if (speedup := trial.speedup(m, best)) >= MARGIN:
+        return best, speedup
+    steadiest = max(gains, key=lambda launch: min(gains[launch]))  # it may win in both settings
+    return steadiest, trial.speedup(m, steadiest)
+
+
 def tune_shape(cubins: plugins.Cubins, n: int, k: int) -> list[dict[str, Any]]:
     trial, entries = Trial(n, k), []
     widest = max(tile["tokens"] for tile in cubins.kernels.values())
     for m in heuristic.ROWS:
         kernels = [name for name, tile in cubins.kernels.items() if tile["tokens"] == min(max(m, 8), widest)]
-        launches = [Launch(kernel, prefetch) for kernel in kernels for prefetch in PREFETCHES]
-        _, best = min(zip(map(sum, trial.times(m, [*launches], rounds=5)), launches, strict=True))
-        speedup = trial.speedup(m, best)  # timed afresh, since the best of many noisy times is too low
+        best, speedup = _best_launch(trial, m, kernels)
         entries.append(
             {"m": m, "n": n, "k": k, **best._asdict(), "speedup": speedup, "admitted": speedup >= MARGIN}
         )
@@ -70,13 +90,14 @@ def tune_shape(cubins: plugins.Cubins, n: int, k: int) -> list[dict[str, Any]]:
 
 
 def confirm_shape(entries: list[dict[str, Any]], n: int, k: int) -> list[dict[str, Any]]:
-    """For a second card of the same architecture: withdraws each entry that ties on it, and admits none."""
+    """For a second card of the same architecture: withdraws each entry that does not win on it, and admits none."""
     trial = Trial(n, k)
     entries = [entry for entry in entries if (entry["n"], entry["k"]) == (n, k)]
     for entry in entries:
         if entry["admitted"]:
-            speedup = trial.speedup(entry["m"], Launch(entry["kernel"], entry["prefetch"]))
-            entry.update(speedup=min(speedup, entry["speedup"]), admitted=speedup >= SECOND_CARD_MARGIN)
+            alone, between = trial.least_gains(entry["m"], Launch.of(entry))
+            entry["speedup"] = min(alone, between, entry["speedup"])
+            entry["admitted"] = alone >= SECOND_CARD_MARGIN and between >= 1
     return entries
 
 
