@@ -1,6 +1,7 @@
 """One build, ready to be gated: its wheels in a private folder, and each gate's inputs put beside them."""
 
 import hashlib
+import os
 import platform
 import shutil
 from dataclasses import dataclass, field
@@ -136,8 +137,16 @@ class Bench:
 
     def _journal(self, gate: Gsm8kGate, environment: Environment) -> Path:
         """Answers are reused only with the same wheels, settings, project code and environment."""
-        ours = sorted((path.name, sha256_file(path)) for path in (self.project.root / "ci").glob("*.py"))
-        facts = (wheel_digests(self.wheels), digest_of(gate), ours, environment, platform.node())
+        code = [(str(path), sha256_file(path)) for path in self._project_code(gate)]
+        settings = digest_of(gate.model_copy(update={"minutes": 1}))  # a run that timed out needs more
+        facts = (wheel_digests(self.wheels), settings, code, environment, platform.node())
         folder = cache_dir() / "resume" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
         folder.mkdir(parents=True, exist_ok=True)
         return folder
+
+    def _project_code(self, gate: Gsm8kGate) -> list[Path]:
+        """ci/, which is on the child's path, and the files that the servers' commands name."""
+        root, servers = self.project.root, gate.endpoints
+        words = [*servers.control.command, *servers.candidate.command] if servers else []
+        paths = {*(root / "ci").rglob("*.py"), *(root / word for word in words)}
+        return sorted(filter(os.path.isfile, paths))  # Path.is_file raises on a word too long for a name
