@@ -52,9 +52,9 @@ def rehearse(session: nox.Session) -> None:
 
 @session
 def tests(session: nox.Session) -> None:
-    """Build and install the cpu wheel, then run pytest."""
+    """Build and install the cpu wheel, then run pytest. `-- -n0` keeps it to one process."""
     install_native(session, "cpu")
-    python(session, "-m", "pytest", *session.posargs)
+    python(session, "-m", "pytest", "--numprocesses=2", "--dist=worksteal", *session.posargs)
 
 
 @session
