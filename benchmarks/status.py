@@ -12,8 +12,8 @@ from datetime import timedelta
 from pathlib import Path
 from statistics import median
 
-from kernelgate.release import keys, store
-from kernelgate.release.evidence import Answer
+from kernelgate.evidence import keys, store
+from kernelgate.evidence.records import Answer
 from tests.staged import Staged
 
 SIZES = (1_000, 10_000)

@@ -13,14 +13,14 @@ import typer
 from drill.faults import Fault, faults_for
 from drill.mutants import make_mutants
 from drill.trials import DrillBench, catch, repeat, shortened_gates
-from kernelgate.build.engines import choose_engine
-from kernelgate.build.folders import scratch
 from kernelgate.build.record import build_dir
 from kernelgate.config.gates import ModelGate, ScreenGate
 from kernelgate.errors import BadInput, KernelgateError
-from kernelgate.gates.inputs import Copies
-from kernelgate.gates.install import private_copy
+from kernelgate.gates.run.downloads import Copies
+from kernelgate.gates.run.install import private_copy
 from kernelgate.project import Project
+from kernelgate.sandbox.engines import choose_engine
+from kernelgate.sandbox.folders import scratch
 
 RUNNING_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 

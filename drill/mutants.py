@@ -8,11 +8,11 @@ from pathlib import Path
 
 from drill.faults import Fault, edited
 from kernelgate.build.compile import build_variables
-from kernelgate.build.environments import locked_environment
-from kernelgate.build.folders import scratch
-from kernelgate.build.progress import failure, say
 from kernelgate.build.record import wheel_digests
 from kernelgate.project import Project
+from kernelgate.sandbox.environments import locked_environment
+from kernelgate.sandbox.folders import scratch
+from kernelgate.sandbox.messages import failure, say
 
 
 def make_mutants(

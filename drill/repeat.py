@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from kernelgate.config.gates import GSM8K_QUESTIONS, Gsm8kGate, ScreenGate
-from kernelgate.gates.checks import describe
-from kernelgate.gates.child import run_gate
-from kernelgate.gates.device import describe_machine
-from kernelgate.gates.job import Job, Report
-from kernelgate.gates.provenance import hide_rival_plugins
-from kernelgate.release.evidence import Check, Result
+from kernelgate.evidence.records import Check, Result
+from kernelgate.gates.measure.checks import describe
+from kernelgate.gates.measure.conditions import describe_machine
+from kernelgate.gates.measure.job import Job, Report
+from kernelgate.gates.measure.provenance import hide_rival_plugins
+from kernelgate.gates.run.child import run_gate
 
 
 def _varied(job: Job, run: int) -> Job:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from drill.faults import Fault
-from kernelgate.build.progress import say
 from kernelgate.config.gates import AuditGate, DecodeGate, Gate, Gsm8kGate, ScreenGate
-from kernelgate.gates.bench import Bench
-from kernelgate.release.evidence import Result
+from kernelgate.evidence.records import Result
+from kernelgate.gates.run.prepared import Bench
+from kernelgate.sandbox.messages import say
 
 # Only lengths are cut. Every limit is the policy's.
 SHORT_GSM8K = {"questions": 4, "shots": 1, "new_tokens": 64, "kl_tokens": 128}

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import yaml
 
-from kernelgate.build.environments import locked_environment
 from kernelgate.project import Project
+from kernelgate.sandbox.environments import locked_environment
 
 ROOT = Path(__file__).parent.parent
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -15,12 +15,12 @@ from unittest import mock
 import yaml
 
 from kernelgate.build.record import Build, build_dir, wheel_digests
+from kernelgate.evidence import keys, store
+from kernelgate.evidence.records import Check, Evidence, Machine, Result
 from kernelgate.files import sha256_file
 from kernelgate.git import git
 from kernelgate.project import Project
-from kernelgate.release import keys, store
 from kernelgate.release.candidate import gather
-from kernelgate.release.evidence import Check, Evidence, Machine, Result
 from kernelgate.release.verdict import decide
 
 REPOSITORY = Path(__file__).parents[1]

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from kernelgate import doctor
+from kernelgate.evidence import keys
 from kernelgate.project import Project
-from kernelgate.release import keys
 
 REPOSITORY = Path(__file__).parents[1]
 

@@ -10,18 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from kernelgate.build.engines import CONTAINER_ENGINES, Engine, engine_problem
-from kernelgate.build.environments import gate_environment
-from kernelgate.build.locks import gate_lock
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.gates import Gsm8kGate, ModelGate
 from kernelgate.config.inputs import Model
 from kernelgate.errors import CannotRun, KernelgateError
+from kernelgate.evidence import keys
+from kernelgate.evidence.store import ARCHIVE_VARIABLE
 from kernelgate.files import cache_dir
-from kernelgate.gates.inputs import Copies, find_gsm8k, find_model
+from kernelgate.gates.run.downloads import Copies, find_gsm8k, find_model
 from kernelgate.project import POLICY, Project
-from kernelgate.release import keys
-from kernelgate.release.store import ARCHIVE_VARIABLE
+from kernelgate.sandbox.engines import CONTAINER_ENGINES, Engine, engine_problem
+from kernelgate.sandbox.environments import gate_environment
+from kernelgate.sandbox.locks import gate_lock
 
 Level = Literal["ok", "warning", "problem"]
 

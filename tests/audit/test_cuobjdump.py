@@ -7,7 +7,7 @@ from collections import defaultdict
 import pytest
 
 from kernelgate.audit import audit, cuobjdump
-from kernelgate.build import pip
+from kernelgate.sandbox import pip
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import pytest
 from kernelgate.automation import github
 from kernelgate.errors import CannotRun, Failed
 from kernelgate.git import git
-from kernelgate.release.earlier import earlier_wheels
+from kernelgate.release.previous import earlier_wheels
 from kernelgate.release.promote import promote
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from kernelgate.evidence import keys
 from kernelgate.files import sha256_file
 from kernelgate.git import git
-from kernelgate.release import keys
 from tests.automation.actions import Run
 
 REPOSITORY = Path(__file__).parents[2]

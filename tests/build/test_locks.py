@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from kernelgate.audit import cuobjdump
-from kernelgate.build import locking
-from kernelgate.build.locks import gate_lock, read_lock
+from kernelgate.build import solve
 from kernelgate.errors import BadInput
 from kernelgate.project import Project
+from kernelgate.sandbox.locks import gate_lock, read_lock
 from tests.extensions import PYTHON, ROOT
 
 LOCK = f"ci/locks/build-py{PYTHON}.json"
@@ -20,7 +20,7 @@ def edit(path, old, new):
 
 
 def test_our_locks_match_our_matrix():
-    locking.check(Project(ROOT))
+    solve.check(Project(ROOT))
     versions = {package.name: package.version for package in read_lock(ROOT / LOCK).conda}
     assert versions["cuda-nvcc-impl"].startswith("12.9.")
     assert cuobjdump.TOOLS_VERSION.startswith("12.9.")

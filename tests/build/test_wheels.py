@@ -5,9 +5,9 @@ import zipfile
 import pytest
 
 from kernelgate.build.compile import fixed_path
-from kernelgate.build.environments import locked_environment
 from kernelgate.build.record import wheel_digests
 from kernelgate.files import cache_dir
+from kernelgate.sandbox.environments import locked_environment
 from tests.extensions import LINK, NVCC, PYTHON, Extension
 
 HOST = ("--engine", "host")

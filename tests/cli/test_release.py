@@ -3,7 +3,7 @@ import json
 import yaml
 
 from kernelgate.config.policy import Key
-from kernelgate.release import keys
+from kernelgate.evidence import keys
 
 
 def test_status_gives_each_cells_reason_and_command(staged):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from kernelgate.config.inputs import Model
-from kernelgate.gates.inputs import Copies, find_gsm8k, find_model
+from kernelgate.gates.run.downloads import Copies, find_gsm8k, find_model
 
 from .toy import SMALL_MODEL, Toy
 
@@ -34,6 +34,7 @@ def clock(monkeypatch):
     ticks = [0.0]
     monkeypatch.setattr(time, "sleep", ticks.append)
     monkeypatch.setattr(
-        "kernelgate.gates.timing.time", SimpleNamespace(perf_counter=lambda: ticks.append(1e-6) or sum(ticks))
+        "kernelgate.gates.measure.timing.time",
+        SimpleNamespace(perf_counter=lambda: ticks.append(1e-6) or sum(ticks)),
     )
-    monkeypatch.setattr("kernelgate.gates.device._cpu_conditions", dict)
+    monkeypatch.setattr("kernelgate.gates.measure.conditions._cpu_conditions", dict)

@@ -8,11 +8,12 @@ from pathlib import Path
 import yaml
 
 from kernelgate.build.record import Build, build_dir, wheel_digests
-from kernelgate.gates.inputs import Copies
-from kernelgate.gates.job import Job
-from kernelgate.gates.runner import gate_target
+from kernelgate.evidence import attempts
+from kernelgate.gates.measure.job import Job
+from kernelgate.gates.run.downloads import Copies
+from kernelgate.gates.run.runner import gate_target
 from kernelgate.project import Project
-from kernelgate.release import attempts, checksums
+from kernelgate.release import checksums
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 COMMIT = "c0ffee" + "0" * 34

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kernelgate.errors import CannotRun, Failed, KernelgateError
-from kernelgate.release import checksums, store
+from kernelgate.evidence import store
+from kernelgate.release import checksums
 from kernelgate.release import promote as promotion
 from kernelgate.release.promote import promote
 from kernelgate.release.verify import check_folder, check_tag

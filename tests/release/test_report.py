@@ -4,9 +4,9 @@ from html.parser import HTMLParser
 import pytest
 from markdown_it import MarkdownIt
 
-from kernelgate.release.evidence import Answer, Check, Timing
-from kernelgate.release.plot import Axis
-from kernelgate.release.report import render
+from kernelgate.evidence.records import Answer, Check, Timing
+from kernelgate.report.pages import render
+from kernelgate.report.plot import Axis
 
 HOSTILE = "<script>alert(1)</script> ``` ![x](http://x/y) | `<img src=x>` @all\n```\n# heading <iframe>"
 

@@ -9,9 +9,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from google.protobuf import json_format
 from in_toto_attestation.v1 import statement, statement_pb2
 
-from kernelgate.release import store
-from kernelgate.release.envelope import PAYLOAD_TYPE
-from kernelgate.release.evidence import Timing
+from kernelgate.evidence import store
+from kernelgate.evidence.envelope import PAYLOAD_TYPE
+from kernelgate.evidence.records import Timing
 
 
 def cells(staged, channel="stable"):

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from kernelgate.evidence import keys
 from kernelgate.project import Project
-from kernelgate.release import keys
 from kernelgate.release.candidate import read_target
 from tests.gates.toy import Toy
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from kernelgate.release.attempts import LOGS
+from kernelgate.evidence.attempts import LOGS
 
 PYTHONS = ("3.11", "3.12")
 SETTINGS = settings(

@@ -9,8 +9,8 @@ import jinja2
 
 from kernelgate.adopt.extension import inspect
 from kernelgate.automation import scaffold
-from kernelgate.build.images import DOCKERFILE
 from kernelgate.project import MATRIX, POLICY, Project
+from kernelgate.sandbox.images import DOCKERFILE
 
 SCREENS = Path("ci/screens.py")
 IGNORED = ("/dist/", "/evidence/", "/releases/", "/.nox/", "__pycache__/")

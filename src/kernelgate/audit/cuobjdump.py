@@ -16,12 +16,12 @@ from pathlib import Path
 
 from kernelgate.audit.archive import FATBIN_MAGIC
 from kernelgate.audit.elf import read_elf
-from kernelgate.build.folders import scratch
-from kernelgate.build.images import host_prefix
-from kernelgate.build.locks import CondaPackage, Lock
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.matrix import Environment
 from kernelgate.errors import BadInput, CannotRun
+from kernelgate.sandbox.folders import scratch
+from kernelgate.sandbox.images import host_prefix
+from kernelgate.sandbox.locks import CondaPackage, Lock
 
 TOOLS = {
     "cuda-cuobjdump": "113c354cb176eee131cc193507214a471bef73e000f5a143f7367c0e48d92959",

@@ -11,10 +11,10 @@ from kernelgate.audit.coverage import Coverage, in_order
 from kernelgate.audit.elf import Elf, read_elf
 from kernelgate.audit.labels import check_labels, newest_versions
 from kernelgate.audit.report import Finding, Level, Library, Report
-from kernelgate.build.folders import explaining_full_disk, scratch
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.matrix import LimitedKernels
 from kernelgate.errors import BadInput
+from kernelgate.sandbox.folders import explaining_full_disk, scratch
 
 GPUS = {"sm_70": "V100", "sm_90": "H100", "sm_100": "B200"}
 

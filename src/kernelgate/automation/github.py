@@ -17,7 +17,7 @@ from kernelgate.git import git
 from kernelgate.project import Project
 from kernelgate.release import checksums
 from kernelgate.release.candidate import gather
-from kernelgate.release.earlier import earlier_release
+from kernelgate.release.previous import earlier_release
 from kernelgate.release.sbom import SBOM
 from kernelgate.release.summary import SUMMARY, read_summary
 from kernelgate.release.verdict import decide

@@ -1,1 +1,1 @@
-"""Locks, toolchains, container engines and reproducible wheels."""
+"""From sources to reproducible wheels."""

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from kernelgate.audit import Report, audit
 from kernelgate.audit.report import Finding
-from kernelgate.build.progress import say
 from kernelgate.config.matrix import Matrix, Target
 from kernelgate.errors import Failed
 from kernelgate.project import MATRIX, Project
+from kernelgate.sandbox.messages import say
 
 
 def audit_build(project: Project, target: str, folder: Path) -> list[Report]:

@@ -5,17 +5,17 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelgate.build.engines import Mount
-from kernelgate.build.environments import Environment
-from kernelgate.build.folders import claim, disk_full, scratch
-from kernelgate.build.images import SYSROOT
-from kernelgate.build.lifeline import INSIDE
-from kernelgate.build.progress import failure
 from kernelgate.build.sources import EPOCH
 from kernelgate.config.matrix import Package, Target
 from kernelgate.errors import CannotRun, Failed, KernelgateError
 from kernelgate.files import cache_dir
+from kernelgate.sandbox.engines import Mount
+from kernelgate.sandbox.environments import Environment
+from kernelgate.sandbox.folders import claim, disk_full, scratch
+from kernelgate.sandbox.images import SYSROOT
+from kernelgate.sandbox.messages import failure
 
+INSIDE = Path(__file__).parent / "inside"
 TOOLS = ("make_wheel.py", "nvcc", "real-ld", "toolchain.cmake")
 NEARLY_FULL = 1 << 20
 

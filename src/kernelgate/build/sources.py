@@ -7,12 +7,12 @@ import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelgate.build.folders import umask
 from kernelgate.config.matrix import Package
 from kernelgate.errors import BadInput
 from kernelgate.files import sha256_file
 from kernelgate.git import git
 from kernelgate.project import MATRIX
+from kernelgate.sandbox.folders import umask
 
 EPOCH = 946_684_800  # 2000-01-01. A commit's own time would change the bytes of sources that did not change.
 PIPELINE = ("ci", "dist", "evidence", "releases", ".github", ".nox", ".venv")  # not sources, unless named

@@ -13,18 +13,17 @@ from filelock import FileLock
 from packaging.utils import parse_wheel_filename
 
 from kernelgate.build import sources
-from kernelgate.build.compile import TOOLS, Conditions, build_variables, compile_wheel
-from kernelgate.build.engines import Engine, choose_engine
-from kernelgate.build.environments import Environment, locked_environment, recipe
-from kernelgate.build.folders import claim, explaining_full_disk, scratch, umask
-from kernelgate.build.lifeline import INSIDE
-from kernelgate.build.progress import say
+from kernelgate.build.compile import INSIDE, TOOLS, Conditions, build_variables, compile_wheel
 from kernelgate.build.record import RECORD, Build, build_dir, read_build, wheel_digests
 from kernelgate.config.matrix import Package
 from kernelgate.errors import BadInput, CannotRun, Failed
 from kernelgate.files import cache_dir, sha256_file, write_atomic
 from kernelgate.git import checkout
 from kernelgate.project import MATRIX, Project
+from kernelgate.sandbox.engines import Engine, choose_engine
+from kernelgate.sandbox.environments import Environment, locked_environment, recipe
+from kernelgate.sandbox.folders import claim, explaining_full_disk, scratch, umask
+from kernelgate.sandbox.messages import say
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ def build(
 ) -> None:
     """Build a target's wheels under dist/, with the locked toolchain."""
     from kernelgate.build import wheels
-    from kernelgate.build.engines import choose_engine
     from kernelgate.build.record import build_dir
+    from kernelgate.sandbox.engines import choose_engine
 
     project = Project.find()
     name = project.target_name(target)
@@ -44,13 +44,13 @@ def lock(
     check: Annotated[bool, typer.Option("--check", help="Only check the locks against the matrix.")] = False,
 ) -> None:
     """Refresh ci/locks/ to the newest packages that the matrix allows."""
-    from kernelgate.build import locking
+    from kernelgate.build import solve
 
     if check:
-        locking.check(Project.find(), environments or ())
+        solve.check(Project.find(), environments or ())
         print("The locks match the matrix.")
     else:
-        locking.refresh(Project.find(), environments or ())
+        solve.refresh(Project.find(), environments or ())
 
 
 @commands.command(context_settings={"allow_extra_args": True})

@@ -31,8 +31,8 @@ def gate(
     ] = None,
 ) -> None:
     """Run a target's gates on its built wheels, and record the evidence."""
-    from kernelgate.gates.inputs import Copies
-    from kernelgate.gates.runner import gate_target
+    from kernelgate.gates.run.downloads import Copies
+    from kernelgate.gates.run.runner import gate_target
 
     project = Project.find()
     name = project.target_name(target)

@@ -24,9 +24,9 @@ def status(
     """Show targets against gates, and what would fill each gap. Exits with 1 if any channel is blocked."""
     gc.disable()  # nothing loaded or read here becomes garbage, and looking for some doubles the time
     from kernelgate.project import Project
-    from kernelgate.release import table
     from kernelgate.release.candidate import channel_name, gather
     from kernelgate.release.verdict import decide
+    from kernelgate.report import table
 
     project = Project.find()
     if report and channel is None:
@@ -37,7 +37,7 @@ def status(
     verdicts = [decide(project.policy, name, candidate) for name in channels]
     passed = all(verdict.passed for verdict in verdicts)
     if report:
-        from kernelgate.release.report import write_reports
+        from kernelgate.report.pages import write_reports
 
         write_reports(verdicts[0], report)
     if as_json:
@@ -56,10 +56,10 @@ def promote(
 ) -> None:
     """Make the release folder and the tag, if every gate that the channel needs has passed."""
     from kernelgate.project import Project
-    from kernelgate.release import table
     from kernelgate.release.candidate import channel_name, gather
     from kernelgate.release.promote import promote as release
     from kernelgate.release.verdict import decide
+    from kernelgate.report import table
 
     project = Project.find()
     verdict = decide(project.policy, channel_name(project, channel), gather(project, [channel]))
@@ -113,7 +113,7 @@ def keygen(
 ) -> None:
     """Make a runner's signing key, and print its entry for ci/policy.yaml."""
     from kernelgate.config.architecture import target_name
-    from kernelgate.release import keys
+    from kernelgate.evidence import keys
 
     try:
         names = [target_name(target) for target in targets]

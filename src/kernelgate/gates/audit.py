@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from kernelgate.build.check import audit_build
-from kernelgate.gates.checks import require
+from kernelgate.evidence.records import Result
+from kernelgate.gates.measure.checks import require
 from kernelgate.project import Project
-from kernelgate.release.evidence import Result
 
 
 def run(project: Project, target: str, wheels: Path) -> Result:

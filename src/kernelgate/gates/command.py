@@ -8,9 +8,9 @@ from collections import deque
 
 from kernelgate.config.gates import CommandGate
 from kernelgate.errors import BadInput, CannotRun
-from kernelgate.gates.checks import exit_check, only, presume, with_checks
-from kernelgate.gates.job import Job
-from kernelgate.release.evidence import Result
+from kernelgate.evidence.records import Result
+from kernelgate.gates.measure.checks import exit_check, only, precondition, with_checks
+from kernelgate.gates.measure.job import Job
 
 KEPT_LINES = 40
 
@@ -31,7 +31,9 @@ def run(job: Job, gate: CommandGate) -> Result:
             tail.append(line.rstrip()[:500])
     shown = textwrap.shorten(shlex.join(gate.command), 60, placeholder=" ...")
     if process.returncode == CannotRun.exit_code:
-        check = presume("command", False, f"{shown} could not decide: {tail[-1] if tail else 'exit code 3'}")
+        check = precondition(
+            "command", False, f"{shown} could not decide: {tail[-1] if tail else 'exit code 3'}"
+        )
     else:
         check = exit_check("command", shown, process.returncode)
     return with_checks(only(check), output=list(tail))

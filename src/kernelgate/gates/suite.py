@@ -7,9 +7,9 @@ import pytest
 
 from kernelgate.config.gates import PytestGate
 from kernelgate.errors import BadInput
-from kernelgate.gates.checks import require
-from kernelgate.gates.job import Job
-from kernelgate.release.evidence import Check, Result
+from kernelgate.evidence.records import Check, Result
+from kernelgate.gates.measure.checks import require
+from kernelgate.gates.measure.job import Job
 
 REASON_LENGTH = 500
 

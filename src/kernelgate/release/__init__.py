@@ -1,1 +1,1 @@
-"""Evidence, the verdict, tags and release folders."""
+"""The verdict, tags and release folders."""

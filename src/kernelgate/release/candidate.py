@@ -6,9 +6,9 @@ from pathlib import Path
 
 from kernelgate.build.record import RECORD, Build, read_build, wheel_digests
 from kernelgate.errors import BadInput, CannotRun
+from kernelgate.evidence.attempts import Holdings, build_folder, read_holdings
 from kernelgate.git import Checkout, checkout
 from kernelgate.project import POLICY, Project
-from kernelgate.release.attempts import Holdings, build_folder, read_holdings
 from kernelgate.release.tags import Tag, read_tags
 
 

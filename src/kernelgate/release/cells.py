@@ -9,9 +9,9 @@ from typing import Literal
 
 from kernelgate.config.gates import Gate
 from kernelgate.config.policy import Policy, digest_of
-from kernelgate.release.attempts import Attempt, gate_folder
+from kernelgate.evidence.attempts import Attempt, gate_folder
+from kernelgate.evidence.records import Evidence
 from kernelgate.release.candidate import TargetState
-from kernelgate.release.evidence import Evidence
 
 State = Literal["pass", "fail", "inconclusive", "missing", "stale", "stand-in", "untrusted", "damaged"]
 Finding = tuple[State, str]

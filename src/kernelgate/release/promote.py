@@ -13,16 +13,17 @@ from pathlib import Path
 
 from kernelgate.build.record import RECORD, build_dir
 from kernelgate.errors import CannotRun, Failed
+from kernelgate.evidence import attempts
+from kernelgate.evidence.mutex import locked
 from kernelgate.git import Checkout, checkout
 from kernelgate.project import MATRIX, POLICY, Project
-from kernelgate.release import attempts, checksums, tags
+from kernelgate.release import checksums, tags
 from kernelgate.release.candidate import gather
-from kernelgate.release.locking import locked
-from kernelgate.release.report import write_reports
 from kernelgate.release.sbom import SBOM, build_locks, sbom_json
 from kernelgate.release.summary import SUMMARY, read_summary, released_wheels, summary_json
 from kernelgate.release.verdict import Verdict, decide
 from kernelgate.release.verify import check_folder, refusal
+from kernelgate.report.pages import write_reports
 
 STAGING = ".staging"
 SET_ASIDE = ".set-aside"

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from kernelgate.errors import Failed
-from kernelgate.release import envelope
-from kernelgate.release.envelope import Statement, Unreadable
+from kernelgate.evidence import envelope
+from kernelgate.evidence.envelope import Statement, Unreadable
 from kernelgate.release.verdict import Verdict
 
 SUMMARY = "verification.json"

@@ -12,9 +12,9 @@ from kernelgate.release import checksums
 from kernelgate.release.candidate import Candidate, read_target
 from kernelgate.release.sbom import build_locks
 from kernelgate.release.summary import SUMMARY, read_summary, released_wheels
-from kernelgate.release.table import one_line
 from kernelgate.release.tags import read_tags
 from kernelgate.release.verdict import Verdict, decide
+from kernelgate.report.table import one_line
 
 MAX_REASONS = 20
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from kernelgate.build.lifeline import tethered
 from kernelgate.gates.endpoints import answers, decode
 from kernelgate.gates.endpoints.client import Client
+from kernelgate.sandbox.lifeline import tethered
 
 from ..toy import is_alive, job_for, outcomes
 from .scripted import free_port

@@ -1,9 +1,9 @@
 """The checks of a GPU's measurements, on figures like those that a GPU gives."""
 
 from kernelgate.config.gates import SpeedLimits
+from kernelgate.evidence.records import Timing
 from kernelgate.gates.screen import Case
 from kernelgate.gates.screen.speed import Measurement, soundness, within_limits
-from kernelgate.release.evidence import Timing
 
 KERNELS, WITH_FILL = {"kernel": 32}, {"kernel": 32, "memset": 1}
 BANDWIDTH = 3.35e12

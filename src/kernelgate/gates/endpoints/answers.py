@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from kernelgate.config.gates import Gsm8kGate
-from kernelgate.gates.accuracy import CONTEXT_TOKENS, Divergence, Exam, judge
-from kernelgate.gates.checks import with_checks
+from kernelgate.evidence.records import Result
 from kernelgate.gates.endpoints.client import Client, Prompt
 from kernelgate.gates.endpoints.servers import Servers
-from kernelgate.gates.gsm8k import NEXT_QUESTION, chat_prompt, raw_prompt
-from kernelgate.gates.job import Job
-from kernelgate.gates.journal import Journal
-from kernelgate.release.evidence import Result
+from kernelgate.gates.gsm8k.accuracy import CONTEXT_TOKENS, Divergence, Exam, judge
+from kernelgate.gates.gsm8k.problems import NEXT_QUESTION, chat_prompt, raw_prompt
+from kernelgate.gates.measure.checks import with_checks
+from kernelgate.gates.measure.job import Job
+from kernelgate.gates.measure.journal import Journal
 
 Distribution = dict[str, float]  # the likeliest tokens' log-probabilities
 Text = list[tuple[str, Distribution]]

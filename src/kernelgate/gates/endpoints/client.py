@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import httpx
 from pydantic import ValidationError
 
-from kernelgate.build.progress import say
 from kernelgate.config.inputs import Endpoints, Server
 from kernelgate.errors import CannotRun
 from kernelgate.gates.endpoints.replies import Choice, ModelList, Observed, Reply, Usage
+from kernelgate.sandbox.messages import say
 
 T = TypeVar("T")
 Prompt = str | list[dict[str, str]]  # raw text, or a chat's turns

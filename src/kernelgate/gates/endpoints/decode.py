@@ -3,14 +3,14 @@
 from functools import partial
 
 from kernelgate.config.gates import DecodeGate
-from kernelgate.gates.checks import presume, with_checks
+from kernelgate.evidence.records import Result
+from kernelgate.gates.decode import RATIO, judge
 from kernelgate.gates.endpoints.client import Streamed
 from kernelgate.gates.endpoints.servers import Servers
-from kernelgate.gates.job import Job
-from kernelgate.gates.progress import progress
-from kernelgate.gates.rates import RATIO, judge
-from kernelgate.gates.statistics import interleave, paired_ratio
-from kernelgate.release.evidence import Result
+from kernelgate.gates.measure.checks import precondition, with_checks
+from kernelgate.gates.measure.job import Job
+from kernelgate.gates.measure.progress import progress
+from kernelgate.gates.measure.statistics import interleave, paired_ratio
 
 ENDLESS = "Count on. 1, 2, 3, 4, 5, 6, 7, 8, 9,"  # a text that a model is unlikely to end
 ENDLESS_TOKENS = 32
@@ -35,7 +35,7 @@ def run(job: Job, gate: DecodeGate) -> Result:
     lengths = sorted({stream.usage.prompt_tokens for seen in streams.values() for stream in seen})
     result = with_checks(
         judge(gate, paired_ratio(RATIO, *times), rates, lengths[0]),
-        presume("same prompt", len(lengths) == 1, f"the servers read the prompt as {lengths} tokens"),
+        precondition("same prompt", len(lengths) == 1, f"the servers read the prompt as {lengths} tokens"),
         chunks={arm: [stream.chunks for stream in seen] for arm, seen in streams.items()},
     )
     return servers.vouch(result)

@@ -8,15 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from kernelgate.build.progress import say
 from kernelgate.config.inputs import Endpoints, Server
 from kernelgate.errors import BadInput, CannotRun
-from kernelgate.gates.checks import presume, with_checks
+from kernelgate.evidence.records import Result
 from kernelgate.gates.endpoints.client import Client
 from kernelgate.gates.endpoints.replies import Observed
-from kernelgate.gates.job import Job
-from kernelgate.gates.provenance import mapped_files, native_libraries
-from kernelgate.release.evidence import Result
+from kernelgate.gates.measure.checks import precondition, with_checks
+from kernelgate.gates.measure.job import Job
+from kernelgate.gates.measure.provenance import mapped_files, native_libraries
+from kernelgate.sandbox.messages import say
 
 STOP_SECONDS = 30
 LOG_LINES = 20
@@ -75,7 +75,7 @@ class Servers:
             )
         return with_checks(
             result.model_copy(update={"summary": result.summary + ("" if bound else "; unbound")}),
-            presume("binding", bound or self.settings.allow_unbound, reason),
+            precondition("binding", bound or self.settings.allow_unbound, reason),
             bound=bound,
             contract=self.settings.control.contract.model_dump(),
             served={arm: model.model_dump() for arm, model in self.served.items()},

@@ -9,16 +9,16 @@ from transformers import AutoTokenizer
 
 from kernelgate.config.gates import Gsm8kGate
 from kernelgate.errors import BadInput
-from kernelgate.gates.accuracy import CONTEXT_TOKENS, Divergence, Exam, judge
-from kernelgate.gates.checks import with_checks
-from kernelgate.gates.gsm8k import NEXT_QUESTION, Problem, chat_prompt, raw_prompt
-from kernelgate.gates.job import Job
-from kernelgate.gates.journal import Journal
+from kernelgate.evidence.records import Result
+from kernelgate.gates.gsm8k.accuracy import CONTEXT_TOKENS, Divergence, Exam, judge
+from kernelgate.gates.gsm8k.problems import NEXT_QUESTION, Problem, chat_prompt, raw_prompt
+from kernelgate.gates.measure.checks import with_checks
+from kernelgate.gates.measure.job import Job
+from kernelgate.gates.measure.journal import Journal
+from kernelgate.gates.measure.progress import progress
 from kernelgate.gates.model.arms import RouteCounter, check_length, kernel_ran, load_arms
 from kernelgate.gates.model.decoder import Decoder
 from kernelgate.gates.model.packed import PackedDecoder, can_pack
-from kernelgate.gates.progress import progress
-from kernelgate.release.evidence import Result
 
 CONTROL_BATCHES = 4  # at once: torch's linear has no limit on rows, and is slow with few
 

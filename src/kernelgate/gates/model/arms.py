@@ -11,9 +11,9 @@ import transformers
 
 from kernelgate.config.gates import ModelGate
 from kernelgate.errors import BadInput
-from kernelgate.gates.checks import require
-from kernelgate.gates.job import Job, configured
-from kernelgate.release.evidence import Check
+from kernelgate.evidence.records import Check
+from kernelgate.gates.measure.checks import require
+from kernelgate.gates.measure.job import Job, configured
 
 RouteCounter = Callable[[], AbstractContextManager[Counter[str]]]
 

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 
 from kernelgate.config.gates import DecodeGate
-from kernelgate.gates import earlier
-from kernelgate.gates.captures import capture_details, captures_agree, compare_captures
-from kernelgate.gates.checks import require, with_checks
-from kernelgate.gates.device import conditions, with_conditions
-from kernelgate.gates.job import Job
+from kernelgate.evidence.records import Result
+from kernelgate.gates.decode import RATIO, judge
+from kernelgate.gates.measure import last_release
+from kernelgate.gates.measure.captures import capture_details, captures_agree, compare_captures
+from kernelgate.gates.measure.checks import require, with_checks
+from kernelgate.gates.measure.conditions import conditions, with_conditions
+from kernelgate.gates.measure.job import Job
+from kernelgate.gates.measure.progress import progress
+from kernelgate.gates.measure.statistics import Timer, interleave, paired_ratio
+from kernelgate.gates.measure.timing import elapsed
 from kernelgate.gates.model.arms import Arms, check_length, kernel_ran, load_arms
 from kernelgate.gates.model.decoder import Decoder
-from kernelgate.gates.progress import progress
-from kernelgate.gates.rates import RATIO, judge
-from kernelgate.gates.statistics import Timer, interleave, paired_ratio
-from kernelgate.gates.timing import elapsed
-from kernelgate.release.evidence import Result
 
 STRETCHES = 16  # of each request. The arms take turns at them, so that a drifting clock slows both alike.
 
@@ -45,7 +45,7 @@ def run(job: Job, gate: DecodeGate) -> Result:
         routes={"control": dict(control.decoder.routes), "candidate": dict(candidate.decoder.routes)},
         graphs=capture_details(same, nodes),
     )
-    result = earlier.compare(job, result, gate.release_floor, {"decode": lambda: candidate}, turns)
+    result = last_release.compare(job, result, gate.release_floor, {"decode": lambda: candidate}, turns)
     return with_conditions(result, before, conditions(job.device))
 
 

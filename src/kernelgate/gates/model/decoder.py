@@ -8,7 +8,7 @@ import torch
 from transformers import StaticCache
 from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
-from kernelgate.gates.graphs import Replay
+from kernelgate.gates.measure.graphs import Replay
 from kernelgate.gates.model.arms import RouteCounter
 
 Finished = Callable[[list[int]], bool]

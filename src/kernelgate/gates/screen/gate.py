@@ -8,23 +8,25 @@ import torch
 
 from kernelgate.config.gates import ScreenGate, SpeedLimits
 from kernelgate.errors import BadInput
-from kernelgate.gates import earlier
-from kernelgate.gates.captures import capture_details
-from kernelgate.gates.checks import presume, require
-from kernelgate.gates.device import conditions, peak_bandwidth, with_conditions
-from kernelgate.gates.job import Job, configured
-from kernelgate.gates.progress import progress
+from kernelgate.evidence.records import Check, Result, Timing
+from kernelgate.gates.measure import last_release
+from kernelgate.gates.measure.captures import capture_details
+from kernelgate.gates.measure.checks import precondition, require
+from kernelgate.gates.measure.conditions import conditions, peak_bandwidth, with_conditions
+from kernelgate.gates.measure.job import Job, configured
+from kernelgate.gates.measure.progress import progress
+from kernelgate.gates.measure.timing import scrub_buffer
 from kernelgate.gates.screen import speed
 from kernelgate.gates.screen.case import Case
 from kernelgate.gates.screen.results import try_case
-from kernelgate.gates.timing import scrub_buffer
-from kernelgate.release.evidence import Check, Result, Timing
 
 
 def run(job: Job, gate: ScreenGate) -> Result:
     cases = _load_cases(job, gate)
     if not cases:
-        return Result(summary="no cases", checks=(presume("cases", False, f"{gate.cases} yielded no cases"),))
+        return Result(
+            summary="no cases", checks=(precondition("cases", False, f"{gate.cases} yielded no cases"),)
+        )
     claims = sorted({case.claim for case in cases if case.timed})
     if unknown := [claim for claim in gate.speed if claim not in claims]:
         raise BadInput(f"The policy limits the speed of {unknown[0]!r}, but the timed claims are {claims}.")
@@ -34,15 +36,15 @@ def run(job: Job, gate: ScreenGate) -> Result:
         return result  # the speed of a wrong kernel is of no interest
     before = conditions(job.device)
     result = _check_speed(result, timed, gate, job.device)
-    result = earlier.compare(job, result, gate.release_floor, _timers(timed, job), 2 * gate.rounds)
+    result = last_release.compare(job, result, gate.release_floor, _timers(timed, job), 2 * gate.rounds)
     return with_conditions(result, before, conditions(job.device))
 
 
-def candidate_timers(job: Job, gate: ScreenGate) -> earlier.Timers:
+def candidate_timers(job: Job, gate: ScreenGate) -> last_release.Timers:
     return _timers([case for case in _load_cases(job, gate) if case.timed], job)
 
 
-def _timers(cases: list[Case], job: Job) -> earlier.Timers:
+def _timers(cases: list[Case], job: Job) -> last_release.Timers:
     return {case.title: partial(speed.cold_candidate, case, torch.device(job.device)) for case in cases}
 
 
@@ -69,7 +71,7 @@ def _check_results(cases: list[Case], gate: ScreenGate, device: torch.device) ->
         checks.append(require(case.title, tally.right == gate.trials, reason))
         if not tally.changed:
             checks.append(
-                presume(f"{case.title}: inputs", False, "the expected result never changed with them")
+                precondition(f"{case.title}: inputs", False, "the expected result never changed with them")
             )
     tried = Counter(case.claim for case in cases)
     counts = {claim: f"{right[claim]} of {tried[claim] * gate.trials}" for claim in tried}

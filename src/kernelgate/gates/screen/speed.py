@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from kernelgate.config.gates import SpeedLimits
-from kernelgate.gates.captures import captures_agree, compare_captures
-from kernelgate.gates.checks import at_least, at_most, require
-from kernelgate.gates.graphs import Replay
+from kernelgate.evidence.records import Check, Timing
+from kernelgate.gates.measure.captures import captures_agree, compare_captures
+from kernelgate.gates.measure.checks import at_least, at_most, require
+from kernelgate.gates.measure.graphs import Replay
+from kernelgate.gates.measure.statistics import Timer, interleave, paired_ratio, total_ratio
+from kernelgate.gates.measure.timing import elapsed, scrub
 from kernelgate.gates.screen.case import Case
 from kernelgate.gates.screen.results import make_inputs
-from kernelgate.gates.statistics import Timer, interleave, paired_ratio, total_ratio
-from kernelgate.gates.timing import elapsed, scrub
-from kernelgate.release.evidence import Check, Timing
 
 GPU_CALLS = 32  # in one graph, so that its launch does not dilute a ratio
 GPU_BYTES = 512 << 20  # of copies of a case's arguments, which bounds the calls of a large case

@@ -1,0 +1,1 @@
+"""What gates saw: records, their signed envelopes, the keys, and the store."""

@@ -1,0 +1,58 @@
+"""Short ways to state a check."""
+
+import signal
+from typing import Any
+
+from kernelgate.evidence.records import Check, Result, Timing
+
+_SENT_FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+
+
+def require(name: str, holds: bool, reason: str, *, speed: bool = False) -> Check:
+    """A claim about the wheels: it fails if it does not hold."""
+    return Check(name=name, outcome="pass" if holds else "fail", reason=reason, speed=speed)
+
+
+def precondition(name: str, holds: bool, reason: str) -> Check:
+    """A claim about the experiment: if it does not hold, the run says nothing of the wheels."""
+    return Check(name=name, outcome="pass" if holds else "inconclusive", reason=reason)
+
+
+def exit_check(name: str, who: str, code: int) -> Check:
+    """A crash is the wheels' fault. A kill, as for want of memory, is not."""
+    number = -code if code < 0 else code - 128  # shells and container engines add 128
+    if number not in signal.valid_signals():
+        return require(name, code == 0, f"{who} exited with code {code}")
+    reason = f"{who} was ended by signal {number} ({signal.strsignal(number)})"
+    return precondition(name, False, reason) if number in _SENT_FROM_OUTSIDE else require(name, False, reason)
+
+
+def at_least(timing: Timing, floor: float) -> Check:
+    reason = f"{describe(timing)}, and the floor is {floor:g}x"
+    return _at_both_ends(timing.name, timing.low >= floor, timing.high >= floor, reason)
+
+
+def at_most(name: str, timing: Timing, ceiling: float) -> Check:
+    reason = f"{describe(timing)}, and more than {ceiling:g}x means that the reference does extra work"
+    return _at_both_ends(name, timing.low <= ceiling, timing.high <= ceiling, reason)
+
+
+def _at_both_ends(name: str, at_low: bool, at_high: bool, reason: str) -> Check:
+    """A verdict needs the whole interval on one side."""
+    if at_low != at_high:
+        return Check(name=name, outcome="inconclusive", reason=f"{reason}: too close to call", speed=True)
+    return require(name, at_low, reason, speed=True)
+
+
+def describe(timing: Timing) -> str:
+    return f"{timing.ratio:.3f}x ({timing.low:.3f} to {timing.high:.3f})"
+
+
+def only(check: Check) -> Result:
+    return Result(summary=check.reason, checks=(check,))
+
+
+def with_checks(result: Result, *checks: Check, **details: Any) -> Result:
+    return result.model_copy(
+        update={"checks": (*result.checks, *checks), "details": result.details | details}
+    )

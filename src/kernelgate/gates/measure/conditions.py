@@ -1,0 +1,126 @@
+"""The machine that a gate runs on: what it is, and what state it is in."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from kernelgate.errors import CannotRun
+from kernelgate.evidence.records import Machine, Result
+from kernelgate.gates.measure.checks import precondition, with_checks
+
+MAX_QUEUED = 0.25  # of the time that a gate's threads ran
+
+_THROTTLES = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "software thermal",
+    0x40: "hardware thermal",
+    0x80: "power brake",
+}
+
+
+def processor_name() -> str:
+    found = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return found[1] if found else platform.machine()
+
+
+def describe_machine(device: str, engine: Any) -> Machine:
+    software = {"python": platform.python_version()}
+    for name in ("torch", "transformers"):
+        with suppress(metadata.PackageNotFoundError):
+            software[name] = metadata.version(name)
+    if device == "cpu":
+        software["cores"] = str(len(os.sched_getaffinity(0)))
+        return Machine(device=processor_name(), capability=None, engine=engine, software=software)
+    import torch
+
+    if not torch.cuda.is_available():
+        raise CannotRun(
+            f"This target needs a GPU, and torch {torch.__version__} sees none. Try `kernelgate doctor`."
+        )
+    major, minor = torch.cuda.get_device_capability()
+    software["driver"] = _nvml()[0].nvmlSystemGetDriverVersion()
+    return Machine(
+        device=torch.cuda.get_device_name(), capability=f"{major}.{minor}", engine=engine, software=software
+    )
+
+
+def cache_bytes(device: str) -> int:
+    """The size of the last cache before memory."""
+    if device == "cuda":
+        import torch
+
+        return int(torch.cuda.get_device_properties(0).L2_cache_size)
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), default=64 << 20)
+
+
+def peak_bandwidth(device: str) -> float | None:
+    """Bytes a second, from the memory's width and top clock. A CPU does not tell."""
+    if device == "cpu":
+        return None
+    nvml, gpu = _nvml()
+    transfers = 2e6 * nvml.nvmlDeviceGetMaxClockInfo(gpu, nvml.NVML_CLOCK_MEM)
+    return float(transfers * nvml.nvmlDeviceGetMemoryBusWidth(gpu) / 8)
+
+
+def conditions(device: str) -> dict[str, Any]:
+    """What could be disturbing a timing just now."""
+    if device == "cpu":
+        return _cpu_conditions()
+    nvml, gpu = _nvml()
+    try:
+        reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
+        return {
+            "sm MHz": nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM),
+            "memory MHz": nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_MEM),
+            "celsius": nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+            "throttling": [name for bit, name in _THROTTLES.items() if reasons & bit],
+            # A count: in a container, the driver's process ids are not ours.
+            "other processes": max(0, len(nvml.nvmlDeviceGetComputeRunningProcesses(gpu)) - 1),
+        }
+    except nvml.NVMLError as error:
+        return {"unavailable": str(error)}
+
+
+def _cpu_conditions() -> dict[str, Any]:
+    import torch
+
+    running = queued = 0
+    for thread in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):
+            times = thread.read_text().split()
+            running, queued = running + int(times[0]), queued + int(times[1])
+    return {
+        "threads": torch.get_num_threads(),
+        "seconds running": running / 1e9,
+        "seconds queued": queued / 1e9,
+    }
+
+
+def with_conditions(result: Result, before: dict[str, Any], after: dict[str, Any]) -> Result:
+    """Threads that wait for each other on a busy CPU slow the arms unequally, which pairing cannot cancel."""
+    result = with_checks(result, conditions={"before": before, "after": after})
+    running, queued = (
+        after.get(key, 0) - before.get(key, 0) for key in ("seconds running", "seconds queued")
+    )
+    if after.get("threads", 1) == 1 or queued <= MAX_QUEUED * running:
+        return result
+    reason = f"the gate's threads queued for a core for {queued:.1f} s and ran for {running:.1f} s. Free the machine"
+    kept = tuple(check for check in result.checks if not check.speed)
+    return result.model_copy(update={"checks": (*kept, precondition("quiet machine", False, reason))})
+
+
+@cache
+def _nvml() -> tuple[Any, Any]:
+    """By UUID, because NVML ignores CUDA_VISIBLE_DEVICES."""
+    import pynvml
+    import torch
+
+    pynvml.nvmlInit()
+    return pynvml, pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")

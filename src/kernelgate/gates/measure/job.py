@@ -1,0 +1,68 @@
+"""What the parent hands to a gate's child process, and what comes back."""
+
+import pkgutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError, validate_call
+
+from kernelgate.config.gates import Gate
+from kernelgate.config.inputs import Options
+from kernelgate.errors import BadInput
+from kernelgate.evidence.records import Machine, Result
+
+
+class Job(BaseModel):
+    format: Literal[1] = 1
+    name: str
+    gate: Gate
+    target: str
+    device: Literal["cpu", "cuda"]
+    engine: Literal["docker", "podman", "host"]
+    root: Path
+    site: Path  # the wheels under test, installed
+    work: Path  # private to this run
+    earlier_site: Path | None = None  # the last release's wheels, installed
+    model: Path | None = None
+    dataset: Path | None = None
+    journal: Path | None = None  # where finished answers outlive an interruption
+    unavailable: str | None = None  # an input that could not be had, and how to supply it
+
+    @property
+    def report_path(self) -> Path:
+        return self.work / "report.json"
+
+
+class Report(BaseModel):
+    """Written when the machine is known, and again with the result, so that a crash has a machine too."""
+
+    format: Literal[1] = 1
+    machine: Machine | None = None
+    result: Result | None = None
+    error: str | None = None  # the gate could not start, which is no evidence
+    bad_input: bool = False
+
+
+def configured(reference: str, options: Options) -> Callable[[Any], Any]:
+    """The policy's `module:function`, with its options bound and converted by its annotations."""
+    module, _, name = reference.partition(":")
+    try:
+        function = getattr(pkgutil.resolve_name(f"{module}:"), name, None)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        function = None
+    if not callable(function):
+        raise BadInput(f"The policy names {reference}, which is neither in the wheels nor in ci/.")
+    if options:
+        function = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(function)
+
+    def call(argument: Any) -> Any:
+        try:
+            return function(argument, **options)
+        except ValidationError as error:
+            problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise BadInput(f"The policy's options do not suit {reference}. {problems}.") from None
+
+    return call

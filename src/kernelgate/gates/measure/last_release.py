@@ -1,0 +1,108 @@
+"""Speed against the last release.
+
+Two versions of one package cannot share a process. So the old wheels run in a second one, which takes a
+sample whenever it is asked, and the two take turns. A release's own copy of this module may be the one that
+answers, so the exchange must stay as it is: a line with a timer's name, then a line with its seconds.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from pathlib import Path
+
+import torch
+
+from kernelgate.config.gates import DecodeGate, ScreenGate
+from kernelgate.evidence.records import Result
+from kernelgate.gates.measure.checks import at_least, precondition, with_checks
+from kernelgate.gates.measure.job import Job
+from kernelgate.gates.measure.provenance import hide_rival_plugins
+from kernelgate.gates.measure.statistics import Timer, interleave, paired_ratio, total_ratio
+
+NAME = "against the last release"
+Timers = Mapping[str, Callable[[], Timer]]  # by name, each made when it is needed
+
+
+def compare(job: Job, result: Result, floor: float | None, timers: Timers, rounds: int) -> Result:
+    """`result`, with a check that the candidate is no slower than the earlier wheels, if there are any."""
+    if job.earlier_site is None or floor is None:
+        return result
+    timings = []
+    try:
+        with _earlier_process(job, job.earlier_site) as (names, ask):
+            for name in (name for name in timers if name in names):
+                pair = [partial(_second_sample, timer) for timer in (partial(ask, name), timers[name]())]
+                old, new = interleave(pair, range(rounds))
+                timings.append(paired_ratio(name, old, new))
+    except (BrokenPipeError, json.JSONDecodeError):
+        timings = []
+    if not timings:
+        reason = "its wheels could not run this gate. To release without that, set `release_floor: null`"
+        return with_checks(result, precondition(NAME, False, reason))
+    total = total_ratio(NAME, timings, [1] * len(timings)).model_copy(update={"floor": floor})
+    result = result.model_copy(update={"timings": (*result.timings, total)})
+    return with_checks(result, at_least(total, floor), last_release={t.name: t.ratio for t in timings})
+
+
+def _second_sample(timer: Timer) -> float:
+    """A first one may follow a switch between the processes, and so find the device and the host cold."""
+    timer()
+    return timer()
+
+
+@contextmanager
+def _earlier_process(job: Job, site: Path) -> Iterator[tuple[list[str], Callable[[str], float]]]:
+    path = os.environ["PYTHONPATH"].replace(str(job.site), str(site))
+    old_job = job.model_copy(update={"site": site, "earlier_site": None})
+    command = [
+        sys.executable,
+        "-m",
+        "kernelgate.gates.measure.last_release",
+        old_job.model_dump_json(exclude_unset=True),
+    ]
+    with subprocess.Popen(
+        command,
+        env=os.environ | {"PYTHONPATH": path},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        requests, replies = process.stdin, process.stdout
+        assert requests and replies
+
+        def ask(name: str) -> float:
+            print(json.dumps(name), file=requests, flush=True)
+            return float(json.loads(replies.readline()))
+
+        yield json.loads(replies.readline()), ask
+
+
+def _serve(job: Job) -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # whatever the wheels print stays out of the replies
+    hide_rival_plugins(job.site)
+    torch.set_grad_enabled(False)
+    timers = _candidate_timers(job)
+    timer = lru_cache(maxsize=1)(lambda name: timers[name]())
+    print(json.dumps(list(timers)), file=replies)
+    for line in sys.stdin:
+        print(json.dumps(timer(json.loads(line))()), file=replies)
+
+
+def _candidate_timers(job: Job) -> Timers:
+    if isinstance(job.gate, ScreenGate):
+        from kernelgate.gates.screen import gate
+
+        return gate.candidate_timers(job, job.gate)
+    from kernelgate.gates.model import decode
+
+    assert isinstance(job.gate, DecodeGate)
+    return decode.candidate_timers(job, job.gate)
+
+
+if __name__ == "__main__":
+    _serve(Job.model_validate_json(sys.argv[1]))

@@ -1,0 +1,111 @@
+"""Starts a gate's child process and turns whatever becomes of it into a result."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+import kernelgate
+from kernelgate.config.gates import ModelGate, ProcessGate
+from kernelgate.config.inputs import Endpoints
+from kernelgate.errors import BadInput, CannotRun
+from kernelgate.evidence.records import Machine, Result
+from kernelgate.gates.measure.checks import exit_check, only, precondition, with_checks
+from kernelgate.gates.measure.job import Job, Report
+from kernelgate.project import Project
+from kernelgate.sandbox.engines import Engine
+from kernelgate.sandbox.environments import Environment, gate_environment
+
+# Nothing else is inherited: not the signing key, nor a switch such as PYTEST_ADDOPTS that weakens a gate.
+INHERITED = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "OMP_WAIT_POLICY", "TERM")
+INHERITED_ON_THE_HOST = ("CUDA_HOME", "LANG", "LD_LIBRARY_PATH")
+INHERITED_FOR_SERVERS = ("HF_HOME", "HOME", "SSL_CERT_FILE")
+
+
+class RunningInterpreter(Environment):
+    """The packages of the Python that runs kernelgate, with the wheels ahead of them."""
+
+    @property
+    def python(self) -> Path:
+        return Path(sys.executable)
+
+
+def choose_environment(project: Project, target: str, python: str, engine: Engine) -> Environment:
+    running = f"{sys.version_info.major}.{sys.version_info.minor}"
+    if engine == "host" and python == running and find_spec("torch"):
+        return RunningInterpreter(
+            "host", Path(sys.prefix), image=None, digest=metadata.version("torch"), locks={}
+        )
+    return gate_environment(project, target, python, engine)
+
+
+def endpoints_of(gate: object) -> Endpoints | None:
+    return gate.endpoints if isinstance(gate, ModelGate) else None
+
+
+def run_child(
+    job: Job, environment: Environment, read_only: list[Path], program: Sequence[str]
+) -> tuple[Machine, Result]:
+    """Raises if the child could not say what machine it is on, since then there is no evidence to record."""
+    assert isinstance(job.gate, ProcessGate)
+    # For an extension other than kernelgate itself, the child's own code is not among the wheels.
+    shutil.copytree(Path(kernelgate.__file__).parent, job.work / "harness" / "kernelgate")
+    (job.work / "job.json").write_text(job.model_dump_json(exclude_unset=True), encoding="utf-8")
+    try:
+        code = environment.run(
+            [str(environment.python), *program, str(job.work / "job.json")],
+            read_only=[job.root, job.site.parent, *read_only],
+            writable=[job.work, *filter(None, [job.journal])],
+            variables=_variables(job, job.gate, environment),
+            cwd=job.root,
+            gpu=job.device == "cuda",
+            timeout=job.gate.minutes * 60,
+        )
+        ending = exit_check("gate ran", "the gate's process", code) if code else None
+    except subprocess.TimeoutExpired:
+        reason = f"the gate was stopped after {job.gate.minutes:g} minutes. It hangs, or needs more `minutes`"
+        ending = precondition("gate ran", False, reason)
+    report = (
+        Report.model_validate_json(job.report_path.read_bytes()) if job.report_path.exists() else Report()
+    )
+    if report.machine is None:
+        problem = report.error or f"{job.name} could not start: {ending.reason if ending else 'see above'}."
+        raise (BadInput if report.bad_input else CannotRun)(problem)
+    if report.result is None:
+        return report.machine, only(
+            ending or precondition("gate ran", False, "the gate's process left no result")
+        )
+    return report.machine, with_checks(report.result, *filter(None, [ending]))
+
+
+def _variables(job: Job, gate: ProcessGate, environment: Environment) -> dict[str, str]:
+    names = [*INHERITED]
+    path = [str(job.site), str(job.root / "ci"), str(job.work / "harness")]
+    programs = [str(job.site.parent / "bin"), str(environment.python.parent)]
+    variables = {"HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    if isinstance(environment, RunningInterpreter):
+        names += INHERITED_ON_THE_HOST
+        variables["LD_LIBRARY_PATH"] = ""
+        path += [entry for entry in sys.path if entry and _holds_packages(Path(entry), job.root)]
+    if endpoints := endpoints_of(gate):
+        keys = (endpoints.control.api_key_variable, endpoints.candidate.api_key_variable)
+        names += [*INHERITED_FOR_SERVERS, *filter(None, keys)]
+    programs.append(os.environ.get("PATH", os.defpath) if environment.image is None else "/usr/bin")
+    fixed = {
+        "PATH": os.pathsep.join(programs),
+        "PYTHONPATH": os.pathsep.join(path),
+        "PYTHONSAFEPATH": "1",  # or the working folder, which is the checkout, would come first
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "KERNELGATE_TEST_DEVICE": job.device,
+        "KERNELGATE_TEST_TARGET": job.target,
+    }
+    return variables | {name: os.environ[name] for name in names if name in os.environ} | gate.env | fixed
+
+
+def _holds_packages(entry: Path, root: Path) -> bool:
+    """Whether an entry of our own path holds installed packages that the child would not find itself."""
+    return not entry.is_relative_to(sys.prefix) and entry.resolve() != root and any(entry.glob("*.dist-info"))

@@ -1,0 +1,152 @@
+"""One build, ready to be gated: its wheels in a private folder, and each gate's inputs put beside them."""
+
+import hashlib
+import os
+import platform
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kernelgate.build.record import wheel_digests
+from kernelgate.config.gates import AuditGate, DecodeGate, Gate, Gsm8kGate, ModelGate, ProcessGate, ScreenGate
+from kernelgate.config.policy import digest_of
+from kernelgate.errors import BadInput, CannotRun
+from kernelgate.evidence.records import Machine, Result
+from kernelgate.files import cache_dir, sha256_file
+from kernelgate.gates.measure.conditions import describe_machine
+from kernelgate.gates.measure.job import Job
+from kernelgate.gates.run import downloads
+from kernelgate.gates.run.install import install_wheels
+from kernelgate.gates.run.launch import choose_environment, endpoints_of, run_child
+from kernelgate.project import Project
+from kernelgate.release.previous import earlier_wheels
+from kernelgate.sandbox.engines import Engine
+from kernelgate.sandbox.environments import Environment
+from kernelgate.sandbox.folders import scratch
+
+
+@dataclass
+class _Staged:
+    """What a gate was given."""
+
+    paths: dict[str, Any] = field(default_factory=dict)  # by their names in Job
+    read_only: list[Path] = field(default_factory=list)
+    inputs: dict[str, str] = field(default_factory=dict)  # for the evidence
+
+
+@dataclass(frozen=True)
+class Bench:
+    project: Project
+    target: str
+    python: str
+    engine: Engine
+    wheels: Path  # a private copy
+    copies: downloads.Copies
+
+    def run(self, name: str, gate: Gate) -> tuple[Machine, Result]:
+        if isinstance(gate, AuditGate):
+            from kernelgate.gates import audit
+
+            return describe_machine("cpu", "host"), audit.run(self.project, self.target, self.wheels)
+        device = self._device()
+        # Servers are not in the gate's image.
+        engine = "host" if endpoints_of(gate) else self.engine
+        environment = choose_environment(self.project, self.target, self.python, engine)
+        with scratch() as private:
+            (work := private / "work").mkdir()
+            staged, unavailable = _Staged(), None
+            try:
+                self._stage(gate, private, environment, staged)
+            except CannotRun as error:
+                unavailable = str(error)  # the child still runs, to say what machine this is
+            site = install_wheels(self.wheels, private / "candidate", environment.python)
+            job = Job(
+                name=name,
+                gate=gate,
+                target=self.target,
+                device=device,
+                engine=engine,
+                root=self.project.root,
+                site=site,
+                work=work,
+                unavailable=unavailable,
+                **staged.paths,
+            )
+            machine, result = run_child(job, environment, staged.read_only, self.program())
+        if job.journal and result.answers:
+            shutil.rmtree(job.journal, ignore_errors=True)  # the next run must answer for itself
+        details = result.details | {"locks": dict(environment.locks)}
+        return machine, result.model_copy(
+            update={"inputs": staged.inputs | result.inputs, "details": details}
+        )
+
+    def program(self) -> list[str]:
+        return ["-m", "kernelgate.gates.run.child"]
+
+    def earlier_wheels(self) -> Path | None:
+        return earlier_wheels(self.project, self.target, self.python)
+
+    def _device(self) -> Any:
+        if self.project.matrix.targets[self.target].capability is None:
+            return "cpu"
+        if not (Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi")):
+            raise CannotRun(
+                f"{self.target} is gated on its GPU, and this machine has none. See docs/gates.md."
+            )
+        return "cuda"
+
+    def _stage(self, gate: ProcessGate, private: Path, environment: Environment, staged: _Staged) -> None:
+        for mount in gate.mounts:
+            if not (path := self.project.root / mount).exists():
+                raise BadInput(
+                    f"The gate reads {path}, which is not there. Copy it here, or correct `mounts`."
+                )
+            staged.read_only.append(path)
+        if isinstance(gate, Gsm8kGate):
+            self._stage_dataset(private / "gsm8k", staged)
+        if isinstance(gate, ModelGate) and gate.model:
+            found = downloads.find_model(gate.model, self.project.root, self.copies.models)
+            self._stage_model(found, private / "model", staged)
+        staged.inputs |= gate.pins()
+        if isinstance(gate, Gsm8kGate):
+            staged.paths["journal"] = self._journal(gate, environment)
+        if isinstance(gate, ScreenGate | DecodeGate) and gate.release_floor:
+            self._stage_earlier(private / "earlier", environment, staged)
+
+    def _stage_dataset(self, folder: Path, staged: _Staged) -> None:
+        folder.mkdir()
+        for name, content in downloads.find_gsm8k(self.copies.gsm8k).items():
+            (folder / name).write_bytes(content)
+        staged.paths["dataset"] = folder
+        staged.read_only.append(folder)
+
+    def _stage_model(self, source: Path, folder: Path, staged: _Staged) -> None:
+        folder.mkdir()
+        files = {path.name: path.resolve() for path in downloads.model_files(source)}
+        for name, path in files.items():
+            (folder / name).symlink_to(path)
+        staged.paths["model"] = folder
+        staged.read_only += [folder, *set(files.values())]
+
+    def _stage_earlier(self, prefix: Path, environment: Environment, staged: _Staged) -> None:
+        if wheels := self.earlier_wheels():
+            staged.paths["earlier_site"] = install_wheels(wheels, prefix, environment.python)
+            staged.read_only.append(prefix)
+            staged.inputs["earlier wheels"] = ",".join(sorted(wheel_digests(wheels).values()))
+
+    def _journal(self, gate: Gsm8kGate, environment: Environment) -> Path:
+        """Answers are reused only with the same wheels, settings, project code and environment."""
+        code = [(str(path), sha256_file(path)) for path in self._project_code(gate)]
+        settings = digest_of(gate.model_copy(update={"minutes": 1}))  # a run that timed out needs more
+        facts = (wheel_digests(self.wheels), settings, code, environment, platform.node())
+        folder = cache_dir() / "resume" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def _project_code(self, gate: Gsm8kGate) -> list[Path]:
+        """ci/, which is on the child's path, and the files that the servers' commands name."""
+        root, servers = self.project.root, gate.endpoints
+        words = [*servers.control.command, *servers.candidate.command] if servers else []
+        paths = {*(root / "ci").rglob("*.py"), *(root / word for word in words)}
+        return sorted(filter(os.path.isfile, paths))  # Path.is_file raises on a word too long for a name

@@ -1,0 +1,96 @@
+"""`kernelgate gate`: runs a target's gates on each of its builds, and records the evidence."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from kernelgate.build.record import Build, build_dir, built_pythons
+from kernelgate.config.gates import Gate
+from kernelgate.errors import BadInput, CannotRun, Failed, KernelgateError
+from kernelgate.evidence import keys, store
+from kernelgate.evidence.records import Evidence
+from kernelgate.gates.run.downloads import Copies
+from kernelgate.gates.run.install import private_copy
+from kernelgate.gates.run.prepared import Bench
+from kernelgate.git import checkout
+from kernelgate.project import POLICY, Project
+from kernelgate.sandbox.engines import choose_engine
+from kernelgate.sandbox.folders import scratch
+from kernelgate.sandbox.messages import say
+
+SHOWN_CHECKS = 10
+_EXIT_CODES = {"pass": 0, "fail": Failed.exit_code, "inconclusive": CannotRun.exit_code}
+_WORST_FIRST = (Failed.exit_code, BadInput.exit_code, CannotRun.exit_code, 0)
+
+
+def gate_target(
+    project: Project, target: str, names: Sequence[str], pythons: Sequence[str], engine: str, copies: Copies
+) -> int:
+    """Goes on after a gate that did not pass, and returns the worst exit code."""
+    gates = _select(project, target, names)
+    pythons = pythons or built_pythons(project.dist, target)
+    if not pythons:
+        raise CannotRun(
+            f"There are no wheels for {target} in {project.dist}. Run `kernelgate build {target}`."
+        )
+    keys.runner_signer()  # a bad key should not cost an hour's run
+    chosen = choose_engine(engine)
+    codes = set()
+    for python in pythons:
+        with scratch() as private:
+            build = private_copy(build_dir(project.dist, target, python), private / "wheels")
+            bench = Bench(project, target, python, chosen, private / "wheels", copies)
+            codes |= {_run_and_record(bench, build, name, gate) for name, gate in gates.items()}
+    return min(codes, key=_WORST_FIRST.index)
+
+
+def _select(project: Project, target: str, names: Sequence[str]) -> dict[str, Gate]:
+    gates = project.policy.gates_for(target)
+    if not gates:
+        raise BadInput(f"{POLICY} has no gates for {target}. Add it to a gate's `targets`.")
+    if unknown := [name for name in names if name not in gates]:
+        raise BadInput(f"{target} has no gate {unknown[0]!r} in {POLICY}. Choose from: {', '.join(gates)}.")
+    return {name: gates[name] for name in names or gates}
+
+
+def _run_and_record(bench: Bench, build: Build, name: str, gate: Gate) -> int:
+    label = f"{bench.target} py{bench.python} {name}"
+    say(f"Running {label}")
+    before, started = checkout(bench.project.root), datetime.now(UTC)
+    try:
+        machine, result = bench.run(name, gate)
+    except KernelgateError as error:
+        say(f"error: {label}: {error}")
+        return error.exit_code
+    unchanged = before is None or (not before.changes and before == checkout(bench.project.root))
+    evidence = Evidence(
+        gate=name,
+        target=bench.target,
+        python=bench.python,
+        wheels=build.wheels,
+        commit=before.commit if before else build.commit,
+        dirty=build.dirty or not unchanged,
+        policy=bench.project.policy.digest,
+        machine=machine,
+        started=started,
+        finished=datetime.now(UTC),
+        result=result,
+    )
+    path = store.save(bench.project, evidence)
+    _show(label, evidence, bench.project.matrix.targets[bench.target].capability)
+    print(f"  evidence: {path.relative_to(bench.project.root)}", flush=True)
+    return _EXIT_CODES[result.outcome]
+
+
+def _show(label: str, evidence: Evidence, capability: str | None) -> None:
+    result, machine = evidence.result, evidence.machine
+    stand_in = ", a stand-in" if machine.capability not in (None, capability) else ""
+    seconds = (evidence.finished - evidence.started).total_seconds()
+    print(f"{label}: {result.outcome} ({machine.device}{stand_in}, {machine.engine}, {seconds:.0f} s)")
+    print(f"  {result.summary}")
+    problems = [
+        check for check in result.checks if check.outcome != "pass" and check.reason != result.summary
+    ]
+    for check in problems[:SHOWN_CHECKS]:
+        print(f"  {check.outcome}: {check.name}: {check.reason}")
+    if len(problems) > SHOWN_CHECKS:
+        print(f"  and {len(problems) - SHOWN_CHECKS} more")

@@ -1,0 +1,1 @@
+"""A verdict as a table, Markdown and HTML."""

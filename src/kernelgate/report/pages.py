@@ -1,0 +1,59 @@
+"""The verdict as Markdown and as one self-contained page. Whatever a gate or a model wrote stays text."""
+
+import re
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+
+from kernelgate.evidence.records import Answer, Result
+from kernelgate.release.verdict import Verdict
+from kernelgate.report.plot import Axis
+from kernelgate.report.table import gate_names, one_line
+
+REPORTS = ("report.md", "report.html")
+
+
+def write_reports(verdict: Verdict, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in REPORTS:
+        (folder / name).write_text(render(verdict, name), encoding="utf-8")
+
+
+def render(verdict: Verdict, name: str) -> str:
+    templates = Environment(
+        loader=PackageLoader("kernelgate.report"),
+        autoescape=select_autoescape(["html.j2"]),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"code": _code, "cell": _table_cell, "fenced": _fenced, "changed": _changed}
+    template = templates.get_template(f"{name}.j2")
+    return template.render(verdict=verdict, gates=gate_names(verdict), axis_around=Axis.around)
+
+
+def _changed(result: Result) -> list[Answer]:
+    """Right answers that became wrong come first."""
+    changed = [answer for answer in result.answers if answer.control != answer.candidate]
+    return sorted(changed, key=lambda answer: (answer.candidate_right - answer.control_right, answer.index))
+
+
+def _backticks(text: str, at_least: int) -> str:
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(value: object) -> str:
+    """A code span. Backslashes would not do: GitHub still turns escaped text into mentions and links."""
+    text = one_line(str(value))
+    ticks = _backticks(text, 1)
+    return f"{ticks} {text} {ticks}" if "`" in text or not text.strip() else f"`{text}`"
+
+
+def _table_cell(value: object) -> str:
+    return _code(value).replace("|", "\\|")
+
+
+def _fenced(text: str) -> str:
+    ticks = _backticks(text, 3)
+    return f"{ticks}text\n{text}\n{ticks}"

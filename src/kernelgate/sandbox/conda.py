@@ -1,0 +1,97 @@
+"""Solves and installs conda-forge packages."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import rattler
+from rattler.exceptions import InvalidMatchSpecError, SolverError
+
+from kernelgate.errors import BadInput
+from kernelgate.files import cache_dir
+from kernelgate.sandbox.folders import umask
+from kernelgate.sandbox.locks import CondaPackage
+from kernelgate.sandbox.messages import failure
+
+# Locks are solved for the oldest system that we support, whichever machine writes them.
+BASELINE = {"__unix": "0", "__linux": "4.18", "__glibc": "2.28"}
+NETWORK_FIX = "Check the network, or name a mirror of conda-forge in KERNELGATE_CONDA_MIRROR."
+IMPORTED_AS = {"pytorch": "torch"}
+
+
+def solve(specs: Sequence[str]) -> tuple[tuple[CondaPackage, ...], list[str]]:
+    """The packages, and the names of the Python distributions among them."""
+    machine = [
+        rattler.GenericVirtualPackage(
+            rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+        )
+        for name, version in BASELINE.items()
+    ]
+    gateway = rattler.Gateway(cache_dir=cache_dir() / "repodata")
+    try:
+        records = asyncio.run(
+            rattler.solve([_channel()], specs, gateway, ["linux-64", "noarch"], virtual_packages=machine)
+        )
+    except (InvalidMatchSpecError, SolverError) as error:
+        raise failure("a lock", str(error), "Change the environment's `conda` list.", BadInput) from None
+    except Exception as error:  # rattler's errors share no base class
+        raise failure("a lock", str(error), NETWORK_FIX) from None
+    records.sort(key=lambda record: record.name.normalized)
+    for_python = [r.name.normalized for r in records if any(d.split()[0] == "python" for d in r.depends)]
+    return tuple(map(_pin, records)), [IMPORTED_AS.get(name, name) for name in for_python]
+
+
+def install(packages: Sequence[CondaPackage], prefix: Path, used_at: Path) -> None:
+    """Installs into `prefix` an environment that works once it is moved to `used_at`."""
+    work = rattler.install(
+        [_record(package) for package in packages],
+        prefix,
+        cache_dir=cache_dir() / "packages" / "conda",
+        platform=rattler.Subdir("linux-64"),
+        execute_link_scripts=False,
+        show_progress=False,
+        client=rattler.Client.default_client(),
+        alternative_target_prefix=used_at,
+    )
+    try:
+        with umask(0o022):
+            asyncio.run(work)
+    except Exception as error:
+        fix = f"A hash mismatch means that the file is not the locked one. Otherwise: {NETWORK_FIX}"
+        raise failure("the locked environment", str(error), fix) from None
+
+
+def _channel() -> rattler.Channel:
+    return rattler.Channel(os.environ.get("KERNELGATE_CONDA_MIRROR") or "conda-forge")
+
+
+def _pin(record: rattler.RepoDataRecord) -> CondaPackage:
+    noarch = "python" if record.noarch.python else "generic" if record.noarch.generic else None
+    return CondaPackage.model_validate(
+        {
+            "name": record.name.normalized,
+            "version": str(record.version),
+            "build": str(record.build),
+            "sha256": (record.sha256 or b"").hex(),
+            "subdir": record.subdir,
+            "archive": "conda" if record.file_name.endswith(".conda") else "tar.bz2",
+            "noarch": noarch,
+            "license": record.license,
+        }
+    )
+
+
+def _record(package: CondaPackage) -> rattler.RepoDataRecord:
+    channel = _channel().base_url.rstrip("/")
+    file_name = f"{package.name}-{package.version}-{package.build}.{package.archive}"
+    record = rattler.PackageRecord(
+        package.name,
+        package.version,
+        rattler.BuildString(package.build),
+        0,
+        package.subdir,
+        noarch=package.noarch,
+        sha256=bytes.fromhex(package.sha256),
+    )
+    return rattler.RepoDataRecord(record, file_name, f"{channel}/{package.subdir}/{file_name}", channel)

@@ -1,0 +1,76 @@
+"""Resolves and installs Python packages, with uv."""
+
+import subprocess
+import sys
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from kernelgate.errors import BadInput, CannotRun
+from kernelgate.files import cache_dir
+from kernelgate.sandbox.folders import scratch
+from kernelgate.sandbox.locks import PipPackage
+from kernelgate.sandbox.messages import failure
+
+NETWORK_FIX = "Check the network, or name a mirror of the Python index in UV_DEFAULT_INDEX."
+
+
+def resolve(requirements: Sequence[str], python: str, supplied: Sequence[str]) -> tuple[PipPackage, ...]:
+    if not requirements:
+        return ()
+    with scratch() as folder:
+        (folder / "wanted.in").write_text("\n".join(requirements))
+        (folder / "supplied.txt").write_text("\n".join(supplied))
+        options = ["--excludes", "supplied.txt", "--format", "pylock.toml", "--python", sys.executable]
+        resolved = tomllib.loads(_uv(folder, python, "compile", "wanted.in", *options))
+    return tuple(
+        PipPackage(
+            name=package["name"],
+            version=package["version"],
+            sha256=tuple(sorted(wheel["hashes"]["sha256"] for wheel in package["wheels"])),
+        )
+        for package in resolved.get("packages", ())
+    )
+
+
+def install(packages: Sequence[PipPackage], python: str, prefix: Path, used_at: Path) -> None:
+    """Installs into the environment at `prefix`, which will be moved to `used_at`."""
+    if not packages:
+        return
+    _install(packages, python, "--python", str(prefix / "bin" / "python"), "--break-system-packages")
+    for script in (prefix / "bin").iterdir():
+        if script.is_file() and not script.is_symlink() and script.stat().st_size < 16_384:
+            text = script.read_bytes()
+            if text.startswith(b"#!") and bytes(prefix) in text:
+                script.unlink()  # it may be a hard link into the package cache
+                script.write_bytes(text.replace(bytes(prefix), bytes(used_at)))
+                script.chmod(0o755)
+
+
+def unpack(package: PipPackage, python: str, folder: Path) -> None:
+    """The package's files alone, to be looked at."""
+    _install([package], python, "--python", sys.executable, "--target", str(folder))
+
+
+def _install(packages: Sequence[PipPackage], python: str, *where: str) -> None:
+    lines = [
+        " ".join([f"{package.name}=={package.version}", *(f"--hash=sha256:{sha}" for sha in package.sha256)])
+        for package in packages
+    ]
+    with scratch() as folder:
+        (folder / "locked.txt").write_text("\n".join(lines))
+        _uv(folder, python, "install", "--no-deps", "--require-hashes", "-r", "locked.txt", *where)
+
+
+def _uv(folder: Path, python: str, *arguments: str) -> str:
+    command = [find_uv_bin(), "pip", *arguments, "--quiet", "--system-certs", "--only-binary", ":all:"]
+    command += ["--python-version", python, "--python-platform", "x86_64-manylinux_2_28"]
+    command += ["--cache-dir", str(cache_dir() / "packages" / "uv")]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, umask=0o022, check=False)
+    if done.returncode == 0:
+        return done.stdout
+    if arguments[0] == "compile" and "No solution found" in done.stderr:
+        raise failure("a lock", done.stderr, "Change the environment's `pip` list.", BadInput)
+    raise failure("the locked environment", done.stderr, NETWORK_FIX, CannotRun)

@@ -1,0 +1,74 @@
+import json
+from decimal import Decimal
+
+import httpx
+import pytest
+
+from kernelgate.gates.gsm8k.problems import Problem, chat_prompt, extract_answer, raw_prompt, read_problems
+from kernelgate.gates.run.downloads import GSM8K_URL, Copies
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("She makes 18.", "18"),
+        ("It costs $29.00", "29"),
+        ("So 5, I think,", "5"),
+        ("It fell to -10 degrees", "-10"),
+        ("It fell to −10°C", "-10"),
+        ("She is at -$1,250.50.", "-1250.5"),
+        ("That leaves 16-3", "3"),
+        ("He has 1,2,3", "3"),
+        ("The total is **$70,000**.", "70000"),
+        (r"So \(\boxed{\$1{,}200}\) over 12 months", "1200"),
+        (r"\boxed{-\frac{3}{4}}", "-0.75"),
+        (r"\boxed{24 \text{ cm}^2}", "24"),
+        ("The answer is 18 dollars for 9 eggs.", "18"),
+        ("The answer is 3 + 4 = 7.", "7"),
+        ("The answer is 5. No, the answer is 6. That took 2 tries.", "6"),
+        ("**Final Answer:**\n540 meters in 1 week", "540"),
+        ("#### 72\nThat is 2 months' worth", "72"),
+        ("#### 1. Count them\nThere are 12", "12"),
+        ("It is about 1.5 million", "1500000"),
+        ("It takes .5 hours", "0.5"),
+        ("It rose by 25%", "25"),
+        ("She needs 1/2 a cup", "0.5"),
+    ],
+)
+def test_numbers_as_models_write_them(text, number):
+    assert extract_answer(text) == Decimal(number)
+
+
+@pytest.mark.parametrize("text", ["", ",", "-", "I do not know.", "The answer is $."])
+def test_a_text_without_a_number(text):
+    assert extract_answer(text) is None
+
+
+def test_every_gold_answer(gsm8k):
+    problems = read_problems(gsm8k / "test.jsonl") + read_problems(gsm8k / "train.jsonl")
+    golds = [Decimal(problem.solution.rpartition("#### ")[2].replace(",", "")) for problem in problems]
+    assert len(golds) == 1319 + 7473
+    assert [extract_answer(problem.solution) for problem in problems] == golds
+
+
+def test_it_agrees_with_openais_verdicts():
+    name, folder = "example_model_solutions.jsonl", Copies.supplied().gsm8k
+    content = (
+        (folder / name).read_bytes()
+        if folder
+        else httpx.get(f"{GSM8K_URL}/{name}", follow_redirects=True).content
+    )
+    agreements = [
+        (extract_answer(attempt["solution"]) == extract_answer(row["ground_truth"])) == attempt["is_correct"]
+        for row in map(json.loads, content.splitlines())
+        for attempt in row.values()
+        if isinstance(attempt, dict)
+    ]
+    assert (len(agreements), sum(agreements)) == (5276, 5276)
+
+
+def test_prompts_hold_the_shots_but_not_the_solution():
+    shots, problem = [Problem("1+1?", "#### 2")], Problem("2+2?", "#### 4")
+    assert raw_prompt(shots, problem) == "Question: 1+1?\nAnswer: #### 2\n\nQuestion: 2+2?\nAnswer:"
+    turns = [(turn["role"], turn["content"]) for turn in chat_prompt(shots, problem)]
+    assert turns == [("user", "1+1?"), ("assistant", "#### 2"), ("user", "2+2?")]

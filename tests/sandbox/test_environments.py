@@ -1,0 +1,61 @@
+import json
+import os
+import subprocess
+
+import pytest
+
+from kernelgate.errors import CannotRun
+from kernelgate.project import Project
+from kernelgate.sandbox.environments import gate_environment, locked_environment
+from tests.extensions import PYTHON, ROOT
+
+LOOK_AROUND = """
+import json, os, socket, sys
+def writable(folder):
+    try:
+        open(f"{folder}/made", "w").close()
+    except OSError:
+        return False
+    return True
+seen = {"uid": os.getuid(), "variables": dict(os.environ), "networks": [n for _, n in socket.if_nameindex()]}
+seen["writable"] = [writable(folder) for folder in (sys.argv[1], sys.argv[2], sys.prefix)]
+json.dump(seen, open(f"{sys.argv[2]}/seen.json", "w"))
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("engine", ["docker", "podman"])
+def test_a_container_sees_only_what_it_is_given(pure, tmp_path, monkeypatch, engine):
+    monkeypatch.setenv("RUNNER_SECRET", "1")
+    shown, out = tmp_path / "shown, with: marks", tmp_path / "out"
+    shown.mkdir()
+    out.mkdir()
+    environment = locked_environment(pure().project, "build", PYTHON, engine)
+    command = ["python", "-c", LOOK_AROUND, str(shown), str(out)]
+    status = environment.run(command, read_only=[shown], writable=[out], variables={"GIVEN": "a 'b'\n$c"})
+
+    seen = json.loads((out / "seen.json").read_text())
+    assert status == 7
+    assert seen["writable"] == [False, True, False]
+    assert seen["networks"] == ["lo"]
+    assert seen["uid"] == (out / "made").stat().st_uid == os.getuid()
+    assert seen["variables"]["GIVEN"] == "a 'b'\n$c"
+    assert "RUNNER_SECRET" not in seen["variables"]
+
+
+def test_a_container_that_cannot_start_is_not_a_failed_command(pure, tmp_path):
+    environment = locked_environment(pure().project, "build", PYTHON, "docker")
+    with pytest.raises(CannotRun, match="could not start a container"):
+        environment.run(["true"], read_only=[tmp_path / "absent"])
+
+
+def test_a_time_limit_ends_the_command(pure):
+    environment = locked_environment(pure().project, "build", PYTHON, "host")
+    with pytest.raises(subprocess.TimeoutExpired):
+        environment.run(["sleep", "600"], timeout=0.5)
+
+
+def test_the_cpu_gate_environment_runs_torch_with_no_cuda_packages():
+    environment = gate_environment(Project(ROOT), "cpu", PYTHON, "host")
+    check = "import torch, transformers; assert torch.version.cuda is None and torch.ones(2).sum() == 2"
+    assert environment.run(["python", "-c", check]) == 0
