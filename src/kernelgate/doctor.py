@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Literal
 
 from kernelgate.config.architecture import Architecture
-from kernelgate.config.gates import Gsm8kGate, ModelGate
 from kernelgate.config.inputs import Model
 from kernelgate.errors import CannotRun, KernelgateError
 from kernelgate.evidence import keys
@@ -187,11 +186,11 @@ def _disk(wanted_gib: int) -> Iterator[Finding]:
 
 def _inputs(project: Project, target: str) -> Iterator[Finding]:
     """What is merely not cached is a warning, since the gate will try to download it."""
-    gates, copies = project.policy.gates_for(target).values(), Copies.supplied()
-    models = {gate.model.name: gate.model for gate in gates if isinstance(gate, ModelGate) and gate.model}
+    needs, copies = [gate.needs for gate in project.policy.gates_for(target).values()], Copies.supplied()
+    models = {need.model.name: need.model for need in needs if need.model}
     for model in models.values():
         yield _attempt("model", partial(_model, project, model, copies), "warning")
-    if any(isinstance(gate, Gsm8kGate) for gate in gates):
+    if any(need.gsm8k for need in needs):
         yield _attempt(
             "data", lambda: f"GSM8K's {' and '.join(find_gsm8k(copies.gsm8k, download=False))}", "warning"
         )

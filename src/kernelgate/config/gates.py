@@ -1,5 +1,11 @@
-"""The `gates` section of ci/policy.yaml."""
+"""The `gates` section of ci/policy.yaml, and the registry of gate kinds.
 
+A kind is one class in `Gate`, at the end of this file. Its fields are its settings, `module` says what runs it,
+and `needs` what it must be given. All other code asks those two, and never which kind a gate is.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, TypeAdapter, model_validator
@@ -15,11 +21,40 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What the pipeline must do for a gate."""
+
+    # It runs the wheels' code: in a child process, on the device, and in a container if there is an engine.
+    device: bool = True
+    # The child itself imports the wheels, and is checked for that. If not, the programs that it starts do.
+    imports_wheels: bool = False
+    no_grad: bool = False  # torch is imported first, and autograd turned off
+    model: Model | None = None
+    gsm8k: bool = False  # the data set
+    servers: Endpoints | None = None  # these are not in the gate's image, so the gate runs on the host
+    journal: bool = False  # a folder in which finished work outlives an interruption
+    # The last release's wheels. `module` then also has `candidate_timers(job, gate)`, to time them with.
+    last_release: bool = False
+
+
 class BaseGate(Settings):
     targets: Annotated[tuple[TargetName, ...], Field(min_length=1)] | None = None
     """The targets that must pass this gate. All of them, if left out."""
     overrides: dict[TargetName, Options] = Field(default_factory=dict)
     """For a target, settings that replace this gate's, key by key."""
+
+    @property
+    @abstractmethod
+    def module(self) -> str:
+        """The module below `kernelgate.gates` whose `run` returns the result.
+
+        It is a name, so that only the process that runs a gate loads that gate's libraries.
+        """
+
+    @property
+    def needs(self) -> Needs:
+        return Needs()
 
     @model_validator(mode="after")
     def _overrides_are_settings(self) -> Self:
@@ -53,6 +88,14 @@ class AuditGate(BaseGate):
 
     kind: Literal["audit"]
 
+    @property
+    def module(self) -> str:
+        return "audit"
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(device=False)
+
 
 class ProcessGate(BaseGate):
     """A gate that runs in a child process, on the installed wheels."""
@@ -72,6 +115,10 @@ class CommandGate(ProcessGate):
     command: tuple[str, ...] = Field(min_length=1)
     """The program and its arguments, run in the project's root without a shell."""
 
+    @property
+    def module(self) -> str:
+        return "command"
+
 
 class PytestGate(ProcessGate):
     """pytest. A skipped test fails it, and so does having none."""
@@ -82,6 +129,14 @@ class PytestGate(ProcessGate):
     """Further arguments for pytest."""
     may_skip: tuple[str, ...] = ()
     """Glob patterns of the test ids that are not required."""
+
+    @property
+    def module(self) -> str:
+        return "suite"
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(imports_wheels=True)
 
 
 class SpeedLimits(Settings):
@@ -115,6 +170,14 @@ class ScreenGate(ProcessGate):
     release_floor: Limit | None = 0.97
     """The floor for the last release's time over the candidate's. null turns that comparison off."""
 
+    @property
+    def module(self) -> str:
+        return "screen.gate"
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(imports_wheels=True, no_grad=True, last_release=self.release_floor is not None)
+
 
 class ModelGate(ProcessGate):
     """Two arms: `model` with `arms` and `routes`, or `endpoints`."""
@@ -130,6 +193,12 @@ class ModelGate(ProcessGate):
     min_share: float = Field(default=1, gt=0, le=1)
     """The share of the candidate's counted calls, in decode steps, that must take those routes."""
     endpoints: Endpoints | None = None
+
+    @property
+    def needs(self) -> Needs:
+        if self.endpoints:
+            return Needs(servers=self.endpoints)
+        return Needs(imports_wheels=True, no_grad=True, model=self.model)
 
     @model_validator(mode="after")
     def _has_one_pair_of_arms(self) -> Self:
@@ -168,6 +237,14 @@ class Gsm8kGate(ModelGate):
     min_top1: Fraction = 0.95
     """The share of those positions at which both arms must prefer the same token."""
 
+    @property
+    def module(self) -> str:
+        return "endpoints.answers" if self.endpoints else "model.answers"
+
+    @property
+    def needs(self) -> Needs:
+        return replace(super().needs, gsm8k=True, journal=True)
+
     @model_validator(mode="after")
     def _can_fail(self) -> Self:
         if self.first_question + self.questions > GSM8K_QUESTIONS:
@@ -191,6 +268,14 @@ class DecodeGate(ModelGate):
     """The floor for the candidate's tokens a second over the control's."""
     release_floor: Limit | None = 0.97
     """The floor against the last release. null turns that comparison off, and so do `endpoints`."""
+
+    @property
+    def module(self) -> str:
+        return "endpoints.decode" if self.endpoints else "model.decode"
+
+    @property
+    def needs(self) -> Needs:
+        return replace(super().needs, last_release=self.release_floor is not None)
 
     @model_validator(mode="before")
     @classmethod

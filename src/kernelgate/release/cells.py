@@ -88,7 +88,7 @@ class Judge:
 
     def _runs_no_code(self, evidence: Evidence) -> bool:
         """An audit only reads the wheels, so it needs neither the GPU nor a container."""
-        return self.gates[evidence.gate].kind == "audit"
+        return not self.gates[evidence.gate].needs.device
 
     def _failure_counts(self, evidence: Evidence, settings: str) -> bool:
         same_test = evidence.policy == self.policy_digest or evidence.settings == settings

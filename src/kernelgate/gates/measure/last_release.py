@@ -16,10 +16,10 @@ from pathlib import Path
 
 import torch
 
-from kernelgate.config.gates import DecodeGate, ScreenGate
 from kernelgate.evidence.records import Result
 from kernelgate.gates.measure.checks import at_least, precondition, with_checks
 from kernelgate.gates.measure.job import Job
+from kernelgate.gates.measure.kinds import module_of
 from kernelgate.gates.measure.provenance import hide_rival_plugins
 from kernelgate.gates.measure.statistics import Timer, interleave, paired_ratio, total_ratio
 
@@ -86,22 +86,11 @@ def _serve(job: Job) -> None:
     os.dup2(2, 1)  # whatever the wheels print stays out of the replies
     hide_rival_plugins(job.site)
     torch.set_grad_enabled(False)
-    timers = _candidate_timers(job)
+    timers: Timers = module_of(job.gate).candidate_timers(job, job.gate)
     timer = lru_cache(maxsize=1)(lambda name: timers[name]())
     print(json.dumps(list(timers)), file=replies)
     for line in sys.stdin:
         print(json.dumps(timer(json.loads(line))()), file=replies)
-
-
-def _candidate_timers(job: Job) -> Timers:
-    if isinstance(job.gate, ScreenGate):
-        from kernelgate.gates.screen import gate
-
-        return gate.candidate_timers(job, job.gate)
-    from kernelgate.gates.model import decode
-
-    assert isinstance(job.gate, DecodeGate)
-    return decode.candidate_timers(job, job.gate)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import traceback
 from importlib import import_module
 from pathlib import Path
 
-from kernelgate.config.gates import CommandGate, ModelGate, PytestGate
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.records import Result
 from kernelgate.files import write_atomic
@@ -14,16 +13,7 @@ from kernelgate.gates.measure import provenance
 from kernelgate.gates.measure.checks import only, precondition, require, with_checks
 from kernelgate.gates.measure.conditions import describe_machine
 from kernelgate.gates.measure.job import Job, Report
-
-# Imported by name, so that a gate loads only the libraries that it needs.
-_MODULES = {
-    "command": "command",
-    "tests": "suite",
-    "screen": "screen.gate",
-    "gsm8k": "model.answers",
-    "decode": "model.decode",
-}
-_ENDPOINT_MODULES = {"gsm8k": "endpoints.answers", "decode": "endpoints.decode"}
+from kernelgate.gates.measure.kinds import module_of
 
 
 def main(job: Job) -> None:
@@ -41,10 +31,8 @@ def main(job: Job) -> None:
 def run_gate(job: Job) -> Result:
     if job.unavailable:
         return only(precondition("inputs", False, job.unavailable))
-    served = isinstance(job.gate, ModelGate) and job.gate.endpoints is not None
-    elsewhere = served or isinstance(job.gate, CommandGate)  # the wheels run in other processes
-    module = import_module(f"kernelgate.gates.{(_ENDPOINT_MODULES if served else _MODULES)[job.gate.kind]}")
-    if not elsewhere and not isinstance(job.gate, PytestGate):
+    needs, module = job.gate.needs, module_of(job.gate)
+    if needs.no_grad:
         import_module("torch").set_grad_enabled(False)
     try:
         result: Result = module.run(job, job.gate)
@@ -56,7 +44,7 @@ def run_gate(job: Job) -> Result:
         return only(
             precondition(provenance.NAME, False, f"{foreign[0]} was loaded in place of the wheels' copy")
         )
-    return result if elsewhere else with_checks(result, provenance.wheels_were_used(job.site))
+    return with_checks(result, provenance.wheels_were_used(job.site)) if needs.imports_wheels else result
 
 
 def _from_error(error: Exception, site: Path) -> Result:

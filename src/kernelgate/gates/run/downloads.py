@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx
 
-from kernelgate.config.gates import Gate, Gsm8kGate, ModelGate
+from kernelgate.config.gates import Gate
 from kernelgate.config.inputs import GSM8K_COMMIT, Model
 from kernelgate.errors import BadInput, CannotRun, KernelgateError
 from kernelgate.files import cache_dir, sha256_file, write_atomic
@@ -147,12 +147,12 @@ def missing_inputs(project: Project, gate: Gate) -> list[str]:
     """What the gate would have to download, or would refuse. It downloads nothing."""
     problems, copies = [], Copies.supplied()
     try:
-        if isinstance(gate, ModelGate) and gate.model:
-            find_model(gate.model, project.root, copies.models, download=False)
+        if gate.needs.model:
+            find_model(gate.needs.model, project.root, copies.models, download=False)
     except KernelgateError as error:
         problems.append(str(error))
     try:
-        if isinstance(gate, Gsm8kGate):
+        if gate.needs.gsm8k:
             find_gsm8k(copies.gsm8k, download=False)
     except KernelgateError as error:
         problems.append(str(error))

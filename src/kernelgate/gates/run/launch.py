@@ -10,8 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import kernelgate
-from kernelgate.config.gates import ModelGate, ProcessGate
-from kernelgate.config.inputs import Endpoints
+from kernelgate.config.gates import ProcessGate
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.records import Machine, Result
 from kernelgate.gates.measure.checks import exit_check, only, precondition, with_checks
@@ -41,10 +40,6 @@ def choose_environment(project: Project, target: str, python: str, engine: Engin
             "host", Path(sys.prefix), image=None, digest=metadata.version("torch"), locks={}
         )
     return gate_environment(project, target, python, engine)
-
-
-def endpoints_of(gate: object) -> Endpoints | None:
-    return gate.endpoints if isinstance(gate, ModelGate) else None
 
 
 def run_child(
@@ -91,7 +86,7 @@ def _variables(job: Job, gate: ProcessGate, environment: Environment) -> dict[st
         names += INHERITED_ON_THE_HOST
         variables["LD_LIBRARY_PATH"] = ""
         path += [entry for entry in sys.path if entry and _holds_packages(Path(entry), job.root)]
-    if endpoints := endpoints_of(gate):
+    if endpoints := gate.needs.servers:
         keys = (endpoints.control.api_key_variable, endpoints.candidate.api_key_variable)
         names += [*INHERITED_FOR_SERVERS, *filter(None, keys)]
     programs.append(os.environ.get("PATH", os.defpath) if environment.image is None else "/usr/bin")

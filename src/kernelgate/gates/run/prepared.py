@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from kernelgate.build.record import wheel_digests
-from kernelgate.config.gates import AuditGate, DecodeGate, Gate, Gsm8kGate, ModelGate, ProcessGate, ScreenGate
+from kernelgate.config.gates import Gate, ProcessGate
 from kernelgate.config.policy import digest_of
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.records import Machine, Result
 from kernelgate.files import cache_dir, sha256_file
 from kernelgate.gates.measure.conditions import describe_machine
 from kernelgate.gates.measure.job import Job
+from kernelgate.gates.measure.kinds import module_of
 from kernelgate.gates.run import downloads
 from kernelgate.gates.run.install import install_wheels
-from kernelgate.gates.run.launch import choose_environment, endpoints_of, run_child
+from kernelgate.gates.run.launch import choose_environment, run_child
 from kernelgate.project import Project
 from kernelgate.release.previous import earlier_wheels
 from kernelgate.sandbox.engines import Engine
@@ -45,13 +46,13 @@ class Bench:
     copies: downloads.Copies
 
     def run(self, name: str, gate: Gate) -> tuple[Machine, Result]:
-        if isinstance(gate, AuditGate):
-            from kernelgate.gates import audit
-
-            return describe_machine("cpu", "host"), audit.run(self.project, self.target, self.wheels)
+        if not gate.needs.device:
+            return describe_machine("cpu", "host"), module_of(gate).run(
+                self.project, self.target, self.wheels
+            )
+        assert isinstance(gate, ProcessGate)
         device = self._device()
-        # Servers are not in the gate's image.
-        engine = "host" if endpoints_of(gate) else self.engine
+        engine = "host" if gate.needs.servers else self.engine
         environment = choose_environment(self.project, self.target, self.python, engine)
         with scratch() as private:
             (work := private / "work").mkdir()
@@ -103,15 +104,16 @@ class Bench:
                     f"The gate reads {path}, which is not there. Copy it here, or correct `mounts`."
                 )
             staged.read_only.append(path)
-        if isinstance(gate, Gsm8kGate):
+        needs = gate.needs
+        if needs.gsm8k:
             self._stage_dataset(private / "gsm8k", staged)
-        if isinstance(gate, ModelGate) and gate.model:
-            found = downloads.find_model(gate.model, self.project.root, self.copies.models)
+        if needs.model:
+            found = downloads.find_model(needs.model, self.project.root, self.copies.models)
             self._stage_model(found, private / "model", staged)
         staged.inputs |= gate.pins()
-        if isinstance(gate, Gsm8kGate):
+        if needs.journal:
             staged.paths["journal"] = self._journal(gate, environment)
-        if isinstance(gate, ScreenGate | DecodeGate) and gate.release_floor:
+        if needs.last_release:
             self._stage_earlier(private / "earlier", environment, staged)
 
     def _stage_dataset(self, folder: Path, staged: _Staged) -> None:
@@ -135,7 +137,7 @@ class Bench:
             staged.read_only.append(prefix)
             staged.inputs["earlier wheels"] = ",".join(sorted(wheel_digests(wheels).values()))
 
-    def _journal(self, gate: Gsm8kGate, environment: Environment) -> Path:
+    def _journal(self, gate: ProcessGate, environment: Environment) -> Path:
         """Answers are reused only with the same wheels, settings, project code and environment."""
         code = [(str(path), sha256_file(path)) for path in self._project_code(gate)]
         settings = digest_of(gate.model_copy(update={"minutes": 1}))  # a run that timed out needs more
@@ -144,9 +146,9 @@ class Bench:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def _project_code(self, gate: Gsm8kGate) -> list[Path]:
+    def _project_code(self, gate: ProcessGate) -> list[Path]:
         """ci/, which is on the child's path, and the files that the servers' commands name."""
-        root, servers = self.project.root, gate.endpoints
+        root, servers = self.project.root, gate.needs.servers
         words = [*servers.control.command, *servers.candidate.command] if servers else []
         paths = {*(root / "ci").rglob("*.py"), *(root / word for word in words)}
         return sorted(filter(os.path.isfile, paths))  # Path.is_file raises on a word too long for a name
