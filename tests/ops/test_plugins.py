@@ -1,7 +1,9 @@
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -39,6 +41,29 @@ def test_each_chip_gets_the_plugin_with_code_for_it(capability, name, has_bf16):
 @pytest.mark.parametrize("capability", [None, (8, 0), (12, 0)])
 def test_cubins_are_not_offered_to_other_chips(capability):
     assert plugins.select(ALL[2:], (), capability).plugin is None
+
+
+@pytest.mark.parametrize(
+    ("architectures", "dsl", "fp8", "bf16"),
+    [
+        ("90a-real", "sm_90a", [90], [90]),
+        ("90a", "sm_90a", [90], [90]),
+        ("100a-real 100a-virtual", "sm_100a", [100], [100]),
+        ("100-real", "sm_100a", [100, 103], [100]),
+        ("100-real", "sm_100f", [100, 103], [100, 103]),
+        ("100f-virtual", "sm_100f", [100, 103], [100, 103]),
+        ("80-virtual 90a-real", "sm_90a", [80, 89, 90, 100, 103, 120], [90]),
+    ],
+)
+def test_a_suffix_limits_the_chips_that_code_runs_on(architectures, dsl, fp8, bf16, tmp_path):
+    (tmp_path / "bf16.json").write_text(json.dumps({"architecture": dsl, "kernels": {}}))
+    native = SimpleNamespace(
+        INTERFACE=plugins.INTERFACE, ARCHITECTURES=architectures, __file__=tmp_path / "so"
+    )
+    found = (plugins._describe("wheel", native),)
+    support = {chip: plugins.select(found, (), divmod(chip, 10)) for chip in (70, 80, 89, 90, 100, 103, 120)}
+    assert [chip for chip in support if not support[chip].fp8_obstacle] == fp8
+    assert [chip for chip in support if not support[chip].bf16_obstacle] == bf16
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Finds the installed native plugins, and the one that has code for a device."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
@@ -16,11 +17,15 @@ Capability = tuple[int, int]
 
 @dataclass(frozen=True)
 class Cubins:
-    """The BF16 kernels. They are built for one exact chip, as in sm_100a, and run on no other."""
+    """The BF16 kernels."""
 
     capability: Capability
     folder: Path
     kernels: dict[str, dict[str, Any]]
+    family: bool = False  # sm_100f also runs on later 10.x chips, and sm_100a on 10.0 alone
+
+    def run_on(self, chip: Capability) -> bool:
+        return _in_family(self.capability, chip) if self.family else chip == self.capability
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,10 @@ class Plugin:
     real: tuple[Capability, ...] = ()
     virtual: tuple[Capability, ...] = ()
     cubins: Cubins | None = None
+    exclusive: tuple[Capability, ...] = ()  # those of `real` that run on their own chip alone, as sm_90a does
+
+    def machine_code_for(self, chip: Capability) -> list[Capability]:
+        return [c for c in self.real if c == chip or (_in_family(c, chip) and c not in self.exclusive)]
 
     @property
     def has_bfloat16(self) -> bool:
@@ -45,8 +54,15 @@ class Support:
     bf16_obstacle: str
 
 
-def _capability(digits: str) -> Capability:
-    return divmod(int(digits), 10)
+def _in_family(built_for: Capability, chip: Capability) -> bool:
+    return built_for[0] == chip[0] and built_for <= chip
+
+
+def _parse(architecture: str) -> tuple[Capability, str, str]:
+    """`sm_100f` or CMake's `90a-real`, as its capability, its suffix, and the word after the dash."""
+    if not (found := re.fullmatch(r"(?:sm_)?(\d+)([af]?)(?:-(real|virtual))?", architecture)):
+        raise ImportError(f"it is built for {architecture!r}, which is not a known kind of architecture")
+    return divmod(int(found[1]), 10), found[2], found[3]
 
 
 def _describe(name: str, native: Any) -> Plugin:
@@ -54,15 +70,17 @@ def _describe(name: str, native: Any) -> Plugin:
         raise ImportError(
             f"it has interface {interface} and kernelgate needs {INTERFACE}, so install both from one release"
         )
-    # CMake's spelling: 70-real is a cubin, 70-virtual is PTX, and 70 is both.
-    architectures = [word.partition("-") for word in native.ARCHITECTURES.split()]
-    real = tuple(_capability(digits) for digits, _, kind in architectures if kind != "virtual")
-    virtual = tuple(_capability(digits) for digits, _, kind in architectures if kind != "real")
+    # 70-real is a cubin, 70-virtual is PTX, and 70 is both. With a suffix, PTX reaches no further than a cubin.
+    built = [_parse(word) for word in native.ARCHITECTURES.split()]
+    real = tuple(chip for chip, suffix, kind in built if kind != "virtual" or suffix)
+    virtual = tuple(chip for chip, suffix, kind in built if kind != "real" and not suffix)
+    portable = {chip for chip, suffix, _ in built if suffix != "a"}
     folder, cubins = Path(native.__file__).parent, None
     if (folder / "bf16.json").exists():
         manifest = json.loads((folder / "bf16.json").read_bytes())
-        cubins = Cubins(_capability(manifest["architecture"].strip("sm_a")), folder, manifest["kernels"])
-    return Plugin(name, native, real, virtual, cubins)
+        chip, suffix, _ = _parse(manifest["architecture"])
+        cubins = Cubins(chip, folder, manifest["kernels"], family=suffix != "a")
+    return Plugin(name, native, real, virtual, cubins, tuple(chip for chip in real if chip not in portable))
 
 
 @cache
@@ -84,14 +102,14 @@ def select(plugins: tuple[Plugin, ...], problems: tuple[str, ...], capability: C
         usable = [plugin for plugin in plugins if not plugin.real + plugin.virtual]
     else:
         chip, wheel = "compute capability {}.{}".format(*capability), "this GPU's kernelgate wheel"
-        cubin = [(c, p) for p in plugins for c in p.real if c[0] == capability[0] and c <= capability]
+        cubin = [(c, p) for p in plugins for c in p.machine_code_for(capability)]
         ptx = [(c, p) for p in plugins for c in p.virtual if c <= capability]
         usable = [plugin for _, plugin in sorted(cubin or ptx, key=lambda pair: pair[0], reverse=True)]
     if not usable:
         obstacle = f"no installed plugin has code for {chip} ({'; '.join(problems) or f'install {wheel}'})"
         return Support(None, obstacle, obstacle if capability else f"there is no BF16 kernel for {chip}")
     plugin = usable[0]
-    if plugin.cubins and plugin.cubins.capability == capability:
+    if capability and plugin.cubins and plugin.cubins.run_on(capability):
         return Support(plugin, "", "")
     return Support(plugin, "", f"kernelgate-{plugin.name} has no BF16 kernel for {chip}")
 
