@@ -26,7 +26,7 @@ targets:
     gpu: B200
     runner: [self-hosted, b200]
     gate: gate-cuda
-    env: {CUTE_DSL_ARCH: sm_100a}
+    env: {CUTE_DSL_ARCH: sm_100f}  # the family: a B300 too
   cpu:
     gate: gate-cpu
 
@@ -41,7 +41,7 @@ environments:
       - gxx 13.*
       - cmake
       - ninja
-    pip: ["flit_core>=3.12,<4", scikit-build-core, pybind11, "nvidia-cutlass-dsl[cu13]==4.8.1"]
+    pip: ["flit_core>=3.12,<4", scikit-build-core, pybind11, "nvidia-cutlass-dsl==4.8.1"]
   gate-cuda:
     conda: [gxx 13.*]  # for torch.compile
     pip:

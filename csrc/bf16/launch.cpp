@@ -9,6 +9,9 @@ const void* load(const std::string& cubin_path, const std::string& name) {
   check(cudaLibraryLoadFromFile(&library, cubin_path.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0));
   cudaKernel_t kernel;
   check(cudaLibraryGetKernel(&kernel, library, name.c_str()));
+  // The driver loads code lazily. Asking about the kernel makes it refuse a cubin now, and not at the first launch.
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel));
   return kernel;
 }
 

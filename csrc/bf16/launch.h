@@ -19,7 +19,7 @@ struct Tile {
   int rows, tokens, warps;
 };
 
-// The kernel stays loaded, for every device, until the process ends.
+// Throws if the current device cannot run it. The kernel stays loaded, for every device, until the process ends.
 const void* load(const std::string& cubin_path, const std::string& name);
 void run(const void* kernel, Problem problem, Tile tile, int device, void* stream);
 
