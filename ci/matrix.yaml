@@ -43,7 +43,9 @@ environments:
       - ninja
     pip: ["flit_core>=3.12,<4", scikit-build-core, pybind11, "nvidia-cutlass-dsl==4.8.1"]
   gate-cuda:
-    conda: [gxx 13.*]  # for torch.compile
+    conda:
+      - gxx 13.*  # for torch.compile
+      - cuda-sanitizer-api 12.9.*  # the last that supports a V100
     pip:
       - torch==2.10.0  # the last default build with code for both a V100 and a B200
       - peft
