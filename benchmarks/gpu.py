@@ -1,6 +1,5 @@
 """GPU benchmarks. Every contender runs in a graph, on cold weights, each call after the one before."""
 
-import copy
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -13,23 +12,27 @@ from cases import BF16_SHAPES, FP8_SHAPES, LARGE_SHAPE, fp8_weight
 from report import OURS, Table
 
 from kernelgate import ops
-from kernelgate.ops import stopwatch
+from kernelgate.timing import calls
 
 SLOW_PEERS = ("inductor", "gemlite")
 
-Contender = tuple[Callable[[Any], object], Any, int]  # the call, its weight, and that weight's bytes
+GPU = torch.device("cuda")
+
+Contender = tuple[
+    Callable[..., object], tuple[Any, ...], int
+]  # the call, its arguments, and its weight's bytes
 
 
 def race(contenders: dict[str, Contender], between: bool = False) -> dict[str, float]:
     """With `between`, a small elementwise kernel follows each call, and its time is included."""
-    neighbour = torch.zeros(4096, device="cuda")
-    graphs, copies = [], []
-    for call, weight, nbytes in contenders.values():
-        copies.append([copy.deepcopy(weight) for _ in range(stopwatch.copies_needed(nbytes))])
-        step = (lambda w, call=call: (call(w), neighbour.add_(1))) if between else call
-        graphs.append(stopwatch.capture(step, copies[-1]))
-    times = stopwatch.replay_us(graphs)
-    return {name: t / len(weights) for name, t, weights in zip(contenders, times, copies, strict=True)}
+    ready = {
+        name: (
+            calls.with_neighbour(call, GPU) if between else call,
+            calls.cold_copies(arguments, GPU, nbytes),
+        )
+        for name, (call, arguments, nbytes) in contenders.items()
+    }
+    return calls.race(ready, GPU)
 
 
 def _gemv(x: torch.Tensor, codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -43,22 +46,22 @@ def fp8_contenders(m: int, n: int, k: int, peers: list[str]) -> dict[str, Conten
     w, x = fp8_weight(n, k, "cuda"), torch.randn(m, k, dtype=torch.float16, device="cuda")
     codes, dense, one = w.codes(), w.dequantize(torch.float16), torch.ones((), device="cuda")
     contenders: dict[str, Contender] = {
-        OURS: (partial(ops.fp8_linear, x), w, n * k),
-        "our plain route": (partial(ops.fp8_linear, x, backend="plain"), w, n * k),
-        "cuBLAS FP16": (partial(F.linear, x), dense, 2 * n * k),
+        OURS: (ops.fp8_linear, (x, w), n * k),
+        "our plain route": (partial(ops.fp8_linear, backend="plain"), (x, w), n * k),
+        "cuBLAS FP16": (F.linear, (x, dense), 2 * n * k),
     }
     if torch.cuda.get_device_capability() >= (8, 9):
         x8 = torch.randn(16, k, device="cuda").to(codes.dtype)
         scaled_mm = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.float16)
-        contenders["_scaled_mm"] = (lambda weight: scaled_mm(x8, weight.T), codes, n * k)
+        contenders["_scaled_mm"] = (lambda x, weight: scaled_mm(x, weight.T), (x8, codes), n * k)
     if "inductor" in peers and m == 1:
         gemv = torch.compile(_gemv, dynamic=False, options={"coordinate_descent_tuning": True})
-        contenders["torch.compile GEMV"] = (lambda weight: gemv(x, weight, one), codes, n * k)
+        contenders["torch.compile GEMV"] = (gemv, (x, codes, one), n * k)
     if "gemlite" in peers:
         from gemlite.helper import A16W8_FP8
 
-        contenders["GemLite"] = (lambda layer: layer(x), A16W8_FP8().from_weights(dense), n * k)
-    return contenders | {"read only": (read, codes, n * k)}
+        contenders["GemLite"] = (lambda x, layer: layer(x), (x, A16W8_FP8().from_weights(dense)), n * k)
+    return contenders | {"read only": (read, (codes,), n * k)}
 
 
 def fp8(peers: list[str]) -> Iterator[Table]:
@@ -73,8 +76,11 @@ def bf16_contenders(m: int, n: int, k: int) -> dict[str, Contender]:
     from yardstick import read
 
     x, weight = (torch.randn(rows, k, dtype=torch.bfloat16, device="cuda") for rows in (m, n))
-    calls = {OURS: partial(ops.bf16_linear, x), "cuBLAS": partial(F.linear, x), "read only": read}
-    return {name: (call, weight, weight.nbytes) for name, call in calls.items()}
+    return {
+        OURS: (ops.bf16_linear, (x, weight), weight.nbytes),
+        "cuBLAS": (F.linear, (x, weight), weight.nbytes),
+        "read only": (read, (weight,), weight.nbytes),
+    }
 
 
 def bf16(peers: list[str]) -> Iterator[Table]:
@@ -94,14 +100,14 @@ def host(peers: list[str]) -> Iterator[Table]:
         ("FP8", fp8_contenders(1, 2048, 2048, [])),
         ("BF16", bf16_contenders(1, 2048, 2048)),
     ):
-        calls = {OURS: contenders[OURS], "F.linear": contenders["cuBLAS FP16" if name == "FP8" else "cuBLAS"]}
-        samples: dict[str, list[float]] = {contender: [] for contender in calls}
+        pair = {OURS: contenders[OURS], "F.linear": contenders["cuBLAS FP16" if name == "FP8" else "cuBLAS"]}
+        samples: dict[str, list[float]] = {contender: [] for contender in pair}
         for _ in range(31):
-            for contender, (call, weight, _) in calls.items():
+            for contender, (call, arguments, _) in pair.items():
                 torch.cuda.synchronize()
                 start = time.perf_counter()
                 for _ in range(200):
-                    call(weight)
+                    call(*arguments)
                 samples[contender].append((time.perf_counter() - start) / 200 * 1e6)
         rows[name] = {contender: statistics.median(times) for contender, times in samples.items()}
     yield Table("Host time of one eager call, 1×2048×2048", rows)

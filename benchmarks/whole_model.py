@@ -9,8 +9,8 @@ from report import OURS, Table
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from kernelgate.extension import arms
-from kernelgate.gates.measure.timing import elapsed
 from kernelgate.gates.model.decoder import Decoder
+from kernelgate.timing.clock import elapsed
 
 PROMPT, STEPS, REPEATS = 1024, 255, 3
 LLAMA_8B = LlamaConfig(

@@ -34,7 +34,7 @@ def clock(monkeypatch):
     ticks = [0.0]
     monkeypatch.setattr(time, "sleep", ticks.append)
     monkeypatch.setattr(
-        "kernelgate.gates.measure.timing.time",
+        "kernelgate.timing.clock.time",
         SimpleNamespace(perf_counter=lambda: ticks.append(1e-6) or sum(ticks)),
     )
     monkeypatch.setattr("kernelgate.gates.measure.conditions._cpu_conditions", dict)

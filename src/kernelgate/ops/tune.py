@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 
 from kernelgate.errors import CannotRun
-from kernelgate.ops import bf16, heuristic, plugins, stopwatch
+from kernelgate.ops import bf16, heuristic, plugins
 from kernelgate.ops.heuristic import Launch
+from kernelgate.timing.calls import cold_copies, race, with_neighbour
 
 MARGIN = 1.05  # anything less is a tie, and ties go to cuBLAS
 SECOND_CARD_MARGIN = 1.03  # back to back. With a kernel between calls, whose time counts, it must not lose.
@@ -27,17 +28,18 @@ class Trial:
     """Times calls on one shape, both back to back and with another kernel between them, as a model has."""
 
     def __init__(self, n: int, k: int) -> None:
-        first = torch.randn(n, k, dtype=torch.bfloat16, device="cuda")
-        self.weights = [first.clone() for _ in range(stopwatch.copies_needed(first.nbytes))]
-        self.neighbour = first.new_zeros(4096)
+        self.weight = torch.randn(n, k, dtype=torch.bfloat16, device="cuda")
 
     def times(self, m: int, launches: list[Launch | None], rounds: int) -> list[tuple[float, float]]:
         """µs a call, in both settings, for each launch. None is cuBLAS."""
-        x = torch.randn(m, self.weights[0].shape[1], dtype=torch.bfloat16, device="cuda")
-        graphs = [
-            stopwatch.capture(call, self.weights) for launch in launches for call in self._calls(x, launch)
+        device = self.weight.device
+        copies = cold_copies((self.weight.new_empty(m, self.weight.shape[1]).normal_(), self.weight), device)
+        alone: list[Callable[..., object]] = [
+            partial(bf16.launch, bias=None, out=None, trial=launch) if launch else F.linear
+            for launch in launches
         ]
-        each = [time / len(self.weights) for time in stopwatch.replay_us(graphs, rounds)]
+        calls = [call for one in alone for call in (one, with_neighbour(one, device))]
+        each = list(race({i: (call, copies) for i, call in enumerate(calls)}, device, rounds).values())
         return list(zip(each[::2], each[1::2], strict=True))
 
     def gains(self, m: int, launches: list[Launch], rounds: int) -> dict[Launch, tuple[float, float]]:
@@ -54,12 +56,6 @@ class Trial:
 
     def speedup(self, m: int, launch: Launch) -> float:
         return min(self.least_gains(m, launch))
-
-    def _calls(self, x: torch.Tensor, launch: Launch | None) -> list[Callable[[torch.Tensor], object]]:
-        def alone(weight: torch.Tensor) -> torch.Tensor:
-            return F.linear(x, weight) if launch is None else bf16.launch(x, weight, None, None, launch)
-
-        return [alone, lambda weight: (alone(weight), self.neighbour.add_(1))]
 
 
 def _best_launch(trial: Trial, m: int, kernels: list[str]) -> tuple[Launch, float]:

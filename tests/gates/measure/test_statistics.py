@@ -38,12 +38,6 @@ def test_a_verdict_needs_the_whole_interval(seconds, outcome):
     assert at_least(timing, 0.97).outcome == outcome
 
 
-def test_interleaving_cancels_a_drifting_clock():
-    ticks = iter(range(100, 1000))
-    samples = statistics.interleave([lambda: next(ticks)] * 2, range(4))
-    assert samples == [[100, 103, 104, 107], [101, 102, 105, 106]]
-
-
 def test_a_total_weighs_times_and_not_ratios():
     fast = statistics.paired_ratio("", [4e-6] * 5, [1e-6] * 5)
     slow = statistics.paired_ratio("", [10e-6] * 5, [20e-6] * 5)

@@ -50,16 +50,6 @@ def describe_machine(device: str, engine: Any) -> Machine:
     )
 
 
-def cache_bytes(device: str) -> int:
-    """The size of the last cache before memory."""
-    if device == "cuda":
-        import torch
-
-        return int(torch.cuda.get_device_properties(0).L2_cache_size)
-    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-    return max((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), default=64 << 20)
-
-
 def peak_bandwidth(device: str) -> float | None:
     """Bytes a second, from the memory's width and top clock. A CPU does not tell."""
     if device == "cpu":

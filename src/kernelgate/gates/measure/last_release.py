@@ -21,7 +21,8 @@ from kernelgate.gates.measure.checks import at_least, precondition, with_checks
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.kinds import module_of
 from kernelgate.gates.measure.provenance import hide_rival_plugins
-from kernelgate.gates.measure.statistics import Timer, interleave, paired_ratio, total_ratio
+from kernelgate.gates.measure.statistics import paired_ratio, total_ratio
+from kernelgate.timing.turns import Timer, interleave
 
 NAME = "against the last release"
 Timers = Mapping[str, Callable[[], Timer]]  # by name, each made when it is needed

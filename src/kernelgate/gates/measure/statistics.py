@@ -1,14 +1,12 @@
 """Paired comparisons: an exact test for right and wrong answers, and an interval for a ratio of times."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import stats
 
 from kernelgate.evidence.records import Timing
-
-Timer = Callable[[], float]  # takes one sample, in seconds
 
 CONFIDENCE = 0.99
 TRIMMED = 0.2  # of the pairs at each end, so that a few interrupted samples move nothing
@@ -22,15 +20,6 @@ def worse_p_value(lost: int, gained: int) -> float:
 def smallest_detectable_loss(right: int, gained: int, alpha: float) -> int | None:
     """The smallest net loss that fails the test beside `gained` flips. None if losing all would not."""
     return next((lost - gained for lost in range(right + 1) if worse_p_value(lost, gained) <= alpha), None)
-
-
-def interleave(timers: Sequence[Timer], rounds: Iterable[int]) -> list[list[float]]:
-    """Each timer's samples. Every second round runs backwards, so two timers go A, B, B, A."""
-    samples: list[list[float]] = [[] for _ in timers]
-    for number in rounds:
-        for timer, taken in list(zip(timers, samples, strict=True))[:: -1 if number % 2 else 1]:
-            taken.append(timer())
-    return samples
 
 
 def paired_ratio(name: str, control: Sequence[float], candidate: Sequence[float]) -> Timing:

@@ -15,10 +15,11 @@ from kernelgate.gates.measure.checks import require, with_checks
 from kernelgate.gates.measure.conditions import conditions, with_conditions
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.progress import progress
-from kernelgate.gates.measure.statistics import Timer, interleave, paired_ratio
-from kernelgate.gates.measure.timing import elapsed
+from kernelgate.gates.measure.statistics import paired_ratio
 from kernelgate.gates.model.arms import Arms, check_length, kernel_ran, load_arms
 from kernelgate.gates.model.decoder import Decoder
+from kernelgate.timing.clock import elapsed
+from kernelgate.timing.turns import Timer, interleave
 
 STRETCHES = 16  # of each request. The arms take turns at them, so that a drifting clock slows both alike.
 

@@ -8,8 +8,8 @@ import torch
 from transformers import StaticCache
 from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
-from kernelgate.gates.measure.graphs import Replay
 from kernelgate.gates.model.arms import RouteCounter
+from kernelgate.timing.graphs import Replay
 
 Finished = Callable[[list[int]], bool]
 

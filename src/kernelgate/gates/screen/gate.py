@@ -15,10 +15,10 @@ from kernelgate.gates.measure.checks import precondition, require
 from kernelgate.gates.measure.conditions import conditions, peak_bandwidth, with_conditions
 from kernelgate.gates.measure.job import Job, configured
 from kernelgate.gates.measure.progress import progress
-from kernelgate.gates.measure.timing import scrub_buffer
 from kernelgate.gates.screen import speed
 from kernelgate.gates.screen.case import Case
 from kernelgate.gates.screen.results import try_case
+from kernelgate.timing.clock import scrub_buffer
 
 
 def run(job: Job, gate: ScreenGate) -> Result:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from kernelgate.errors import BadInput
-from kernelgate.gates.measure.graphs import Replay
 from kernelgate.gates.screen.case import Case, Output
+from kernelgate.timing.graphs import Replay
 
 _SAME_SIZED_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

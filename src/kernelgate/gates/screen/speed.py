@@ -1,8 +1,7 @@
 """How fast a case's candidate is, and whether that figure can be trusted."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,14 +10,11 @@ from kernelgate.config.gates import SpeedLimits
 from kernelgate.evidence.records import Check, Timing
 from kernelgate.gates.measure.captures import captures_agree, compare_captures
 from kernelgate.gates.measure.checks import at_least, at_most, require
-from kernelgate.gates.measure.graphs import Replay
-from kernelgate.gates.measure.statistics import Timer, interleave, paired_ratio, total_ratio
-from kernelgate.gates.measure.timing import elapsed, scrub
+from kernelgate.gates.measure.statistics import paired_ratio, total_ratio
 from kernelgate.gates.screen.case import Case
 from kernelgate.gates.screen.results import make_inputs
-
-GPU_CALLS = 32  # in one graph, so that its launch does not dilute a ratio
-GPU_BYTES = 512 << 20  # of copies of a case's arguments, which bounds the calls of a large case
+from kernelgate.timing.calls import CallTimer, calls_in_a_sample
+from kernelgate.timing.turns import Timer, interleave
 
 
 @dataclass(frozen=True)
@@ -34,41 +30,21 @@ def measure(case: Case, rounds: int, device: torch.device) -> Measurement:
     """Cold: every call has its own copy of the arguments, after a scrub. Warm: all calls share one."""
     copies = _copies(case, device)
     order = (case.reference, case.candidate, case.candidate, case.reference)
-    graphs = [_capture(function, copies, device) for function in order]
-    timers = [partial(_sample, graph, partial(scrub, device), len(copies), device) for graph in graphs]
+    timers = [CallTimer(function, copies, device) for function in order]
     cold, same = compare_captures(f"{case.title}, cold", interleave(timers, range(rounds)))
-
-    warm_graphs = [_capture(function, copies[:1] * len(copies), device) for function in order[:2]]
-    timers = [partial(_sample, graph, graph, len(copies), device) for graph in warm_graphs]
-    warm = paired_ratio(f"{case.title}, warm", *interleave(timers, range(rounds)))
-    return Measurement(case, cold, warm, same, [graph.nodes() for graph in graphs])
+    warm_timers = [CallTimer(function, copies, device, warm=True) for function in order[:2]]
+    warm = paired_ratio(f"{case.title}, warm", *interleave(warm_timers, range(rounds)))
+    return Measurement(case, cold, warm, same, [timer.replay.nodes() for timer in timers])
 
 
 def cold_candidate(case: Case, device: torch.device) -> Timer:
-    copies = _copies(case, device)
-    return partial(
-        _sample, _capture(case.candidate, copies, device), partial(scrub, device), len(copies), device
-    )
+    return CallTimer(case.candidate, _copies(case, device), device)
 
 
 def _copies(case: Case, device: torch.device) -> list[list[Any]]:
     arguments = [*make_inputs(case, device), *case.weights]
-    size = max(1, case.bytes_read, sum(getattr(argument, "nbytes", 0) for argument in arguments))
-    count = min(GPU_CALLS, max(2, GPU_BYTES // size)) if device.type == "cuda" else 1
-    return [[argument.clone() for argument in arguments] for _ in range(count)]
-
-
-def _capture(function: Callable[..., object], copies: list[list[Any]], device: torch.device) -> Replay[None]:
-    def work() -> None:
-        for arguments in copies:
-            function(*arguments)
-
-    return Replay(work, device)
-
-
-def _sample(graph: Replay[None], prepare: Callable[[], object], calls: int, device: torch.device) -> float:
-    prepare()
-    return elapsed(graph, device) / calls
+    size = max(case.bytes_read, sum(getattr(argument, "nbytes", 0) for argument in arguments))
+    return [[argument.clone() for argument in arguments] for _ in range(calls_in_a_sample(size, device))]
 
 
 def soundness(measured: Measurement, peak_bandwidth: float | None) -> list[Check]:

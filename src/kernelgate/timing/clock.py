@@ -3,10 +3,9 @@
 import time
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 
 import torch
-
-from kernelgate.gates.measure.conditions import cache_bytes
 
 
 def elapsed(work: Callable[[], object], device: torch.device) -> float:
@@ -31,5 +30,13 @@ def scrub(device: torch.device) -> None:
 @cache
 def scrub_buffer(device: str) -> torch.Tensor:
     """On a GPU, reading it also takes long enough for the host to queue the timed work behind it."""
-    size = max(4 * cache_bytes(device), 256 << 20) if device == "cuda" else 2 * cache_bytes(device)
+    size = max(4 * _cache_bytes(device), 256 << 20) if device == "cuda" else 2 * _cache_bytes(device)
     return torch.ones(size // 4, device=device)
+
+
+def _cache_bytes(device: str) -> int:
+    """The size of the last cache before memory."""
+    if device == "cuda":
+        return int(torch.cuda.get_device_properties().L2_cache_size)
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), default=64 << 20)

@@ -1,10 +1,9 @@
 """CUDA graph capture, and what a graph holds."""
 
-import ctypes
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -15,9 +14,14 @@ _NODE_KINDS = {0: "kernel", 1: "memcpy", 2: "memset", 3: "host", 10: "allocation
 
 
 class Replay(Generic[T]):
-    """`work`, captured as a CUDA graph on a GPU. On the CPU each replay calls it again."""
+    """`work`, captured as a CUDA graph on a GPU. On the CPU each replay calls it again.
 
-    def __init__(self, work: Callable[[], T], device: torch.device) -> None:
+    With `memory_of`, it allocates from that graph's pool, so replaying either may overwrite the other's output.
+    """
+
+    def __init__(
+        self, work: Callable[[], T], device: torch.device, memory_of: "Replay[Any] | None" = None
+    ) -> None:
         self.work = work
         self.graph: torch.cuda.CUDAGraph | None = None
         if device.type != "cuda":
@@ -29,7 +33,7 @@ class Replay(Generic[T]):
         with torch.cuda.stream(stream):
             work()  # on the capture's own stream, so that one-off set-up stays out of the graph
             # Not torch.cuda.graph(), which empties the allocator's cache at every capture.
-            self.graph.capture_begin()
+            self.graph.capture_begin(memory_of.graph.pool() if memory_of and memory_of.graph else None)
             try:
                 self.output = work()
             finally:
@@ -48,15 +52,10 @@ class Replay(Generic[T]):
         """The number of nodes of each kind. There are none on the CPU."""
         if self.graph is None:
             return {}
-        graph, count, kind = ctypes.c_void_p(self.graph.raw_cuda_graph()), ctypes.c_size_t(), ctypes.c_int()
-        _driver("cuGraphGetNodes", graph, None, ctypes.byref(count))
-        nodes = (ctypes.c_void_p * count.value)()
-        if count.value:
-            _driver("cuGraphGetNodes", graph, nodes, ctypes.byref(count))
-        kinds: Counter[str] = Counter()
-        for node in nodes:
-            _driver("cuGraphNodeGetType", ctypes.c_void_p(node), ctypes.byref(kind))
-            kinds[_NODE_KINDS.get(kind.value, "other")] += 1
+        graph = self.graph.raw_cuda_graph()
+        _, count = _driver("cuGraphGetNodes", graph)
+        nodes, _ = _driver("cuGraphGetNodes", graph, count)
+        kinds = Counter(_NODE_KINDS.get(int(*_driver("cuGraphNodeGetType", node)), "other") for node in nodes)
         return dict(sorted(kinds.items()))
 
 
@@ -65,13 +64,10 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-@cache
-def _libcuda() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _driver(function: str, *arguments: object) -> list[Any]:
+    from cuda.bindings import driver  # it comes with torch's CUDA builds, and not with its CPU ones
 
-
-def _driver(function: str, *arguments: object) -> None:
-    if status := getattr(_libcuda(), function)(*arguments):
-        raise CannotRun(
-            f"{function} returned CUDA error {status}. Check the driver with `kernelgate doctor`."
-        )
+    status, *results = getattr(driver, function)(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise CannotRun(f"{function} returned {status.name}. Check the driver with `kernelgate doctor`.")
+    return results
