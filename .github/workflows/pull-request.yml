@@ -13,7 +13,7 @@ concurrency:
 
 jobs:
   build:
-    name: build ${{ matrix.target }} twice
+    name: build ${{ matrix.target }} py${{ matrix.python }} twice
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     permissions:
@@ -22,30 +22,41 @@ jobs:
       fail-fast: false
       matrix:
         target: ["sm70", "sm90", "sm100", "cpu"]
+        python: ["3.11", "3.12", "3.13"]
     env:
       TARGET: ${{ matrix.target }}
+      PYTHON_VERSION: ${{ matrix.python }}
     steps:
+      - name: Make room for the images
+        if: runner.environment == 'github-hosted'
+        run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift /opt/hostedtoolcache/CodeQL
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           fetch-depth: 0 # with the tags, which say what is released already
           persist-credentials: false
+          submodules: recursive
+          # Private submodules need a read-only token in every job, so no one environment can hold it.
+          token: ${{ secrets.CHECKOUT_TOKEN || github.token }} # zizmor: ignore[secrets-outside-env]
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: "3.12"
       - name: Install kernelgate
         run: |
           python -m venv "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install --quiet --requirement ci/requirements.txt
+          pip="$RUNNER_TEMP/venv/bin/pip"
+          "$pip" install --quiet --require-hashes --only-binary :all: --requirement ci/dependencies.txt
+          "$pip" install --quiet --no-deps --no-build-isolation --requirement ci/requirements.txt
+          "$pip" check
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       - name: Cache the toolchain
         uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
         with:
           path: ~/.cache/kernelgate/packages
-          key: toolchain-${{ github.job }}-${{ hashFiles('ci/locks/*') }}
-      - run: kernelgate build "$TARGET" --verify
+          key: toolchain-${{ github.job }}-${{ matrix.python }}-${{ hashFiles('ci/locks/*') }}
+      - run: kernelgate build "$TARGET" --python "$PYTHON_VERSION" --verify
 
   gate:
-    name: gate ${{ matrix.target }}
+    name: gate ${{ matrix.target }} py${{ matrix.python }}
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     permissions:
@@ -53,31 +64,42 @@ jobs:
     strategy:
       matrix:
         target: ["cpu"]
+        python: ["3.11", "3.12", "3.13"]
     env:
       TARGET: ${{ matrix.target }}
+      PYTHON_VERSION: ${{ matrix.python }}
     steps:
+      - name: Make room for the images
+        if: runner.environment == 'github-hosted'
+        run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift /opt/hostedtoolcache/CodeQL
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           fetch-depth: 0 # with the tags, which say what is released already
           persist-credentials: false
+          submodules: recursive
+          # Private submodules need a read-only token in every job, so no one environment can hold it.
+          token: ${{ secrets.CHECKOUT_TOKEN || github.token }} # zizmor: ignore[secrets-outside-env]
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: "3.12"
       - name: Install kernelgate
         run: |
           python -m venv "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install --quiet --requirement ci/requirements.txt
+          pip="$RUNNER_TEMP/venv/bin/pip"
+          "$pip" install --quiet --require-hashes --only-binary :all: --requirement ci/dependencies.txt
+          "$pip" install --quiet --no-deps --no-build-isolation --requirement ci/requirements.txt
+          "$pip" check
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       - name: Cache the toolchain
         uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
         with:
           path: ~/.cache/kernelgate/packages
-          key: toolchain-${{ github.job }}-${{ hashFiles('ci/locks/*') }}
-      - run: kernelgate build "$TARGET"
-      - run: kernelgate gate "$TARGET"
+          key: toolchain-${{ github.job }}-${{ matrix.python }}-${{ hashFiles('ci/locks/*') }}
+      - run: kernelgate build "$TARGET" --python "$PYTHON_VERSION"
+      - run: kernelgate gate "$TARGET" --python "$PYTHON_VERSION"
       - name: Keep the evidence, whatever it says
         if: always()
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
-          name: evidence-${{ matrix.target }}-${{ github.run_attempt }}
+          name: evidence-${{ matrix.target }}-py${{ matrix.python }}-${{ github.run_attempt }}
           path: evidence/

@@ -23,7 +23,7 @@ env:
 
 jobs:
   build:
-    name: build ${{ matrix.target }}
+    name: build ${{ matrix.target }} py${{ matrix.python }}
     if: github.ref_name == github.event.repository.default_branch && github.ref_type == 'branch'
     runs-on: ubuntu-24.04
     timeout-minutes: 90
@@ -33,34 +33,46 @@ jobs:
       matrix:
         target: >-
           ${{ fromJSON('{"stable": ["sm70", "sm100"], "hopper": ["sm90"], "rehearsal": ["cpu"]}')[inputs.channel || 'stable'] }}
+        python: ["3.11", "3.12", "3.13"] # one a job, since a hosted runner has room for few images
     env:
       TARGET: ${{ matrix.target }}
+      PYTHON_VERSION: ${{ matrix.python }}
     steps:
+      - name: Make room for the images
+        if: runner.environment == 'github-hosted'
+        run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift /opt/hostedtoolcache/CodeQL
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           fetch-depth: 0 # with the tags, which say what is released already
           persist-credentials: false
+          submodules: recursive
+          # Private submodules need a read-only token in every job, so no one environment can hold it.
+          token: ${{ secrets.CHECKOUT_TOKEN || github.token }} # zizmor: ignore[secrets-outside-env]
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: "3.12"
       - name: Install kernelgate
         run: |
           python -m venv "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install --quiet --requirement ci/requirements.txt
+          pip="$RUNNER_TEMP/venv/bin/pip"
+          "$pip" install --quiet --require-hashes --only-binary :all: --requirement ci/dependencies.txt
+          "$pip" install --quiet --no-deps --no-build-isolation --requirement ci/requirements.txt
+          "$pip" check
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       - name: Cache the toolchain, except for a release
         if: github.event_name != 'workflow_dispatch'
         uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
         with:
           path: ~/.cache/kernelgate/packages
-          key: toolchain-${{ github.job }}-${{ hashFiles('ci/locks/*') }}
-      - run: kernelgate build "$TARGET" --verify
+          key: toolchain-${{ github.job }}-${{ matrix.python }}-${{ hashFiles('ci/locks/*') }}
+      - run: kernelgate build "$TARGET" --python "$PYTHON_VERSION" --verify
       - run: kernelgate ci fetch-earlier "$TARGET"
+        if: matrix.python == '3.11'
         env:
           GH_TOKEN: ${{ github.token }}
       - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
-          name: wheels-${{ matrix.target }}
+          name: wheels-${{ matrix.target }}-py${{ matrix.python }}
           path: |
             dist/
             releases/
@@ -86,21 +98,31 @@ jobs:
     env:
       TARGET: ${{ matrix.target }}
     steps:
+      - name: Make room for the images
+        if: runner.environment == 'github-hosted'
+        run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift /opt/hostedtoolcache/CodeQL
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           fetch-depth: 0 # with the tags, which say what is released already
           persist-credentials: false
+          submodules: recursive
+          # Private submodules need a read-only token in every job, so no one environment can hold it.
+          token: ${{ secrets.CHECKOUT_TOKEN || github.token }} # zizmor: ignore[secrets-outside-env]
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: "3.12"
       - name: Install kernelgate
         run: |
           python -m venv "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install --quiet --requirement ci/requirements.txt
+          pip="$RUNNER_TEMP/venv/bin/pip"
+          "$pip" install --quiet --require-hashes --only-binary :all: --requirement ci/dependencies.txt
+          "$pip" install --quiet --no-deps --no-build-isolation --requirement ci/requirements.txt
+          "$pip" check
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
-          name: wheels-${{ matrix.target }}
+          pattern: wheels-${{ matrix.target }}-*
+          merge-multiple: true
       - run: kernelgate gate "$TARGET"
       - name: Keep the evidence, whatever it says
         if: always()
@@ -122,13 +144,19 @@ jobs:
         with:
           fetch-depth: 0 # with the tags, which say what is released already
           persist-credentials: false
+          submodules: recursive
+          # Private submodules need a read-only token in every job, so no one environment can hold it.
+          token: ${{ secrets.CHECKOUT_TOKEN || github.token }} # zizmor: ignore[secrets-outside-env]
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: "3.12"
       - name: Install kernelgate
         run: |
           python -m venv "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install --quiet --requirement ci/requirements.txt
+          pip="$RUNNER_TEMP/venv/bin/pip"
+          "$pip" install --quiet --require-hashes --only-binary :all: --requirement ci/dependencies.txt
+          "$pip" install --quiet --no-deps --no-build-isolation --requirement ci/requirements.txt
+          "$pip" check
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
@@ -167,13 +195,19 @@ jobs:
         with:
           fetch-depth: 0 # with the tags, which say what is released already
           persist-credentials: false
+          submodules: recursive
+          # Private submodules need a read-only token in every job, so no one environment can hold it.
+          token: ${{ secrets.CHECKOUT_TOKEN || github.token }} # zizmor: ignore[secrets-outside-env]
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: "3.12"
       - name: Install kernelgate
         run: |
           python -m venv "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install --quiet --requirement ci/requirements.txt
+          pip="$RUNNER_TEMP/venv/bin/pip"
+          "$pip" install --quiet --require-hashes --only-binary :all: --requirement ci/dependencies.txt
+          "$pip" install --quiet --no-deps --no-build-isolation --requirement ci/requirements.txt
+          "$pip" check
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
@@ -187,8 +221,13 @@ jobs:
       - run: kernelgate promote "$CHANNEL"
       - run: kernelgate ci assets "$CHANNEL" "$RUNNER_TEMP/assets"
       - uses: actions/attest@1e69f48acb82d1966a394da916b4c1698aa569d6 # v4.2.2
+        id: attest
+        continue-on-error: ${{ github.event.repository.private }} # most private repositories cannot attest
         with:
           subject-path: ${{ runner.temp }}/assets/*
+      - name: Say that there is no attestation
+        if: steps.attest.outcome == 'failure'
+        run: echo "::warning::GitHub did not attest this release. A private repository needs Enterprise Cloud for that."
       - run: kernelgate ci publish "$CHANNEL" "$RUNNER_TEMP/assets"
         env:
           GH_TOKEN: ${{ secrets.RELEASE_TOKEN || github.token }}

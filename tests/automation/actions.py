@@ -3,6 +3,7 @@
 `act` would download the actions from GitHub, so the few that we use are imitated. Anything unknown is an error.
 """
 
+import itertools
 import json
 import os
 import re
@@ -42,6 +43,15 @@ def should_run(item, all_well, contexts):
     return (all_well or "always()" in condition) and bool(evaluate(condition, contexts))
 
 
+def combinations(job, contexts):
+    axes = {name: expand(it, contexts) for name, it in job.get("strategy", {}).get("matrix", {}).items()}
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+class Refused(Exception):
+    """An action failed."""
+
+
 class Run:
     def __init__(self, workflow, remote, folder, event, inputs, gate_variables):
         self.workflow = yaml.safe_load(workflow.read_text())
@@ -53,10 +63,11 @@ class Run:
             "token": "t",
             "run_attempt": 0,
         }
-        github["event"] = {"repository": {"default_branch": "main"}}
+        github["event"] = {"repository": {"default_branch": "main", "private": False}}
         self.contexts = {"github": github, "inputs": inputs, "secrets": {}, "needs": {}}
         self.artifacts, self.summary = folder / "artifacts", folder / "summary.md"
         self.attested, self.log, self.installed = {}, "", None
+        self.can_attest = True
 
     def attempt(self):
         """Run the jobs that have not yet succeeded and those after them, as "re-run failed jobs" does."""
@@ -69,19 +80,18 @@ class Run:
             needs = [job["needs"]] if isinstance(job.get("needs"), str) else job.get("needs", [])
             result = "skipped"
             if should_run(job, all(results[need]["result"] == "success" for need in needs), self.contexts):
-                targets = expand(
-                    job.get("strategy", {}).get("matrix", {}).get("target", [None]), self.contexts
-                )
-                passed = [self.run_job(name, job, target) for target in targets]
+                passed = [self.run_job(name, job, matrix) for matrix in combinations(job, self.contexts)]
                 result = "success" if all(passed) else "failure"
             results[name] = {"result": result}
         return {name: outcome["result"] for name, outcome in results.items()}
 
-    def run_job(self, name, job, target):
+    def run_job(self, name, job, matrix):
         home = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=self.folder))
         workspace, temp = home / "workspace", home / "temp"
         temp.mkdir()
-        contexts = self.contexts | {"matrix": {"target": target}, "runner": {"temp": str(temp)}}
+        # Never "github-hosted": a step for those runners deletes their preinstalled tools.
+        runner = {"temp": str(temp), "environment": "self-hosted"}
+        contexts = self.contexts | {"matrix": matrix, "runner": runner, "steps": {}}
         variables = os.environ | (self.gate_variables if name == "gate" else {})
         variables |= {"RUNNER_TEMP": str(temp), "GITHUB_PATH": str(home / "path")}
         variables |= {"GITHUB_STEP_SUMMARY": str(self.summary)}
@@ -92,14 +102,23 @@ class Run:
             if "uses" in step:
                 action = step["uses"].partition("@")[0].removeprefix("actions/").replace("-", "_")
                 options = {key: expand(value, contexts) for key, value in step.get("with", {}).items()}
-                getattr(self, action)(workspace, options)
-                continue
-            written = self.workflow["env"] | job.get("env", {}) | step.get("env", {})
-            passed = self.run_script(
-                step, workspace, variables | {k: expand(v, contexts) for k, v in written.items()}
-            )
-            all_well = all_well and (passed or step.get("continue-on-error", False))
+                passed = self.run_action(action, workspace, options)
+            else:
+                written = self.workflow["env"] | job.get("env", {}) | step.get("env", {})
+                passed = self.run_script(
+                    step, workspace, variables | {k: expand(v, contexts) for k, v in written.items()}
+                )
+            contexts["steps"][step.get("id")] = {"outcome": "success" if passed else "failure"}
+            all_well = all_well and (passed or expand(step.get("continue-on-error", False), contexts))
         return all_well
+
+    def run_action(self, action, workspace, options):
+        try:
+            getattr(self, action)(workspace, options)
+        except Refused as error:
+            self.log += f"{action}: {error}\n"
+            return False
+        return True
 
     def run_script(self, step, workspace, variables):
         installs = step.get("name") == "Install kernelgate"
@@ -115,13 +134,9 @@ class Run:
         return done.returncode == 0
 
     def checkout(self, workspace, options):
-        git(
-            self.folder,
-            "clone",
-            *([] if options["fetch-depth"] == 0 else ["--no-tags"]),
-            self.remote,
-            workspace,
-        )
+        flags = [] if options["fetch-depth"] == 0 else ["--no-tags"]
+        flags += ["--recurse-submodules"] if options.get("submodules") == "recursive" else []
+        git(self.folder, "-c", "protocol.file.allow=always", "clone", *flags, self.remote, workspace)
 
     def setup_python(self, workspace, options):
         """The tests' own Python serves."""
@@ -139,5 +154,7 @@ class Run:
             shutil.copytree(artifact, workspace / options.get("path", "."), dirs_exist_ok=True)
 
     def attest(self, workspace, options):
+        if not self.can_attest:
+            raise Refused("Feature not available for this repository")
         pattern = Path(options["subject-path"])
         self.attested = {path.name: sha256_file(path) for path in pattern.parent.glob(pattern.name)}

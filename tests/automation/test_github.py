@@ -7,6 +7,7 @@ from kernelgate.errors import CannotRun, Failed
 from kernelgate.git import git
 from kernelgate.release.previous import earlier_wheels
 from kernelgate.release.promote import promote
+from kernelgate.report.pages import write_reports
 
 
 @pytest.fixture
@@ -24,43 +25,78 @@ def assets(ready, remote, tmp_path):
     return tmp_path / "assets"
 
 
-@pytest.mark.parametrize(("refused", "pushed"), [("create", []), ("edit", ["v1.2.3"])])
+@pytest.mark.parametrize(("refused", "pushed"), [("create", []), ("upload", []), ("edit", ["v1.2.3"])])
 def test_the_tag_follows_the_upload_and_a_broken_run_can_be_repeated(
-    ready, remote, assets, github_releases, monkeypatch, refused, pushed
+    ready, remote, assets, mock_github, refused, pushed
 ):
-    monkeypatch.setenv("FAKE_GH_REFUSES", refused)
-    with pytest.raises(CannotRun, match=f"gh release {refused}"):
+    mock_github.refused = refused
+    with pytest.raises(CannotRun, match="HTTP 403"):
         github.publish(ready.project, "stable", assets)
     assert git(remote, "tag").split() == pushed
-    monkeypatch.delenv("FAKE_GH_REFUSES")
+    mock_github.refused = None
     for _ in range(2):
         github.publish(ready.project, "stable", assets)
-    published = {path.name for path in (github_releases / "v1.2.3").iterdir()}
-    assert published == {".notes", *(path.name for path in assets.iterdir())}
-    assert git(remote, "tag").split() == ["v1.2.3"]
+    (release,) = mock_github.releases.values()
+    assert release.assets == {path.name: path.read_bytes() for path in assets.iterdir()}
+    assert (release.settings["draft"], release.settings["prerelease"]) == (False, False)
+    assert release.settings["body"] == (ready.project.releases / "v1.2.3/report.md").read_text()
+    assert git(remote, "show-ref", "--tags") == git(ready.root, "show-ref", "--tags")
 
 
-def test_a_tag_that_someone_pushed_meanwhile_leaves_only_a_draft(ready, remote, assets, github_releases):
+def test_a_tag_that_someone_pushed_meanwhile_leaves_only_a_draft(ready, remote, assets, mock_github):
     git(remote, "tag", "v1.2.3", "main")
     with pytest.raises(CannotRun, match="already exists"):
         github.publish(ready.project, "stable", assets)
-    assert (github_releases / "v1.2.3/.draft").exists()
+    assert [release.settings["draft"] for release in mock_github.releases.values()] == [True]
 
 
-def test_only_the_promoted_files_are_published(ready, assets, github_releases):
+def test_a_report_too_long_for_the_notes_is_cut_between_blocks(
+    ready, remote, tmp_path, mock_github, monkeypatch
+):
+    answer = "````\n" + "é\n\n## not a heading\n```\n" * 400 + "````\n\n"
+
+    def write_long_reports(verdict, folder):
+        write_reports(verdict, folder)
+        (folder / "report.md").write_text("# Title\n\n" + answer * 30)
+
+    monkeypatch.setattr("kernelgate.release.promote.write_reports", write_long_reports)
+    promote(ready.project, "stable")
+    github.write_assets(ready.project, "stable", tmp_path / "assets")
+    github.publish(ready.project, "stable", tmp_path / "assets")
+    (release,) = mock_github.releases.values()
+    assert release.settings["body"] == "# Title\n\n" + answer * 12 + github.CUT_SHORT
+    assert "report.html" in release.assets
+
+
+def test_a_file_too_large_for_github_is_named_before_any_upload(ready, assets, mock_github, monkeypatch):
+    monkeypatch.setattr(github, "MAX_ASSET_BYTES", (assets / "report.html").stat().st_size)
+    with pytest.raises(Failed, match=r"report\.html.*too large"):
+        github.publish(ready.project, "stable", assets)
+    assert not mock_github.releases
+
+
+def test_only_the_promoted_files_are_published(ready, assets, mock_github):
     next(assets.glob("*.whl")).write_text("swapped")
     with pytest.raises(Failed, match="does not hold the files"):
         github.publish(ready.project, "stable", assets)
     ready.git("tag", "--delete", "v1.2.3")
     with pytest.raises(Failed, match="Nothing was promoted"):
         github.publish(ready.project, "stable", assets)
-    assert not list(github_releases.iterdir())
+    assert not mock_github.releases
 
 
-def test_the_next_version_fetches_this_release_to_compare_with(ready, assets, github_releases):
+def test_the_next_version_fetches_this_release_to_compare_with(ready, assets, mock_github):
     github.publish(ready.project, "stable", assets)
     shutil.rmtree(ready.project.releases)
     assert github.fetch_earlier(ready.project, "sm70") is None
     ready.build("sm70", version="1.3.0")
     assert github.fetch_earlier(ready.project, "sm70") == "v1.2.3"
     assert list(earlier_wheels(ready.project, "sm70", "3.11").glob("demo_sm70-1.2.3-*.whl"))
+
+
+def test_an_earlier_tag_with_no_release_says_what_to_upload(ready, assets, mock_github):
+    ready.build("sm70", version="1.3.0")
+    with pytest.raises(
+        CannotRun, match=r"(?s)release not found.*gh release create v1\.2\.3 v1\.2\.3\.tar\.gz"
+    ):
+        github.fetch_earlier(ready.project, "sm70")

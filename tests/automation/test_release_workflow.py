@@ -1,5 +1,7 @@
-"""The committed release workflow, from a real build of the cpu target to a tag on a bare remote."""
+"""The release workflow, from a real build of the cpu target to a tag on a bare remote."""
 
+import hashlib
+import io
 import re
 import shutil
 import subprocess
@@ -11,9 +13,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from kernelgate.automation import workflows
 from kernelgate.evidence import keys
 from kernelgate.files import sha256_file
 from kernelgate.git import git
+from kernelgate.project import Project
 from tests.automation.actions import Run
 
 REPOSITORY = Path(__file__).parents[2]
@@ -44,6 +48,7 @@ def remote(tmp_path):
     policy["keys"] = {"runner": {"public": keys.generate(tmp_path / "key.pem"), "targets": ["cpu"]}}
     policy["channels"]["rehearsal"] |= {"signed": True, "container_build": True, "container_gates": True}
     (root / "ci/policy.yaml").write_text(yaml.safe_dump(policy, sort_keys=False))
+    (root / WORKFLOW).write_text(workflows.generate(Project(root))[WORKFLOW])
 
     git(root, "init", "--initial-branch=main")
     git(root, "add", "--all")
@@ -52,11 +57,16 @@ def remote(tmp_path):
     return tmp_path / "remote.git"
 
 
-def test_from_a_commit_to_a_release_that_verifies(remote, tmp_path, github_releases, monkeypatch):
+def test_from_a_commit_to_a_release_that_verifies(remote, tmp_path, mock_github, monkeypatch):
     monkeypatch.delenv("GH_TOKEN", raising=False)
     runner = {keys.KEY_VARIABLE: str(tmp_path / "key.pem")}
     run = Run(
-        REPOSITORY / WORKFLOW, str(remote), tmp_path, "workflow_dispatch", {"channel": "rehearsal"}, runner
+        tmp_path / "author" / WORKFLOW,
+        str(remote),
+        tmp_path,
+        "workflow_dispatch",
+        {"channel": "rehearsal"},
+        runner,
     )
 
     # The gate is inconclusive at first. Its evidence is still collected and reported, and nothing is tagged.
@@ -65,30 +75,42 @@ def test_from_a_commit_to_a_release_that_verifies(remote, tmp_path, github_relea
         run.log
     )
     assert "**inconclusive**" in run.summary.read_text()
-    assert (git(remote, "tag"), list(github_releases.iterdir())) == ("", [])
+    assert (git(remote, "tag"), mock_github.releases) == ("", {})
 
     (tmp_path / "switch/ready").touch()
-    assert set(run.attempt().values()) == {"success"}, run.log
-    (release,) = github_releases.iterdir()
-    assert re.fullmatch(r"rehearsal-v[\d.]+", release.name)
-    assert git(remote, "tag").split() == [release.name]
-    assert "2 attempts, 1 inconclusive" in (release / ".notes").read_text()
-    assert not (release / ".draft").exists()
+    run.can_attest = False  # which stops a public repository's release
+    assert run.attempt()["release"] == "failure"
+    assert "attest: Feature not available" in run.log
+    assert (git(remote, "tag"), mock_github.releases) == ("", {})
 
-    published = {path.name: sha256_file(path) for path in release.glob("[!.]*")}
-    tested = {path.name: sha256_file(path) for path in run.artifacts.glob("wheels-cpu/dist/cpu/*/*.whl")}
+    run.contexts["github"]["event"]["repository"]["private"] = True
+    assert set(run.attempt().values()) == {"success"}, run.log
+    assert "::warning::GitHub did not attest" in run.log
+    (release,) = mock_github.releases.values()
+    tag = release.settings["tag_name"]
+    assert re.fullmatch(r"rehearsal-v[\d.]+", tag)
+    assert git(remote, "tag").split() == [tag]
+    assert "2 attempts, 1 inconclusive" in release.settings["body"]
+    assert (release.settings["draft"], release.settings["prerelease"]) == (False, True)
+
+    # Run again where attesting works, the job arrives at the files that are already published.
+    run.can_attest = True
+    assert run.run_job("release", run.workflow["jobs"]["release"], {}), run.log
+
+    published = {name: hashlib.sha256(data).hexdigest() for name, data in release.assets.items()}
+    tested = {path.name: sha256_file(path) for path in run.artifacts.glob("wheels-cpu-*/dist/cpu/*/*.whl")}
     assert len(tested) == 2
     assert tested.items() <= published.items() == run.attested.items()
 
     git(tmp_path, "clone", str(remote), "verifier")
-    with tarfile.open(release / f"{release.name}.tar.gz") as archive:
+    with tarfile.open(fileobj=io.BytesIO(release.assets[f"{tag}.tar.gz"])) as archive:
         archive.extractall(tmp_path / "downloads", filter="data")
     command = [
         sys.executable,
         "-m",
         "kernelgate",
         "verify",
-        tmp_path / "downloads" / release.name,
+        tmp_path / "downloads" / tag,
         "--rebuild",
     ]
     done = subprocess.run(command, cwd=tmp_path / "verifier", capture_output=True, text=True)

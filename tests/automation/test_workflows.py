@@ -6,7 +6,7 @@ import yaml
 
 from kernelgate.automation import workflows
 from kernelgate.project import Project
-from tests.automation.actions import expand, should_run
+from tests.automation.actions import combinations, expand, should_run
 
 REPOSITORY = Path(__file__).parents[2]
 WORKFLOWS = {path.name: yaml.safe_load(path.read_text()) for path in REPOSITORY.glob(".github/workflows/*")}
@@ -70,3 +70,14 @@ def test_only_a_run_started_by_hand_releases(event):
     assert not should_run(
         WORKFLOWS["release.yml"]["jobs"]["release"], True, {"github": {"event_name": event}}
     )
+
+
+@pytest.mark.parametrize("name", ["pull-request.yml", "release.yml"])
+def test_every_job_has_the_submodules_and_a_build_job_has_one_python(name):
+    jobs = WORKFLOWS[name]["jobs"]
+    for job in jobs.values():
+        (checkout,) = [step for step in job["steps"] if step.get("uses", "").startswith("actions/checkout")]
+        assert checkout["with"]["submodules"] == "recursive"
+    builds = combinations(jobs["build"], {"inputs": {}})
+    assert [it["python"] for it in builds if it["target"] == "sm70"] == ["3.11", "3.12", "3.13"]
+    assert any('--python "$PYTHON_VERSION"' in step.get("run", "") for step in jobs["build"]["steps"])

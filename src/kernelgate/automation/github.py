@@ -9,6 +9,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+from markdown_it import MarkdownIt
+
 from kernelgate.build.record import build_dir, built_pythons, read_build
 from kernelgate.config.policy import STABLE
 from kernelgate.errors import BadInput, CannotRun, Failed
@@ -25,6 +27,9 @@ from kernelgate.release.verify import check_folder, check_tag
 
 # The checkout keeps no token, so git asks gh for the one in GH_TOKEN.
 CREDENTIALS = ("-c", "credential.helper=", "-c", "credential.helper=!gh auth git-credential")
+MAX_NOTES = 125_000  # GitHub counts characters. Bytes are never fewer, however it counts them.
+MAX_ASSET_BYTES = 2 << 30
+CUT_SHORT = "**These notes are cut short. The whole report is `report.html`, among this release's files.**\n"
 
 
 def fetch_earlier(project: Project, target: str) -> str | None:
@@ -37,7 +42,13 @@ def fetch_earlier(project: Project, target: str) -> str | None:
         return None
     tag, _ = found
     with tempfile.TemporaryDirectory() as scratch:
-        _gh(project, "release", "download", tag, "--pattern", f"{tag}.tar.gz", "--dir", scratch)
+        try:
+            _gh(project, "release", "download", tag, "--pattern", f"{tag}.tar.gz", "--dir", scratch)
+        except CannotRun as error:
+            raise CannotRun(
+                f"{error}\nThe speed gates compare with {tag}. If it was never published on GitHub, run this where "
+                f"its folder is: `tar -czf {tag}.tar.gz -C releases {tag} && gh release create {tag} {tag}.tar.gz`."
+            ) from None
         with tarfile.open(Path(scratch, f"{tag}.tar.gz")) as archive:
             archive.extractall(project.releases, filter="data")
     return tag
@@ -64,6 +75,12 @@ def publish(project: Project, channel: str, assets: Path) -> str:
         write_assets(project, channel, Path(scratch))
         if checksums.problems(assets) or checksums.seal_of(assets) != checksums.seal_of(Path(scratch)):
             raise Failed(f"{assets} does not hold the files of {tag}. Run `kernelgate ci assets` again.")
+    files = [path.absolute() for path in sorted(assets.iterdir())]
+    if large := [path.name for path in files if path.stat().st_size >= MAX_ASSET_BYTES]:
+        raise Failed(
+            f"{', '.join(large)}: too large for GitHub, which takes files under {MAX_ASSET_BYTES >> 30} GiB. "
+            "Nothing was published. Give the channel fewer Pythons, or divide its targets among channels."
+        )
 
     listed = json.loads(_gh(project, "release", "list", "--limit", "1000", "--json", "tagName,isDraft"))
     drafts = [release["isDraft"] for release in listed if release["tagName"] == tag]
@@ -73,12 +90,23 @@ def publish(project: Project, channel: str, assets: Path) -> str:
     if drafts:
         _gh(project, "release", "delete", tag, "--yes")  # an interrupted run's
     kind = () if channel == STABLE else ("--prerelease",)
-    notes = ("--title", tag, "--notes-file", str(folder / "report.md"))
-    files = [str(path.absolute()) for path in sorted(assets.iterdir())]
-    _gh(project, "release", "create", tag, "--draft", *kind, *notes, *files)
+    # Without a target, gh refuses a tag that is not yet pushed. A draft makes no tag of its own.
+    commit = git(project.root, "rev-parse", f"refs/tags/{tag}^{{commit}}").strip()
+    options = ("--draft", *kind, "--target", commit, "--title", tag, "--notes-file", "-")
+    notes = _notes((folder / "report.md").read_text("utf-8"))
+    _gh(project, "release", "create", tag, *options, *map(str, files), stdin=notes)
     _push(project, tag)
     _gh(project, "release", "edit", tag, "--draft=false")
     return tag
+
+
+def _notes(report: str) -> str:
+    """As many whole blocks of the report as fit. A cut inside a code block would turn its text into markup."""
+    if len(report.encode()) <= MAX_NOTES:
+        return report
+    start = report.encode()[: MAX_NOTES - len(CUT_SHORT)].decode(errors="ignore")
+    last_block = max(token.map[0] for token in MarkdownIt().parse(start) if token.map and token.level == 0)
+    return "".join(f"{line}\n" for line in start.split("\n")[:last_block]) + CUT_SHORT
 
 
 def _promoted(project: Project, channel: str) -> Path:
@@ -113,10 +141,12 @@ def _push(project: Project, tag: str) -> None:
     git(project.root, *CREDENTIALS, "push", "origin", f"refs/tags/{tag}")
 
 
-def _gh(project: Project, *arguments: str) -> str:
+def _gh(project: Project, *arguments: str, stdin: str = "") -> str:
     if not shutil.which("gh"):
         raise CannotRun("GitHub's `gh` command is not installed. Install it, and set GH_TOKEN.")
-    done = subprocess.run(["gh", *arguments], cwd=project.root, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        ["gh", *arguments], cwd=project.root, input=stdin, capture_output=True, encoding="utf-8", check=False
+    )
     if done.returncode:
         raise CannotRun(f"`gh {' '.join(arguments[:3])}` failed: {done.stderr.strip()}")
     return done.stdout

@@ -10,6 +10,7 @@ NOXFILE = "from kernelgate.automation import sessions\n\nsessions.register()\n"
 REQUIREMENTS = """\
 # What the workflows install. Runners must be able to reach it, so replace a path on this machine with
 # a git URL (git+https://HOST/kernelgate@COMMIT), or with a wheel in this repository.
+# It is installed without its dependencies, which are pinned in dependencies.txt.
 {}
 """
 

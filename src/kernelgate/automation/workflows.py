@@ -9,10 +9,12 @@ from kernelgate.config.policy import STABLE
 from kernelgate.project import Project
 
 HOSTED = "ubuntu-24.04"
+DEPENDENCIES = "ci/dependencies.txt"
 OUTPUTS = {
     ".github/workflows/pull-request.yml": "pull-request.yml.j2",
     ".github/workflows/release.yml": "release.yml.j2",
     ".github/actionlint.yaml": "actionlint.yaml.j2",
+    DEPENDENCIES: "dependencies.txt",
 }
 
 
@@ -28,6 +30,7 @@ def generate(project: Project) -> dict[str, str]:
     context = {
         "hosted": HOSTED,
         "targets": list(targets),
+        "pythons": list(project.matrix.python),
         "cpu_targets": [name for name, target in targets.items() if target.capability is None],
         "channels": {name: list(channel.targets) for name, channel in channels.items()},
         "nightly_channel": STABLE if STABLE in channels else next(iter(channels)),
