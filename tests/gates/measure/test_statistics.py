@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from kernelgate.gates.measure import statistics
 from kernelgate.gates.measure.checks import at_least
@@ -43,3 +44,12 @@ def test_a_total_weighs_times_and_not_ratios():
     slow = statistics.paired_ratio("", [10e-6] * 5, [20e-6] * 5)
     total = statistics.total_ratio("", [fast, slow], [2, 1])
     assert (total.control_us, total.candidate_us, total.ratio) == pytest.approx((18, 22, 18 / 22))
+
+
+def test_the_interval_is_scipys_but_for_the_correction_for_few_samples():
+    rng = np.random.default_rng(2)
+    control, candidate = noisy(rng, 2, 200), noisy(rng, 1, 200)
+    timing = statistics.paired_ratio("", control, candidate)
+    low, high = stats.mstats.trimmed_mean_ci(np.log(control / candidate), alpha=0.01)
+    assert math.log(timing.ratio) == pytest.approx((low + high) / 2)
+    assert math.log(timing.high / timing.low) == pytest.approx(high - low, rel=0.005)

@@ -3,7 +3,7 @@
 from kernelgate.config.gates import SpeedLimits
 from kernelgate.evidence.records import Timing
 from kernelgate.gates.screen import Case
-from kernelgate.gates.screen.speed import Measurement, soundness, within_limits
+from kernelgate.gates.screen.speed import Measurement, soundness, total, within_limits
 
 KERNELS, WITH_FILL = {"kernel": 32}, {"kernel": 32, "memset": 1}
 BANDWIDTH = 3.35e12
@@ -16,7 +16,7 @@ def timing(ratio, candidate_us=4.0):
 
 def measured(cold=None, same=1.0, nodes=(KERNELS,) * 4):
     case = Case(name="n", claim="c", inputs=tuple, reference=abs, candidate=abs, bytes_read=8 << 20)
-    return Measurement(case, cold or timing(1.0), timing(1.0), [timing(same)], list(nodes))
+    return Measurement(case, cold or timing(1.0), timing(1.0), [timing(same)], list(nodes), [])
 
 
 def objections(checks):
@@ -34,7 +34,7 @@ def test_a_fill_in_the_first_capture_alone():
 
 def test_a_fill_in_each_of_the_references_graphs():
     filled = measured(timing(1.1), nodes=(WITH_FILL, KERNELS, KERNELS, WITH_FILL))
-    assert objections(within_limits("c", [filled], SpeedLimits(same_nodes=True))) == {
+    assert objections(within_limits([filled], filled.cold, SpeedLimits(same_nodes=True))) == {
         "c, n: same nodes": "fail"
     }
 
@@ -46,7 +46,6 @@ def test_a_cold_time_that_the_memory_cannot_give():
 
 
 def test_one_slow_shape_fails_however_good_the_total():
-    checks = within_limits(
-        "c", [measured(timing(3.0)), measured(timing(0.9))], SpeedLimits(each=0.98, total=1.5)
-    )
+    both = [measured(timing(3.0)), measured(timing(0.9))]
+    checks = within_limits(both, total(both), SpeedLimits(each=0.98, total=1.5))
     assert [check.outcome for check in checks] == ["pass", "fail", "pass"]

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 
 from kernelgate.evidence.records import Check, Timing
 from kernelgate.gates.measure.checks import describe, precondition, require
-from kernelgate.gates.measure.statistics import paired_ratio, proven_bias, widened
+from kernelgate.gates.measure.statistics import ERROR, paired_ratio, proven_bias, widened
 
 MAX_BIAS = 1.10
 
 
-def compare_captures(name: str, samples: Sequence[list[float]]) -> tuple[Timing, list[Timing]]:
+def compare_captures(
+    name: str, samples: Sequence[list[float]], alpha: float = ERROR
+) -> tuple[Timing, list[Timing]]:
     """A against B, with an interval that allows for whatever the A/A controls show, and those controls."""
     a1, b1, b2, a2 = samples
     same = [paired_ratio("control", a1, a2), paired_ratio("candidate", b1, b2)]
-    timing = paired_ratio(name, _means(a1, a2), _means(b1, b2))
+    timing = paired_ratio(name, _means(a1, a2), _means(b1, b2), alpha)
     return widened(timing, max(map(proven_bias, same))), same
 
 

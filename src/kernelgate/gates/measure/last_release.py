@@ -10,43 +10,61 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
 
-from kernelgate.evidence.records import Result
+from kernelgate.evidence.records import Result, Timing
 from kernelgate.gates.measure.checks import at_least, precondition, with_checks
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.kinds import module_of
 from kernelgate.gates.measure.provenance import hide_rival_plugins
-from kernelgate.gates.measure.statistics import paired_ratio, total_ratio
+from kernelgate.gates.measure.statistics import Schedule, paired_ratio, total_ratio
 from kernelgate.timing.turns import Timer, interleave
 
 NAME = "against the last release"
 Timers = Mapping[str, Callable[[], Timer]]  # by name, each made when it is needed
 
 
-def compare(job: Job, result: Result, floor: float | None, timers: Timers, rounds: int) -> Result:
+def compare(job: Job, result: Result, floor: float | None, timers: Timers, schedule: Schedule) -> Result:
     """`result`, with a check that the candidate is no slower than the earlier wheels, if there are any."""
     if job.earlier_site is None or floor is None:
         return result
     timings = []
-    try:
-        with _earlier_process(job, job.earlier_site) as (names, ask):
-            for name in (name for name in timers if name in names):
-                pair = [partial(_second_sample, timer) for timer in (partial(ask, name), timers[name]())]
-                old, new = interleave(pair, range(rounds))
-                timings.append(paired_ratio(name, old, new))
-    except (BrokenPipeError, json.JSONDecodeError):
-        timings = []
+    with (
+        suppress(BrokenPipeError, json.JSONDecodeError),
+        _earlier_process(job, job.earlier_site) as (names, ask),
+    ):
+        if shared := {name: timer for name, timer in timers.items() if name in names}:
+            timings = _until_decided(ask, shared, floor, schedule)
     if not timings:
         reason = "its wheels could not run this gate. To release without that, set `release_floor: null`"
         return with_checks(result, precondition(NAME, False, reason))
-    total = total_ratio(NAME, timings, [1] * len(timings)).model_copy(update={"floor": floor})
+    total = _total(timings).model_copy(update={"floor": floor})
     result = result.model_copy(update={"timings": (*result.timings, total)})
     return with_checks(result, at_least(total, floor), last_release={t.name: t.ratio for t in timings})
+
+
+def _until_decided(
+    ask: Callable[[str], float], timers: Timers, floor: float, schedule: Schedule
+) -> list[Timing]:
+    old: dict[str, list[float]] = {name: [] for name in timers}
+    new: dict[str, list[float]] = {name: [] for name in timers}
+    for rounds in schedule.batches:
+        for name, make_timer in timers.items():
+            pair = [partial(_second_sample, timer) for timer in (partial(ask, name), make_timer())]
+            for samples, more in zip((old, new), interleave(pair, rounds), strict=True):
+                samples[name] += more
+        timings = [paired_ratio(name, old[name], new[name], schedule.alpha) for name in timers]
+        if at_least(_total(timings), floor).outcome != "inconclusive":
+            break
+    return timings
+
+
+def _total(timings: list[Timing]) -> Timing:
+    return total_ratio(NAME, timings, [1] * len(timings))
 
 
 def _second_sample(timer: Timer) -> float:

@@ -2,14 +2,38 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from kernelgate.evidence.records import Timing
 
-CONFIDENCE = 0.99
+ERROR = 0.01  # the chance that any of a gate's intervals misses its true ratio
 TRIMMED = 0.2  # of the pairs at each end, so that a few interrupted samples move nothing
+LOOKS = (1, 2, 4, 8)  # the multiples of a gate's rounds after which a ratio may be judged
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """More rounds for a ratio that is too close to call.
+
+    Every look at every ratio gets an equal share of ERROR. So all the intervals hold together, and it does not
+    matter at which look a ratio stops.
+    """
+
+    rounds: int
+    ratios: int = 1  # that the whole gate judges
+
+    @property
+    def alpha(self) -> float:
+        return ERROR / (self.ratios * len(LOOKS))
+
+    @property
+    def batches(self) -> list[range]:
+        """The rounds that come before each look."""
+        return [range(self.rounds * done, self.rounds * total) for done, total in pairwise((0, *LOOKS))]
 
 
 def worse_p_value(lost: int, gained: int) -> float:
@@ -22,10 +46,16 @@ def smallest_detectable_loss(right: int, gained: int, alpha: float) -> int | Non
     return next((lost - gained for lost in range(right + 1) if worse_p_value(lost, gained) <= alpha), None)
 
 
-def paired_ratio(name: str, control: Sequence[float], candidate: Sequence[float]) -> Timing:
-    """The trimmed mean of the pairs' log ratios, with its Tukey-McLaughlin interval. Times are seconds."""
-    logs = np.log(np.divide(control, candidate))
-    low, high = stats.mstats.trimmed_mean_ci(logs, limits=(TRIMMED, TRIMMED), alpha=1 - CONFIDENCE)
+def paired_ratio(
+    name: str, control: Sequence[float], candidate: Sequence[float], alpha: float = ERROR
+) -> Timing:
+    """The trimmed mean of the pairs' log ratios, with Yuen's interval. Times are seconds."""
+    logs = np.sort(np.log(np.divide(control, candidate)))
+    kept = logs[(cut := int(TRIMMED * len(logs))) : len(logs) - cut]
+    # By hand, since scipy's masked-array version takes longer than the GPU does to run the rounds.
+    spread = logs.clip(kept[0], kept[-1]).var() * len(logs) / (len(kept) * (len(kept) - 1))
+    margin = special.stdtrit(len(kept) - 1, 1 - alpha / 2) * math.sqrt(spread)
+    low, high = kept.mean() - margin, kept.mean() + margin
     return Timing(
         name=name,
         control_us=float(np.median(control)) * 1e6,

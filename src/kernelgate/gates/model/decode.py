@@ -15,7 +15,7 @@ from kernelgate.gates.measure.checks import require, with_checks
 from kernelgate.gates.measure.conditions import conditions, with_conditions
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.progress import progress
-from kernelgate.gates.measure.statistics import paired_ratio
+from kernelgate.gates.measure.statistics import Schedule, paired_ratio
 from kernelgate.gates.model.arms import Arms, check_length, kernel_ran, load_arms
 from kernelgate.gates.model.decoder import Decoder
 from kernelgate.timing.clock import elapsed
@@ -46,7 +46,9 @@ def run(job: Job, gate: DecodeGate) -> Result:
         routes={"control": dict(control.decoder.routes), "candidate": dict(candidate.decoder.routes)},
         graphs=capture_details(same, nodes),
     )
-    result = last_release.compare(job, result, gate.release_floor, {"decode": lambda: candidate}, turns)
+    result = last_release.compare(
+        job, result, gate.release_floor, {"decode": lambda: candidate}, Schedule(turns)
+    )
     return with_conditions(result, before, conditions(job.device))
 
 

@@ -1,24 +1,22 @@
 """The screen gate: every case's results, then the speed of those that are timed."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from functools import partial
-from typing import Any
 
 import torch
 
-from kernelgate.config.gates import ScreenGate, SpeedLimits
+from kernelgate.config.gates import ScreenGate
 from kernelgate.errors import BadInput
-from kernelgate.evidence.records import Check, Result, Timing
+from kernelgate.evidence.records import Check, Result
 from kernelgate.gates.measure import last_release
-from kernelgate.gates.measure.captures import capture_details
 from kernelgate.gates.measure.checks import precondition, require
-from kernelgate.gates.measure.conditions import conditions, peak_bandwidth, with_conditions
+from kernelgate.gates.measure.conditions import conditions, with_conditions
 from kernelgate.gates.measure.job import Job, configured
 from kernelgate.gates.measure.progress import progress
+from kernelgate.gates.measure.statistics import Schedule
 from kernelgate.gates.screen import speed
 from kernelgate.gates.screen.case import Case
 from kernelgate.gates.screen.results import try_case
-from kernelgate.timing.clock import scrub_buffer
 
 
 def run(job: Job, gate: ScreenGate) -> Result:
@@ -35,8 +33,9 @@ def run(job: Job, gate: ScreenGate) -> Result:
     if result.outcome != "pass" or not timed:
         return result  # the speed of a wrong kernel is of no interest
     before = conditions(job.device)
-    result = _check_speed(result, timed, gate, job.device)
-    result = last_release.compare(job, result, gate.release_floor, _timers(timed, job), 2 * gate.rounds)
+    result = speed.check_speed(result, timed, gate, job.device)
+    schedule = Schedule(2 * gate.rounds, speed.judged_ratios(timed, gate))
+    result = last_release.compare(job, result, gate.release_floor, _timers(timed, job), schedule)
     return with_conditions(result, before, conditions(job.device))
 
 
@@ -80,31 +79,3 @@ def _check_results(cases: list[Case], gate: ScreenGate, device: torch.device) ->
     if len(tried) > 1:
         summary += f" ({right.total()} of {tried.total() * gate.trials} in all)"
     return Result(summary=summary, checks=tuple(checks), details={"right": dict(counts)})
-
-
-def _check_speed(result: Result, cases: list[Case], gate: ScreenGate, device: str) -> Result:
-    by_claim: dict[str, list[speed.Measurement]] = defaultdict(list)
-    for case in progress(cases, "timings", len(cases)):
-        by_claim[case.claim].append(speed.measure(case, gate.rounds, torch.device(device)))
-    details: dict[str, Any] = {
-        "scrub bytes": scrub_buffer(device).nbytes,
-        "graphs": {
-            m.case.title: capture_details(m.same, m.nodes) for group in by_claim.values() for m in group
-        },
-    }
-    checks, summary = list(result.checks), result.summary
-    timings: list[Timing] = []
-    for claim, measured in by_claim.items():
-        limits, total = gate.speed.get(claim, SpeedLimits()), speed.total(claim, measured)
-        checks += [check for m in measured for check in speed.soundness(m, peak_bandwidth(device))]
-        checks += speed.within_limits(claim, measured, limits)
-        for m in measured:
-            timings += [m.cold.model_copy(update={"floor": limits.each}), m.warm]
-        timings.append(total.model_copy(update={"floor": limits.total}))
-        summary += f"; {claim} {total.ratio:.2f}x"
-        if all(m.case.calls for m in measured):
-            projected = {"reference": total.control_us / 1e3, "candidate": total.candidate_us / 1e3}
-            details.setdefault("ms a token", {})[claim] = projected
-    return Result(
-        summary=summary, checks=tuple(checks), timings=tuple(timings), details=result.details | details
-    )
