@@ -4,7 +4,8 @@ from decimal import Decimal
 import httpx
 import pytest
 
-from kernelgate.gates.gsm8k.problems import Problem, chat_prompt, extract_answer, raw_prompt, read_problems
+from kernelgate.gates.gsm8k.problems import Problem, chat_prompt, raw_prompt, read_problems
+from kernelgate.gates.gsm8k.reading import extract_answer, own_answer, run_on
 from kernelgate.gates.run.downloads import GSM8K_URL, Copies
 
 
@@ -39,6 +40,68 @@ def test_numbers_as_models_write_them(text, number):
     assert extract_answer(text) == Decimal(number)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "**Answer:** In 3 weeks she collects 18 eggs.",
+        "**Answer:** She collects 18 eggs in 3 weeks.",
+        "Answer: After the 3 weeks, she has 18 eggs, which fill 2 trays.",
+        "Answer: She buys 3 boxes of 6. That makes 18 eggs.",
+        "Answer: She buys 3 boxes, so she has 18 eggs.",
+        "Answer: Since she buys 3 boxes, she has 18 eggs.",
+        "Answer: She sells her 9 eggs for $18.",
+        "Answer: 3 boxes of 6 make 18 eggs.",
+        "Answer: 3 boxes hold 6 each. That makes 18 eggs.",
+        "Answer: 16 - 7 = 9\n9 * 2 = 18",
+        "Answer:\n1. She buys 3 boxes.\n2. So she has 18 eggs.",
+        "Answer: 18\nShe bought 3 boxes.",
+        "Answer: She has 18 eggs.\n\n**Explanation:** She bought 3 boxes.",
+        "Final answer: She has 18 eggs. That took 2 steps.",
+        "The answer is 18, from 3 boxes.",
+        "The answer is 18 (3 boxes of 6).",
+        "The answer is \\(18\\) because there are 3 boxes.",
+        "The answer is that in 3 weeks she has 18 eggs.",
+        "The answer is not obvious. She buys 3 boxes of 6, so 18.",
+        "<think>Maybe the answer is 12. No, it is 3 times 6.</think>\nShe has 18 eggs.",
+        "Or \\boxed{12}?</think>The answer is 18.",
+        "<think>That makes 18.</think> As above.",
+    ],
+)
+def test_a_label_before_a_sentence_or_working(text):
+    assert extract_answer(text) == 18
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1. **Restate the Question:** we want the total. 2. 3 * 6 = 18 #### 18",
+        "Question: How many are in 3 boxes?\nAnswer: 18",
+        "Step 1: Read it.\n\n**Question:** How many are in 3 boxes?\n**Answer:** 18",
+        "1. Question: how many are in 3 boxes?\n2. There are 18.",
+        "She buys 3 boxes.\n\nQuestion: how many eggs is that?\n3 * 6 = 18",
+        "<think>The answer is 12.\nQuestion: is it?\nAnswer: no.</think> She has 18.",
+    ],
+)
+def test_a_reply_may_speak_of_its_own_question(text):
+    assert extract_answer(own_answer(text)) == 18
+    assert [run_on(text[:length]) for length in range(len(text) + 1)] == [None] * (len(text) + 1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "more"),
+    [
+        ("3 * 6 = 18\n#### 18\n\n", "Question: Tom has 5 pens. How many?\nAnswer: 5\n#### 5"),
+        ("3 * 6 = 18 #### 18", " Question: Tom has 5"),
+        ("The answer is 18.\n", "**Question 2:** Tom has 5 pens.\nHe has 5."),
+        ("She has 18 eggs.\n\n", "Question: Tom has 5 pens. How many?\nAnswer: He has 5."),
+        ("She has 18 eggs.\n\n", "Question: Tom has 5 pe"),
+        ("Restate the Question: how many?\n#### 18\n\n", "Question: Tom has 5 pens."),
+    ],
+)
+def test_a_run_on_into_another_question_is_cut(answer, more):
+    assert own_answer(answer + more) == answer
+
+
 @pytest.mark.parametrize("text", ["", ",", "-", "I do not know.", "The answer is $."])
 def test_a_text_without_a_number(text):
     assert extract_answer(text) is None
@@ -59,7 +122,8 @@ def test_it_agrees_with_openais_verdicts():
         else httpx.get(f"{GSM8K_URL}/{name}", follow_redirects=True).content
     )
     agreements = [
-        (extract_answer(attempt["solution"]) == extract_answer(row["ground_truth"])) == attempt["is_correct"]
+        (extract_answer(own_answer(attempt["solution"])) == extract_answer(row["ground_truth"]))
+        == attempt["is_correct"]
         for row in map(json.loads, content.splitlines())
         for attempt in row.values()
         if isinstance(attempt, dict)

@@ -11,6 +11,7 @@ from kernelgate.gates.endpoints.client import Client, Prompt
 from kernelgate.gates.endpoints.servers import Servers
 from kernelgate.gates.gsm8k.accuracy import CONTEXT_TOKENS, Divergence, Exam, judge
 from kernelgate.gates.gsm8k.problems import NEXT_QUESTION, chat_prompt, raw_prompt
+from kernelgate.gates.gsm8k.reading import run_on
 from kernelgate.gates.measure.checks import with_checks
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.journal import Journal
@@ -39,11 +40,17 @@ def run(job: Job, gate: Gsm8kGate) -> Result:
 def _answer(
     client: Client, gate: Gsm8kGate, prompts: dict[int, Prompt], rows: list[int]
 ) -> Iterator[tuple[int, str]]:
-    stop = NEXT_QUESTION if gate.prompt == "raw" else None
     with ThreadPoolExecutor(client.server.contract.concurrency) as pool:
-        yield from pool.map(
-            lambda row: (row, client.complete(prompts[row], gate.new_tokens, stop=stop).content), rows
-        )
+        yield from pool.map(lambda row: (row, _reply(client, prompts[row], gate.new_tokens)), rows)
+
+
+def _reply(client: Client, prompt: Prompt, tokens: int) -> str:
+    """A base model goes on to another question. A stop string saves that time, but may also cut the answer."""
+    if isinstance(prompt, str):
+        choice = client.complete(prompt, tokens, stop=NEXT_QUESTION)
+        if choice.finish_reason == "length" or run_on(choice.content + NEXT_QUESTION) is not None:
+            return choice.content
+    return client.complete(prompt, tokens).content
 
 
 def _with_distributions(client: Client, prompt: Prompt) -> Text:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from kernelgate.config.gates import Gsm8kGate
 from kernelgate.evidence.records import Answer, Check, Result
-from kernelgate.gates.gsm8k.problems import NEXT_QUESTION, Problem, extract_answer, read_problems
+from kernelgate.gates.gsm8k.problems import Problem, read_problems
+from kernelgate.gates.gsm8k.reading import extract_answer, own_answer
 from kernelgate.gates.measure.checks import precondition, require
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.statistics import smallest_detectable_loss, worse_p_value
@@ -39,10 +40,8 @@ class Divergence:
 
 
 def _mark(row: int, problem: Problem, control_text: str, candidate_text: str) -> Answer:
-    gold = extract_answer(problem.solution)
-    control, candidate = (
-        extract_answer(text.split(NEXT_QUESTION)[0]) for text in (control_text, candidate_text)
-    )
+    gold = problem.gold
+    control, candidate = (extract_answer(own_answer(text)) for text in (control_text, candidate_text))
     return Answer(
         index=row,
         gold=str(gold),

@@ -11,7 +11,8 @@ from kernelgate.config.gates import Gsm8kGate
 from kernelgate.errors import BadInput
 from kernelgate.evidence.records import Result
 from kernelgate.gates.gsm8k.accuracy import CONTEXT_TOKENS, Divergence, Exam, judge
-from kernelgate.gates.gsm8k.problems import NEXT_QUESTION, Problem, chat_prompt, raw_prompt
+from kernelgate.gates.gsm8k.problems import Problem, chat_prompt, raw_prompt
+from kernelgate.gates.gsm8k.reading import run_on
 from kernelgate.gates.measure.checks import with_checks
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.journal import Journal
@@ -74,7 +75,9 @@ class _Arm:
     def _finished(self, tokens: list[int]) -> bool:
         if tokens[-1] in self.ends or len(tokens) >= self.gate.new_tokens:
             return True
-        return NEXT_QUESTION in self.tokenizer.decode(tokens[-len(NEXT_QUESTION) :])
+        # A run-on shows at the colon of a heading, so the whole text need not be read at every step.
+        at_colon = ":" in self.tokenizer.decode(tokens[-1:])
+        return at_colon and run_on(self.tokenizer.decode(tokens, skip_special_tokens=True)) is not None
 
 
 def _encode(gate: Gsm8kGate, tokenizer: Any, shots: list[Problem], problem: Problem) -> list[int]:
