@@ -9,10 +9,12 @@ import nox
 
 from kernelgate.automation import sessions
 from kernelgate.automation.sessions import kernelgate
-from kernelgate.build.record import build_dir
+from kernelgate.config.variants import Variant
+from kernelgate.doctor import likely_target
 from kernelgate.files import cache_dir
-from kernelgate.release.candidate import gather
-from kernelgate.release.verdict import decide
+from kernelgate.gpu import first_gpu
+from kernelgate.verdict.candidate import gather
+from kernelgate.verdict.channels import decide
 
 PROJECT = sessions.register()
 RUNNING = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -27,7 +29,7 @@ def python(session: nox.Session, *arguments: str) -> None:
 def install_native(session: nox.Session, target: str) -> None:
     """Build the target for this interpreter, and install its native wheel beside the checkout's package."""
     kernelgate(session, "build", target, "--python", RUNNING)
-    (wheel,) = build_dir(PROJECT.dist, target, RUNNING).glob(f"kernelgate_{target}-*.whl")
+    (wheel,) = (PROJECT.dist / Variant(target, RUNNING).folder).glob(f"kernelgate_{target}-*.whl")
     options = ("--quiet", "--python", sys.executable, "--no-deps", "--no-index", "--no-cache", "--reinstall")
     python(session, "-m", "uv", "pip", "install", *options, str(wheel))
 
@@ -94,8 +96,6 @@ def drill(session: nox.Session) -> None:
 @session
 def bench(session: nox.Session) -> None:
     """Time the ops beside their peers, with the wheel for this machine's GPU or else the cpu one."""
-    from kernelgate.doctor import first_gpu, likely_target
-
     install_native(session, likely_target(PROJECT, first_gpu()))
     python(session, "benchmarks/run.py", *session.posargs)
 

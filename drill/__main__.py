@@ -12,9 +12,9 @@ import typer
 
 from drill.faults import Fault, faults_for
 from drill.mutants import make_mutants
-from drill.trials import DrillBench, catch, repeat, shortened_gates
-from kernelgate.build.record import build_dir
+from drill.trials import DrillBuild, catch, repeat, shortened_gates
 from kernelgate.config.gates import ModelGate, ScreenGate
+from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, KernelgateError
 from kernelgate.gates.run.downloads import Copies
 from kernelgate.gates.run.install import private_copy
@@ -49,12 +49,13 @@ def drill(
     project = Project.find()
     target = project.target_name(target)
     faults = _select(target, fault, quick)
+    variant, device = Variant(target, python), project.matrix.device(target)
     with scratch() as work:
-        private_copy(build_dir(project.dist, target, python), work / "good")
+        private_copy(project.dist / variant.folder, work / "good")
         planted = make_mutants(project, target, python, work / "good", faults, mutants or work / "mutants")
         if plant_only:
             return
-        good = DrillBench(project, target, python, choose_engine(engine), work / "good", Copies.supplied())
+        good = DrillBuild(project, variant, device, choose_engine(engine), work / "good", Copies.supplied())
         missed = _try_faults(good, faults, planted, jobs)
         failed = _try_good_build(
             replace(good, released=good.wheels if released else None),
@@ -76,7 +77,7 @@ def _select(target: str, names: list[str] | None, quick: bool) -> dict[str, Faul
     }
 
 
-def _try_faults(good: DrillBench, faults: dict[str, Fault], mutants: dict[str, Path], jobs: int) -> int:
+def _try_faults(good: DrillBuild, faults: dict[str, Fault], mutants: dict[str, Path], jobs: int) -> int:
     """Returns how many were missed."""
     missed = 0
     for timed, workers in ((False, jobs), (True, 1)):
@@ -91,7 +92,7 @@ def _try_faults(good: DrillBench, faults: dict[str, Fault], mutants: dict[str, P
     return missed
 
 
-def _try_good_build(good: DrillBench, only: list[str] | None, jobs: int, screens: int, models: int) -> int:
+def _try_good_build(good: DrillBuild, only: list[str] | None, jobs: int, screens: int, models: int) -> int:
     """Returns how many runs failed. A gate that never passed counts as one."""
     failed = 0
     for name, gate in shortened_gates(good).items():

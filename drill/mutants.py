@@ -9,7 +9,9 @@ from pathlib import Path
 from drill.faults import Fault, edited
 from kernelgate.build.compile import build_variables
 from kernelgate.build.record import wheel_digests
+from kernelgate.config.variants import Variant
 from kernelgate.project import Project
+from kernelgate.sandbox.engines import HOST
 from kernelgate.sandbox.environments import locked_environment
 from kernelgate.sandbox.folders import scratch
 from kernelgate.sandbox.messages import failure, say
@@ -46,7 +48,7 @@ def _compile(
 ) -> dict[str, bytes]:
     """With the locked toolchain, in one build tree, so that only the edited files are compiled again."""
     settings = project.matrix.targets[target]
-    environment = locked_environment(project, settings.build, python, "host")
+    environment = locked_environment(project, project.matrix.build_lock(Variant(target, python)), HOST)
     package = next(package for package in project.matrix.packages if not package.pure)
     prefix = environment.prefix
     variables = build_variables(target, settings, package) | {

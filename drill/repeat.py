@@ -13,7 +13,7 @@ from kernelgate.config.gates import GSM8K_QUESTIONS, Gsm8kGate, ScreenGate
 from kernelgate.evidence.records import Check, Result
 from kernelgate.gates.measure.checks import describe
 from kernelgate.gates.measure.conditions import describe_machine
-from kernelgate.gates.measure.job import Job, Report
+from kernelgate.gates.measure.job import ChildReport, Job
 from kernelgate.gates.measure.provenance import hide_rival_plugins
 from kernelgate.gates.run.child import run_gate
 
@@ -41,7 +41,7 @@ def main(runs: range, job: Job) -> None:
         gc.collect()
         torch.cuda.empty_cache()
     summary = Result(summary=f"{len(runs)} runs", checks=tuple(checks))
-    report = Report(machine=describe_machine(job.device, job.engine), result=summary)
+    report = ChildReport(machine=describe_machine(job.device, job.engine), result=summary)
     job.report_path.write_text(report.model_dump_json(), encoding="utf-8")
 
 

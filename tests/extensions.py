@@ -9,7 +9,9 @@ from pathlib import Path
 
 import yaml
 
+from kernelgate.config.variants import LockId
 from kernelgate.project import Project
+from kernelgate.sandbox.engines import HOST
 from kernelgate.sandbox.environments import locked_environment
 
 ROOT = Path(__file__).parent.parent
@@ -117,4 +119,4 @@ class Extension:
 
 @cache
 def toolchain():
-    return locked_environment(Project(ROOT), "build", PYTHON, "host")
+    return locked_environment(Project(ROOT), LockId("build", PYTHON), HOST)

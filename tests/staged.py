@@ -14,14 +14,15 @@ from unittest import mock
 
 import yaml
 
-from kernelgate.build.record import Build, build_dir, wheel_digests
+from kernelgate.build.record import Build, wheel_digests
+from kernelgate.config.variants import Variant
 from kernelgate.evidence import keys, store
 from kernelgate.evidence.records import Check, Evidence, Machine, Result
 from kernelgate.files import sha256_file
 from kernelgate.git import git
 from kernelgate.project import Project
-from kernelgate.release.candidate import gather
-from kernelgate.release.verdict import decide
+from kernelgate.verdict.candidate import gather
+from kernelgate.verdict.channels import decide
 
 REPOSITORY = Path(__file__).parents[1]
 LOCK = "ci/locks/build-py3.11.json"
@@ -78,7 +79,7 @@ class Staged:
         self.commit()
 
     def build(self, target, python="3.11", version="1.2.3", content="code", **record):
-        folder = build_dir(self.project.dist, target, python)
+        folder = self.project.dist / Variant(target, python).folder
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         tag = "cp" + python.replace(".", "")
@@ -111,7 +112,7 @@ class Staged:
             "gate": gate,
             "target": target,
             "python": python,
-            "wheels": wheel_digests(build_dir(project.dist, target, python)),
+            "wheels": wheel_digests(project.dist / Variant(target, python).folder),
             "commit": self.git("rev-parse", "HEAD"),
             "dirty": False,
             "policy": project.policy.digest,

@@ -8,24 +8,24 @@ import yaml
 
 from kernelgate import doctor
 from kernelgate.evidence import keys
+from kernelgate.gpu import Gpu
 from kernelgate.project import Project
 
 REPOSITORY = Path(__file__).parents[1]
+V100 = Gpu("Tesla V100-SXM2-32GB", "7.0", "570.86.15")
 
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """A copy of our config on a machine whose PATH holds only a scripted nvidia-smi."""
+    """A copy of our config on a machine whose PATH is empty."""
     shutil.copytree(REPOSITORY / "ci", tmp_path / "project/ci")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("KERNELGATE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("KERNELGATE_MODEL", str(tmp_path))
     monkeypatch.delenv("KERNELGATE_GSM8K", raising=False)
 
-    def examine(target, card="Tesla V100-SXM2-32GB, 7.0, 570.86.15"):
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{card}'\n" if card else "#!/bin/sh\nexit 9\n")
-        (tmp_path / "nvidia-smi").chmod(0o755)
-        found = doctor.examine(Project(tmp_path / "project"), target, doctor.first_gpu(), deep=False)
+    def examine(target, gpu=V100):
+        found = doctor.examine(Project(tmp_path / "project"), target, gpu, deep=False)
         return {finding.topic: f"{finding.level}: {finding.text}" for finding in found}
 
     return examine
@@ -34,11 +34,11 @@ def machine(tmp_path, monkeypatch):
 def test_the_gpu_and_its_driver(machine):
     right = machine("sm70")
     assert (right["driver"], right["GPU"]) == ("ok: 570.86.15", "ok: Tesla V100-SXM2-32GB, capability 7.0")
-    assert doctor.likely_target(Project(REPOSITORY), doctor.first_gpu()) == "sm70"
-    wrong = machine("sm100", "NVIDIA H100, 9.0, 550.54")
+    assert doctor.likely_target(Project(REPOSITORY), V100) == "sm70"
+    wrong = machine("sm100", Gpu("NVIDIA H100", "9.0", "550.54"))
     assert wrong["GPU"].startswith("problem: NVIDIA H100, capability 9.0, is only a stand-in")
     assert wrong["driver"].startswith("problem: 550.54 is too old. Install NVIDIA's driver 570")
-    assert machine("sm70", card=None)["driver"].startswith("problem: nvidia-smi is missing, or finds no GPU")
+    assert machine("sm70", gpu=None)["driver"].startswith("problem: It is missing, or finds no GPU")
 
 
 def test_no_engine_is_a_problem_only_where_a_channel_needs_one(machine):

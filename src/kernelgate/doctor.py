@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,16 +10,18 @@ from pathlib import Path
 from typing import Literal
 
 from kernelgate.config.architecture import Architecture
+from kernelgate.config.devices import Device
 from kernelgate.config.inputs import Model
 from kernelgate.errors import CannotRun, KernelgateError
 from kernelgate.evidence import keys
 from kernelgate.evidence.store import ARCHIVE_VARIABLE
 from kernelgate.files import cache_dir
 from kernelgate.gates.run.downloads import Copies, find_gsm8k, find_model
+from kernelgate.gpu import Gpu
 from kernelgate.project import POLICY, Project
-from kernelgate.sandbox.engines import CONTAINER_ENGINES, Engine, engine_problem
+from kernelgate.sandbox.engines import Engine, first_working
 from kernelgate.sandbox.environments import gate_environment
-from kernelgate.sandbox.locks import gate_lock
+from kernelgate.sandbox.locks import checked_gate_lock
 
 Level = Literal["ok", "warning", "problem"]
 
@@ -31,126 +32,107 @@ TORCH_PROBE = "import torch; x = torch.ones(64, 64, device='{}'); assert (x @ x)
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     topic: str
     level: Level
     text: str
 
 
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    capability: str
-    driver: str
-
-
-def first_gpu() -> Gpu | None:
-    """The one that gates run on."""
-    query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
-        name, capability, driver = listing.splitlines()[0].rsplit(", ", 2)
-    except (OSError, subprocess.SubprocessError, IndexError, ValueError):
-        return None
-    return Gpu(name, capability, driver)
-
-
 def likely_target(project: Project, gpu: Gpu | None) -> str:
     targets = project.matrix.targets
     for capability in (gpu.capability if gpu else None, None):
-        for name, target in targets.items():
-            if target.capability == capability:
+        for name in targets:
+            if project.matrix.device(name).matches(capability):
                 return name
     return next(iter(targets))
 
 
-def examine(project: Project, target: str, gpu: Gpu | None, deep: bool) -> Iterator[Finding]:
-    architecture = project.matrix.targets[target].architecture
-    if architecture:
-        yield from _gpu(target, architecture, gpu)
-    problems = {engine: engine_problem(engine) for engine in CONTAINER_ENGINES}
-    engine: Engine = next((engine for engine, problem in problems.items() if not problem), "host")
-    yield _engine(project, target, engine, "; ".join(filter(None, problems.values())))
+def examine(project: Project, target: str, gpu: Gpu | None, deep: bool) -> Iterator[Diagnosis]:
+    device = project.matrix.device(target)
+    if device.architecture:
+        yield from _gpu(device, device.architecture, gpu)
+    engine, problems = first_working()
+    yield _engine(project, target, engine, "; ".join(problems))
     yield _attempt("torch", lambda: _locked_torch(project, target))
     if deep:
         yield _attempt("environment", lambda: _run_torch(project, target, engine))
     yield from _key(project, target)
-    yield from _disk((GPU_GIB_A_PYTHON if architecture else CPU_GIB_A_PYTHON) * len(project.matrix.python))
+    yield from _disk((GPU_GIB_A_PYTHON if device.is_gpu else CPU_GIB_A_PYTHON) * len(project.matrix.python))
     yield from _inputs(project, target)
 
 
-def _attempt(topic: str, check: Callable[[], str], if_absent: Level = "problem") -> Finding:
+def _attempt(topic: str, check: Callable[[], str], if_absent: Level = "problem") -> Diagnosis:
     try:
-        return Finding(topic, "ok", check())
+        return Diagnosis(topic, "ok", check())
     except KernelgateError as error:
-        return Finding(topic, if_absent if isinstance(error, CannotRun) else "problem", str(error))
+        return Diagnosis(topic, if_absent if isinstance(error, CannotRun) else "problem", str(error))
 
 
-def _gpu(target: str, wanted: Architecture, gpu: Gpu | None) -> Iterator[Finding]:
+def _gpu(device: Device, wanted: Architecture, gpu: Gpu | None) -> Iterator[Diagnosis]:
     oldest = OLDEST_DRIVER_FOR_BLACKWELL if wanted.major >= 10 else OLDEST_DRIVER
     fix = f"Install NVIDIA's driver {oldest} or later"
     if wanted.capability == "7.0":
         fix += ", up to 580, with the proprietary kernel module: the open one cannot drive a V100"
     if gpu is None:
-        yield Finding("driver", "problem", f"nvidia-smi is missing, or finds no GPU. {fix}.")
+        yield Diagnosis("driver", "problem", f"It is missing, or finds no GPU. {fix}.")
         return
     if int(gpu.driver.partition(".")[0]) < oldest:
-        yield Finding("driver", "problem", f"{gpu.driver} is too old. {fix}.")
+        yield Diagnosis("driver", "problem", f"{gpu.driver} is too old. {fix}.")
     else:
-        yield Finding("driver", "ok", gpu.driver)
+        yield Diagnosis("driver", "ok", gpu.driver)
     found = f"{gpu.name}, capability {gpu.capability}"
-    if gpu.capability == wanted.capability:
-        yield Finding("GPU", "ok", found)
+    if device.matches(gpu.capability):
+        yield Diagnosis("GPU", "ok", found)
     else:
         fix = f"Use a machine whose first GPU has capability {wanted.capability}."
-        yield Finding("GPU", "problem", f"{found}, is only a stand-in for {target}. {fix}")
+        yield Diagnosis("GPU", "problem", f"{found}, is only a stand-in for {device.name}. {fix}")
 
 
-def _engine(project: Project, target: str, engine: Engine, why_not: str) -> Finding:
-    if engine == "host":
+def _engine(project: Project, target: str, engine: Engine, why_not: str) -> Diagnosis:
+    if not engine.contained:
         channels = [channel for channel in project.policy.channels.values() if target in channel.targets]
         needed = any(channel.container_gates for channel in channels)
         text = f"{why_not}. Install and start Docker or Podman, or gates will run on the host."
-        return Finding("engine", "problem" if needed else "warning", text)
-    if project.matrix.targets[target].capability and not shutil.which("nvidia-ctk"):
-        step = "runtime configure --runtime=docker" if engine == "docker" else "cdi generate"
-        fix = f"Install NVIDIA's container toolkit, then run `nvidia-ctk {step}`."
-        return Finding("engine", "problem", f"{engine} cannot hand a GPU to a container. {fix}")
-    return Finding("engine", "ok", engine)
+        return Diagnosis("engine", "problem" if needed else "warning", text)
+    if project.matrix.device(target).is_gpu and (problem := engine.gpu_problem()):
+        return Diagnosis("engine", "problem", problem)
+    return Diagnosis("engine", "ok", engine.name)
 
 
 def _locked_torch(project: Project, target: str) -> str:
-    lock = [gate_lock(project, target, python) for python in project.matrix.python][-1]
+    lock = [checked_gate_lock(project, variant) for variant in project.matrix.variants(target)][-1]
     if lock.torch and lock.torch_architectures:
         return f"the locked torch {lock.torch.version} has code for {', '.join(lock.torch_architectures)}"
     return "the gate locks match the matrix"
 
 
 def _run_torch(project: Project, target: str, engine: Engine) -> str:
-    gpu = project.matrix.targets[target].capability is not None
-    for python in project.matrix.python:
-        environment = gate_environment(project, target, python, engine)
-        command = [str(environment.python), "-c", TORCH_PROBE.format("cuda" if gpu else "cpu")]
+    device = project.matrix.device(target)
+    for variant in project.matrix.variants(target):
+        environment = gate_environment(project, variant, engine)
+        command = [str(environment.python), "-c", TORCH_PROBE.format(device.torch_type)]
         with tempfile.TemporaryFile("w+") as output:
-            if environment.run(command, gpu=gpu, output=output):
+            if environment.run(command, gpu=device.is_gpu, output=output):
                 output.seek(0)
                 last = output.read().strip().rpartition("\n")[2]
-                raise CannotRun(f"torch failed on Python {python}: {last}. Check the driver and the engine.")
-    return f"torch multiplied on the {'GPU' if gpu else 'CPU'} in each gate environment ({engine})"
+                raise CannotRun(
+                    f"torch failed on Python {variant.python}: {last}. Check the driver and the engine."
+                )
+    return f"torch multiplied on the {'GPU' if device.is_gpu else 'CPU'} in each gate environment ({engine})"
 
 
-def _key(project: Project, target: str) -> Iterator[Finding]:
+def _key(project: Project, target: str) -> Iterator[Diagnosis]:
     policy = project.policy
     signed = any(
         policy.needs_signatures(name) and target in it.targets for name, it in policy.channels.items()
     )
     if not signed and not os.environ.get(keys.KEY_VARIABLE):
-        yield Finding("key", "ok", f"no channel needs signatures for {target}")
+        yield Diagnosis("key", "ok", f"no channel needs signatures for {target}")
         return
     yield _attempt("key", lambda: _trusted_key(project, target), "problem" if signed else "warning")
     if not os.environ.get(ARCHIVE_VARIABLE):
         fix = f"Set {ARCHIVE_VARIABLE} to a folder that outlives the workspace."
-        yield Finding(
+        yield Diagnosis(
             "archive", "warning", f"A job that is run again will not know of earlier failures. {fix}"
         )
 
@@ -165,26 +147,26 @@ def _trusted_key(project: Project, target: str) -> str:
     if path.stat().st_mode & 0o077:
         raise CannotRun(f"Other users have access to {path}. Run `chmod 600` on it.")
     for name, key in project.policy.keys.items():
-        if key.public == public and target in key.targets:
+        if key.public == public and key.vouches_for(project.matrix.device(target)):
             return f"{name} may vouch for {target}"
     raise CannotRun(f"It may not vouch for {target}. Add {public} to `keys` in {POLICY}, for that target.")
 
 
-def _disk(wanted_gib: int) -> Iterator[Finding]:
+def _disk(wanted_gib: int) -> Iterator[Diagnosis]:
     cache = cache_dir()
     existing = next(folder for folder in (cache, *cache.parents) if folder.exists())
     free = shutil.disk_usage(existing).free >> 30
     fix = "Make room, or set KERNELGATE_CACHE to another folder."
     if not os.access(existing, os.W_OK):
-        yield Finding("disk", "problem", f"{existing} cannot be written to. {fix}")
+        yield Diagnosis("disk", "problem", f"{existing} cannot be written to. {fix}")
     elif free < wanted_gib:
         text = f"{free} GiB free for {cache}, and the environments may take {wanted_gib}. {fix}"
-        yield Finding("disk", "problem" if free < CPU_GIB_A_PYTHON else "warning", text)
+        yield Diagnosis("disk", "problem" if free < CPU_GIB_A_PYTHON else "warning", text)
     else:
-        yield Finding("disk", "ok", f"{free} GiB free for {cache}")
+        yield Diagnosis("disk", "ok", f"{free} GiB free for {cache}")
 
 
-def _inputs(project: Project, target: str) -> Iterator[Finding]:
+def _inputs(project: Project, target: str) -> Iterator[Diagnosis]:
     """What is merely not cached is a warning, since the gate will try to download it."""
     needs, copies = [gate.needs for gate in project.policy.gates_for(target).values()], Copies.supplied()
     models = {need.model.name: need.model for need in needs if need.model}

@@ -1,6 +1,6 @@
 """A project: a folder with ci/matrix.yaml and ci/policy.yaml, and the places where its outputs go."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from kernelgate.config.document import Document, Location
 from kernelgate.config.matrix import Matrix
 from kernelgate.config.policy import Policy
 from kernelgate.config.reader import read, suggest
+from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput
 
 MATRIX = Path("ci/matrix.yaml")
@@ -68,12 +69,15 @@ class Project:
             )
         return name
 
-    def python_version(self, version: str) -> str:
-        if version not in self.matrix.python:
-            raise BadInput(
-                f"No Python {version!r} in {MATRIX}. Choose from: {', '.join(self.matrix.python)}."
-            )
-        return version
+    def variants(self, target: str, pythons: Sequence[str]) -> list[Variant]:
+        """The variants that the user named."""
+        name = self.target_name(target)
+        for python in pythons:
+            if python not in self.matrix.python:
+                raise BadInput(
+                    f"No Python {python!r} in {MATRIX}. Choose from: {', '.join(self.matrix.python)}."
+                )
+        return [Variant(name, python) for python in pythons]
 
 
 def _named_targets(policy: dict[str, Any]) -> Iterator[tuple[Location, str]]:

@@ -6,9 +6,10 @@ import pytest
 
 from kernelgate.audit import cuobjdump
 from kernelgate.build import solve
+from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput
 from kernelgate.project import Project
-from kernelgate.sandbox.locks import gate_lock, read_lock
+from kernelgate.sandbox.locks import checked_gate_lock, read_lock
 from tests.extensions import PYTHON, ROOT
 
 LOCK = f"ci/locks/build-py{PYTHON}.json"
@@ -78,13 +79,13 @@ def test_a_damaged_lock(tmp_path, text):
 def test_a_gate_torch_with_no_code_for_the_gpu(tmp_path):
     shutil.copytree(ROOT / "ci", tmp_path / "ci")
     edit(tmp_path / f"ci/locks/gate-cuda-py{PYTHON}.json", '"sm_70", ', "")
-    assert gate_lock(Project(tmp_path), "sm100", PYTHON).torch
+    assert checked_gate_lock(Project(tmp_path), Variant("sm100", PYTHON)).torch
     with pytest.raises(BadInput, match="has no code for sm70"):
-        gate_lock(Project(tmp_path), "sm70", PYTHON)
+        checked_gate_lock(Project(tmp_path), Variant("sm70", PYTHON))
 
 
 def test_a_cpu_torch_cannot_gate_a_gpu(tmp_path):
     shutil.copytree(ROOT / "ci", tmp_path / "ci")
     edit(tmp_path / "ci/matrix.yaml", "gate: gate-cuda", "gate: gate-cpu")
     with pytest.raises(BadInput, match="has no code for sm90"):
-        gate_lock(Project(tmp_path), "sm90", PYTHON)
+        checked_gate_lock(Project(tmp_path), Variant("sm90", PYTHON))

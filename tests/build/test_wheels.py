@@ -6,7 +6,9 @@ import pytest
 
 from kernelgate.build.compile import fixed_path
 from kernelgate.build.record import wheel_digests
+from kernelgate.config.variants import LockId
 from kernelgate.files import cache_dir
+from kernelgate.sandbox.engines import ENGINES
 from kernelgate.sandbox.environments import locked_environment
 from tests.extensions import LINK, NVCC, PYTHON, Extension
 
@@ -137,7 +139,9 @@ def test_a_full_disk_is_named_and_leaves_no_build(tmp_path, bare_lock, full):
     settings = {"package": {"pure": True}, "bare": bare_lock, "targets": {"full": {"capability": "7.0"}}}
     extension = Extension.scripted(tmp_path, script, **settings)
     extension.run("build", "full", *HOST)  # installs the environment, while there is room
-    workspace = fixed_path("full", locked_environment(extension.project, "build", PYTHON, "host"))
+    workspace = fixed_path(
+        "full", locked_environment(extension.project, LockId("build", PYTHON), ENGINES["host"])
+    )
     full = {"dist": "dist", "workspace": workspace, "scratch": cache_dir() / "scratch"}[full]
     small = f'rm -r dist; mkdir -p {full}; mount -t tmpfs -o size=1m none {full}; "$@"; s=$?; ls -AR dist; exit $s'
     before = ["unshare", "--map-root-user", "--mount", "sh", "-c", small, "sh"]

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from kernelgate.build.record import Build, build_dir, wheel_digests
+from kernelgate.build.record import Build, wheel_digests
+from kernelgate.config.variants import Variant
 from kernelgate.evidence import attempts
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.run.downloads import Copies
@@ -40,7 +41,7 @@ class Toy:
         (self.root / path).write_text(text)
 
     def build(self, code="int twice(int x) { return 2 * x; }", *, version="1.0", target="cpu", under="."):
-        folder = build_dir(self.root / under / "dist", target, PYTHON)
+        folder = self.root / under / "dist" / Variant(target, PYTHON).folder
         folder.mkdir(parents=True, exist_ok=True)
         library = self.root / "native.tmp"
         subprocess.run(
@@ -77,9 +78,7 @@ class Toy:
 
     def evidence(self):
         folder = self.root / "evidence/cpu"
-        found = [
-            attempts.read_attempt(folder, path) for path in attempts.find(folder, f"py*/{attempts.ATTEMPTS}")
-        ]
+        found = [attempts.read_attempt(folder, path) for path in attempts.find(folder, attempts.ALL_ATTEMPTS)]
         return sorted((attempt.evidence for attempt in found), key=lambda evidence: evidence.started)
 
 

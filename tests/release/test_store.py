@@ -40,7 +40,7 @@ def test_attempts_saved_at_once_are_all_kept_and_logged(staged):
     assert len(cells(staged, "rehearsal")[0].attempts) == 12
     for path in paths:
         path.unlink()
-    assert len(store.attempts.read_holdings(paths[0].parents[2], [paths[0].parents[1].name]).damaged) == 12
+    assert len(store.attempts.read_evidence(paths[0].parents[2], [paths[0].parents[1].name]).damaged) == 12
 
 
 def test_evidence_from_two_machines_merges_by_copying(staged, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 
 from kernelgate.evidence import keys
 from kernelgate.project import Project
-from kernelgate.release.candidate import read_target
+from kernelgate.verdict.candidate import read_target
 from tests.gates.toy import Toy
 
 REPOSITORY = Path(__file__).parents[2]
@@ -46,8 +46,8 @@ def eventually(condition):
         time.sleep(0.1)
 
 
-def holdings(toy):
-    return read_target(Project(toy.root), "cpu").holdings
+def stored(toy):
+    return read_target(Project(toy.root), "cpu").evidence
 
 
 def test_two_at_once_are_both_signed_and_neither_can_read_the_key(toy, tmp_path, monkeypatch):
@@ -56,7 +56,7 @@ def test_two_at_once_are_both_signed_and_neither_can_read_the_key(toy, tmp_path,
     pry = f'test ! -e {tmp_path}/key.pem && test -z "${keys.KEY_VARIABLE}"'
     toy.set_gates(pry={"kind": "command", "command": ["bash", "-c", pry]})
     assert [process.wait() for process in (start(toy), start(toy))] == [0, 0]
-    found = holdings(toy)
+    found = stored(toy)
     assert [attempt.signers for attempt in found.attempts] == [{public}, {public}]
     assert [len(log.entries) for log in found.logs] == [2]
 
@@ -69,7 +69,7 @@ def test_a_killed_gate_leaves_no_container_and_no_attempt(toy):
         os.killpg(process.pid, death)
         assert process.wait() != 0
         eventually(lambda: not containers(toy))
-        assert not holdings(toy).attempts
+        assert not stored(toy).attempts
 
 
 def test_wherever_a_gate_is_killed_the_evidence_is_whole(toy):
@@ -83,7 +83,7 @@ def test_wherever_a_gate_is_killed_the_evidence_is_whole(toy):
         time.sleep(duration * moments.uniform(0.2, 1.05))
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-        found = holdings(toy)
+        found = stored(toy)
         assert not found.damaged
         assert {attempt.evidence.result.outcome for attempt in found.attempts} == {"pass"}
     eventually(lambda: not containers(toy))

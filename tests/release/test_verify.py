@@ -5,7 +5,7 @@ import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
-from kernelgate.build.record import build_dir, read_build
+from kernelgate.build.record import read_build
 from kernelgate.errors import Failed
 from kernelgate.git import git
 from kernelgate.release import checksums
@@ -91,10 +91,10 @@ def test_the_sbom_is_valid_cyclonedx_with_the_wheels_and_the_toolchain(ready, re
 def test_a_rebuild_that_gives_other_bytes_fails(ready, release, monkeypatch):
     """The rebuild that agrees, with a real compiler, is in the release workflow's test."""
 
-    def build(project, target, python, engine):
+    def build(project, variant, engine):
         assert git(project.root, "describe").strip() == "v1.2.3"
-        ready.build(target, content="code" if target == "sm70" else "other")
-        return read_build(build_dir(ready.project.dist, target, python))
+        ready.build(variant.target, content="code" if variant.target == "sm70" else "other")
+        return read_build(ready.project.dist / variant.folder)
 
     monkeypatch.setattr("kernelgate.build.wheels.build", build)
     ready.commit()

@@ -4,8 +4,10 @@ import subprocess
 
 import pytest
 
+from kernelgate.config.variants import LockId, Variant
 from kernelgate.errors import CannotRun
 from kernelgate.project import Project
+from kernelgate.sandbox.engines import ENGINES, HOST
 from kernelgate.sandbox.environments import gate_environment, locked_environment
 from tests.extensions import PYTHON, ROOT
 
@@ -30,7 +32,7 @@ def test_a_container_sees_only_what_it_is_given(pure, tmp_path, monkeypatch, eng
     shown, out = tmp_path / "shown, with: marks", tmp_path / "out"
     shown.mkdir()
     out.mkdir()
-    environment = locked_environment(pure().project, "build", PYTHON, engine)
+    environment = locked_environment(pure().project, LockId("build", PYTHON), ENGINES[engine])
     command = ["python", "-c", LOOK_AROUND, str(shown), str(out)]
     status = environment.run(command, read_only=[shown], writable=[out], variables={"GIVEN": "a 'b'\n$c"})
 
@@ -44,18 +46,18 @@ def test_a_container_sees_only_what_it_is_given(pure, tmp_path, monkeypatch, eng
 
 
 def test_a_container_that_cannot_start_is_not_a_failed_command(pure, tmp_path):
-    environment = locked_environment(pure().project, "build", PYTHON, "docker")
+    environment = locked_environment(pure().project, LockId("build", PYTHON), ENGINES["docker"])
     with pytest.raises(CannotRun, match="could not start a container"):
         environment.run(["true"], read_only=[tmp_path / "absent"])
 
 
 def test_a_time_limit_ends_the_command(pure):
-    environment = locked_environment(pure().project, "build", PYTHON, "host")
+    environment = locked_environment(pure().project, LockId("build", PYTHON), HOST)
     with pytest.raises(subprocess.TimeoutExpired):
         environment.run(["sleep", "600"], timeout=0.5)
 
 
 def test_the_cpu_gate_environment_runs_torch_with_no_cuda_packages():
-    environment = gate_environment(Project(ROOT), "cpu", PYTHON, "host")
+    environment = gate_environment(Project(ROOT), Variant("cpu", PYTHON), HOST)
     check = "import torch, transformers; assert torch.version.cuda is None and torch.ones(2).sum() == 2"
     assert environment.run(["python", "-c", check]) == 0

@@ -11,19 +11,19 @@ from pathlib import Path
 
 from markdown_it import MarkdownIt
 
-from kernelgate.build.record import build_dir, built_pythons, read_build
+from kernelgate.build.record import built_variants, read_build
 from kernelgate.config.policy import STABLE
 from kernelgate.errors import BadInput, CannotRun, Failed
 from kernelgate.files import sha256_file
 from kernelgate.git import git
 from kernelgate.project import Project
 from kernelgate.release import checksums
-from kernelgate.release.candidate import gather
 from kernelgate.release.previous import earlier_release
 from kernelgate.release.sbom import SBOM
 from kernelgate.release.summary import SUMMARY, read_summary
-from kernelgate.release.verdict import decide
 from kernelgate.release.verify import check_folder, check_tag
+from kernelgate.verdict.candidate import gather
+from kernelgate.verdict.channels import decide
 
 # The checkout keeps no token, so git asks gh for the one in GH_TOKEN.
 CREDENTIALS = ("-c", "credential.helper=", "-c", "credential.helper=!gh auth git-credential")
@@ -34,10 +34,10 @@ CUT_SHORT = "**These notes are cut short. The whole report is `report.html`, amo
 
 def fetch_earlier(project: Project, target: str) -> str | None:
     """Unpack into releases/ the release that the speed gates will compare with, and return its tag."""
-    pythons = built_pythons(project.dist, target)
-    if not pythons:
+    variants = built_variants(project.dist, target)
+    if not variants:
         raise CannotRun(f"{target} is not built, so its version is unknown. Run `kernelgate build {target}`.")
-    found = earlier_release(project, target, read_build(build_dir(project.dist, target, pythons[0])).version)
+    found = earlier_release(project, target, read_build(project.dist / variants[0].folder).version)
     if found is None:
         return None
     tag, _ = found

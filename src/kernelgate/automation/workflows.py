@@ -19,8 +19,8 @@ OUTPUTS = {
 
 
 def runner_labels(project: Project, target: str) -> list[str]:
-    settings = project.matrix.targets[target]
-    return list(settings.runner or (["self-hosted", target] if settings.capability else [HOSTED]))
+    device = project.matrix.device(target)
+    return list(device.runner or (["self-hosted", device.name] if device.is_gpu else [HOSTED]))
 
 
 def generate(project: Project) -> dict[str, str]:
@@ -31,7 +31,7 @@ def generate(project: Project) -> dict[str, str]:
         "hosted": HOSTED,
         "targets": list(targets),
         "pythons": list(project.matrix.python),
-        "cpu_targets": [name for name, target in targets.items() if target.capability is None],
+        "cpu_targets": [name for name in targets if not project.matrix.device(name).is_gpu],
         "channels": {name: list(channel.targets) for name, channel in channels.items()},
         "nightly_channel": STABLE if STABLE in channels else next(iter(channels)),
         "runners": runners,

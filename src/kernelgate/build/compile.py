@@ -10,7 +10,7 @@ from kernelgate.config.matrix import Package, Target
 from kernelgate.errors import CannotRun, Failed, KernelgateError
 from kernelgate.files import cache_dir
 from kernelgate.sandbox.engines import Mount
-from kernelgate.sandbox.environments import Environment
+from kernelgate.sandbox.environments import InstalledEnvironment
 from kernelgate.sandbox.folders import claim, disk_full, scratch
 from kernelgate.sandbox.images import SYSROOT
 from kernelgate.sandbox.messages import failure
@@ -48,7 +48,7 @@ def build_variables(name: str, target: Target, package: Package) -> dict[str, st
     return variables | package.env | target.env
 
 
-def fixed_path(target: str, environment: Environment) -> Path:
+def fixed_path(target: str, environment: InstalledEnvironment) -> Path:
     """nvcc hashes the source's absolute path into symbol names, so every build of a wheel must use the same one.
 
     The host has no mounts, so it is a path that any user can create. Host builds that share it take turns.
@@ -57,7 +57,7 @@ def fixed_path(target: str, environment: Environment) -> Path:
 
 
 def compile_wheel(
-    environment: Environment,
+    environment: InstalledEnvironment,
     staged: Path,
     package: Package,
     name: str,
@@ -66,9 +66,9 @@ def compile_wheel(
     into: Path,
 ) -> Path:
     fixed = fixed_path(name, environment)
-    if environment.image is None and any(character.isspace() for character in str(environment.prefix)):
+    if not environment.engine.contained and any(character.isspace() for character in str(environment.prefix)):
         raise CannotRun(f"GCC cannot run from {cache_dir()}. Set KERNELGATE_CACHE to a path with no spaces.")
-    with claim(fixed) if environment.image is None else scratch() as workspace:
+    with scratch() if environment.engine.contained else claim(fixed) as workspace:
         _lay_out(workspace, fixed, staged)
         command = ["python", str(fixed / "tools" / "make_wheel.py"), str(fixed / "out")]
         if not package.pure:

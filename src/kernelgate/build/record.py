@@ -5,8 +5,10 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from kernelgate.config.variants import LABELS, Variant
 from kernelgate.errors import CannotRun
 from kernelgate.files import sha256_file
+from kernelgate.sandbox.engines import EngineName
 
 RECORD = "build.json"
 
@@ -20,19 +22,24 @@ class Build(BaseModel):
     version: str
     commit: str
     dirty: bool
-    engine: Literal["docker", "podman", "host"]
+    engine: EngineName
     locks: dict[str, str]  # path in the project -> sha256
     wheels: dict[str, str]  # file name -> sha256
     inputs: dict[str, str] = {}  # digest of all that decides a wheel's bytes -> its file name
     verified: bool = False  # built twice, with equal bytes
 
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.target, self.python)
 
-def build_dir(dist: Path, target: str, python: str) -> Path:
-    return dist / target / f"py{python}"
+
+def variants_in(dist: Path, target: str) -> list[Variant]:
+    """Those that have a folder, whatever it holds."""
+    return sorted(Variant.parse(target, folder.name) for folder in (dist / target).glob(LABELS))
 
 
-def built_pythons(dist: Path, target: str) -> list[str]:
-    return sorted(path.parent.name.removeprefix("py") for path in (dist / target).glob(f"py*/{RECORD}"))
+def built_variants(dist: Path, target: str) -> list[Variant]:
+    return [variant for variant in variants_in(dist, target) if (dist / variant.folder / RECORD).exists()]
 
 
 def wheel_digests(folder: Path) -> dict[str, str]:

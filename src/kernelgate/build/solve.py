@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from kernelgate.audit.cuobjdump import main_architectures
+from kernelgate.config.variants import LOCK_FILES, LOCKS, LockId
 from kernelgate.errors import BadInput
 from kernelgate.files import write_atomic
 from kernelgate.project import Project
 from kernelgate.sandbox import conda, pip
 from kernelgate.sandbox.folders import explaining_full_disk, scratch
 from kernelgate.sandbox.locks import (
-    LOCKS,
     Lock,
     PipPackage,
+    checked_gate_lock,
     current_lock,
-    gate_lock,
-    lock_path,
     read_lock,
     request,
 )
@@ -24,42 +23,40 @@ from kernelgate.sandbox.messages import say
 
 def refresh(project: Project, environments: Sequence[str] = ()) -> None:
     """Nothing is written until every environment has been solved."""
-    names = environments or _used(project)
     with explaining_full_disk():
-        locks = {
-            lock_path(name, python): _solve(project, name, python)
-            for name in names
-            for python in project.matrix.python
-        }
+        locks = {which.path: _solve(project, which) for which in _locks(project, environments)}
         for path, lock in locks.items():
             write_atomic(project.root / path, lock.text().encode())
             say(f"Wrote {path}: {len(lock.conda)} conda and {len(lock.pip)} Python packages")
     if not environments:
-        for path in (project.root / LOCKS).glob("*-py3.*.json"):
+        for path in (project.root / LOCKS).glob(LOCK_FILES):
             if path.relative_to(project.root) not in locks:
                 path.unlink()
                 say(f"Removed {path.relative_to(project.root)}, which no target uses")
-    check(project, names)
+    check(project, environments)
 
 
 def check(project: Project, environments: Sequence[str] = ()) -> None:
-    names = environments or _used(project)
-    for python in project.matrix.python:
-        for name in names:
-            current_lock(project, name, python)
-        for target, settings in project.matrix.targets.items():
-            if settings.gate in names:
-                gate_lock(project, target, python)
+    locks, matrix = _locks(project, environments), project.matrix
+    for which in locks:
+        current_lock(project, which)
+    for target in matrix.targets:
+        for variant in matrix.variants(target):
+            if matrix.gate_lock(variant) in locks:
+                checked_gate_lock(project, variant)
 
 
-def _used(project: Project) -> list[str]:
-    return sorted(
-        {name for target in project.matrix.targets.values() for name in (target.build, target.gate)}
-    )
+def _locks(project: Project, environments: Sequence[str]) -> list[LockId]:
+    """Those environments' locks, or else all that a variant uses."""
+    matrix = project.matrix
+    if environments:
+        return [LockId(name, python) for name in environments for python in matrix.python]
+    variants = [variant for target in matrix.targets for variant in matrix.variants(target)]
+    return sorted({*map(matrix.build_lock, variants), *map(matrix.gate_lock, variants)})
 
 
-def _solve(project: Project, name: str, python: str) -> Lock:
-    wanted = request(project, name, python)
+def _solve(project: Project, which: LockId) -> Lock:
+    name, python, wanted = which.environment, which.python, request(project, which)
     say(f"Solving {name} for Python {python}")
     packages, supplied = conda.solve(wanted.conda)
     lock = Lock(format=1, requested=wanted, conda=packages, pip=pip.resolve(wanted.pip, python, supplied))
@@ -67,7 +64,7 @@ def _solve(project: Project, name: str, python: str) -> Lock:
     if lock.torch is None or not gates_a_gpu:
         return lock
     with suppress(BadInput):
-        before = read_lock(project.root / lock_path(name, python))
+        before = read_lock(project.root / which.path)
         if before.torch == lock.torch and before.torch_architectures is not None:
             return lock.model_copy(update={"torch_architectures": before.torch_architectures})
     return lock.model_copy(update={"torch_architectures": _torch_architectures(lock.torch, python)})

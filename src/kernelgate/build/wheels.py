@@ -9,67 +9,67 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock
 from packaging.utils import parse_wheel_filename
 
 from kernelgate.build import sources
 from kernelgate.build.compile import INSIDE, TOOLS, Conditions, build_variables, compile_wheel
-from kernelgate.build.record import RECORD, Build, build_dir, read_build, wheel_digests
+from kernelgate.build.record import RECORD, Build, read_build, wheel_digests
 from kernelgate.config.matrix import Package
+from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun, Failed
 from kernelgate.files import cache_dir, sha256_file, write_atomic
 from kernelgate.git import checkout
+from kernelgate.mutex import locked
 from kernelgate.project import MATRIX, Project
-from kernelgate.sandbox.engines import Engine, choose_engine
-from kernelgate.sandbox.environments import Environment, locked_environment, recipe
+from kernelgate.sandbox.engines import Engine
+from kernelgate.sandbox.environments import InstalledEnvironment, locked_environment, recipe
 from kernelgate.sandbox.folders import claim, explaining_full_disk, scratch, umask
 from kernelgate.sandbox.messages import say
 
 
 @dataclass(frozen=True)
-class Job:
+class Builder:
     project: Project
-    target: str
-    python: str
+    variant: Variant
     engine: Engine
 
     @cached_property
     def locks(self) -> dict[str, str]:
-        return recipe(self.project, self.project.matrix.targets[self.target].build, self.python, self.engine)
+        return recipe(self.project, self.project.matrix.build_lock(self.variant), self.engine)
 
     @cached_property
-    def environment(self) -> Environment:
-        name = self.project.matrix.targets[self.target].build
-        return locked_environment(self.project, name, self.python, self.engine)
+    def environment(self) -> InstalledEnvironment:
+        return locked_environment(self.project, self.project.matrix.build_lock(self.variant), self.engine)
 
     def compile(self, package: Package, staged: Path, conditions: Conditions, into: Path) -> Path:
-        target = self.project.matrix.targets[self.target]
-        return compile_wheel(self.environment, staged, package, self.target, target, conditions, into)
+        name = self.variant.target
+        settings = self.project.matrix.targets[name]
+        return compile_wheel(self.environment, staged, package, name, settings, conditions, into)
 
 
 @dataclass(frozen=True)
-class Staged:
+class StagedPackage:
     package: Package
     files: list[Path]
     folder: Path
     inputs: str  # a digest of everything that decides the wheel's bytes
 
 
-def build(project: Project, target: str, python: str, engine: str = "auto", verify: bool = False) -> Build:
-    job = Job(project, project.target_name(target), project.python_version(python), choose_engine(engine))
-    folder = build_dir(project.dist, job.target, python)
+def build(project: Project, variant: Variant, engine: Engine, verify: bool = False) -> Build:
+    builder, folder = Builder(project, variant, engine), project.dist / variant.folder
     turn = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
-    with explaining_full_disk(), FileLock(cache_dir() / "turns" / turn), scratch() as work:
+    with explaining_full_disk(), locked(cache_dir() / "building" / turn), scratch() as work:
         state = checkout(project.root)
         if state is None:
             raise CannotRun(f"{project.root} is not the root of a git checkout. Build from a clone.")
         staged = [
-            _stage(job, package, work / f"sources-{n}") for n, package in enumerate(project.matrix.packages)
+            _stage(builder, package, work / f"sources-{n}")
+            for n, package in enumerate(project.matrix.packages)
         ]
         dirty = bool(state.changes) or checkout(project.root) != state
         earlier = _earlier_build(folder)
         wheels = [
-            _reuse(earlier, folder, item, work / "wheels") or _compile(job, item, work) for item in staged
+            _reuse(earlier, folder, item, work / "wheels") or _compile(builder, item, work) for item in staged
         ]
         digests = wheel_digests(work / "wheels")
         if len(digests) != len(wheels):
@@ -77,18 +77,18 @@ def build(project: Project, target: str, python: str, engine: str = "auto", veri
         inputs = {item.inputs: wheel.name for item, wheel in zip(staged, wheels, strict=True)}
         unchanged = earlier is not None and (earlier.inputs, earlier.wheels) == (inputs, digests)
         if not unchanged:
-            _check(job, work / "wheels")
+            _check(builder, work / "wheels")
         if verify:
             for item, wheel in zip(staged, wheels, strict=True):
-                _verify(job, item, wheel)
+                _verify(builder, item, wheel)
         record = Build(
-            target=job.target,
-            python=python,
+            target=variant.target,
+            python=variant.python,
             version=parse_wheel_filename(wheels[0].name)[1].public,
             commit=state.commit,
             dirty=dirty,
-            engine=job.engine,
-            locks=job.locks,
+            engine=engine.name,
+            locks=builder.locks,
             wheels=digests,
             inputs=inputs,
             verified=verify or bool(unchanged and earlier and earlier.verified),
@@ -97,18 +97,20 @@ def build(project: Project, target: str, python: str, engine: str = "auto", veri
     return record
 
 
-def _stage(job: Job, package: Package, folder: Path) -> Staged:
-    root, matrix = job.project.root, job.project.matrix
+def _stage(builder: Builder, package: Package, folder: Path) -> StagedPackage:
+    root, matrix = builder.project.root, builder.project.matrix
     files = sources.list_sources(root, package)
     inputs = [
-        sources.stage(root, files, folder, package, sources.template_values(root, package, job.target)),
+        sources.stage(
+            root, files, folder, package, sources.template_values(root, package, builder.variant.target)
+        ),
         package.model_dump(mode="json"),
-        build_variables(job.target, matrix.targets[job.target], package),
+        build_variables(builder.variant.target, matrix.targets[builder.variant.target], package),
         [limit.model_dump(mode="json") for limit in matrix.kernels],
-        [job.engine, job.locks],
+        [builder.engine.name, builder.locks],
         [sha256_file(path) for path in (INSIDE.parent / "compile.py", *(INSIDE / tool for tool in TOOLS))],
     ]
-    return Staged(package, files, folder, hashlib.sha256(json.dumps(inputs).encode()).hexdigest())
+    return StagedPackage(package, files, folder, hashlib.sha256(json.dumps(inputs).encode()).hexdigest())
 
 
 def _earlier_build(folder: Path) -> Build | None:
@@ -120,7 +122,7 @@ def _earlier_build(folder: Path) -> Build | None:
     return None
 
 
-def _reuse(earlier: Build | None, folder: Path, staged: Staged, into: Path) -> Path | None:
+def _reuse(earlier: Build | None, folder: Path, staged: StagedPackage, into: Path) -> Path | None:
     if earlier is None or (name := earlier.inputs.get(staged.inputs)) not in earlier.wheels:
         return None
     say(f"{name} is up to date")
@@ -128,22 +130,24 @@ def _reuse(earlier: Build | None, folder: Path, staged: Staged, into: Path) -> P
     return Path(shutil.copyfile(folder / name, into / name))
 
 
-def _compile(job: Job, staged: Staged, work: Path) -> Path:
-    where = "on the host" if job.environment.image is None else f"in {job.engine}"
-    say(f"Building {staged.package.path} for {job.target} and Python {job.python} {where}")
+def _compile(builder: Builder, staged: StagedPackage, work: Path) -> Path:
+    where = f"in {builder.engine}" if builder.environment.engine.contained else "on the host"
+    say(
+        f"Building {staged.package.path} for {builder.variant.target} and Python {builder.variant.python} {where}"
+    )
     started = time.monotonic()
-    wheel = job.compile(staged.package, staged.folder, Conditions(), work / "wheels")
+    wheel = builder.compile(staged.package, staged.folder, Conditions(), work / "wheels")
     say(f"Built {wheel.name} in {time.monotonic() - started:.0f} s")
     return wheel
 
 
-def _check(job: Job, folder: Path) -> None:
+def _check(builder: Builder, folder: Path) -> None:
     from kernelgate.build.check import require_sound  # slow to import, and an unchanged rebuild is not
 
-    require_sound(job.project, job.target, folder)
+    require_sound(builder.project, builder.variant.target, folder)
 
 
-def _verify(job: Job, staged: Staged, first: Path) -> None:
+def _verify(builder: Builder, staged: StagedPackage, first: Path) -> None:
     from kernelgate.build.compare import differences
 
     say(f"Building {first.name} again, from another path, with another time, umask and job count")
@@ -152,9 +156,9 @@ def _verify(job: Job, staged: Staged, first: Path) -> None:
         with umask(conditions.umask):
             sources.copy_files(staged.folder, staged.files, work / "another checkout")
         sources.stage(work / "another checkout", staged.files, work / "sources", package, {})
-        second = job.compile(package, work / "sources", conditions, work / "wheels")
+        second = builder.compile(package, work / "sources", conditions, work / "wheels")
         if found := differences(first, second):
-            kept = cache_dir() / "differing" / job.target
+            kept = cache_dir() / "differing" / builder.variant.target
             for name, wheel in (("first", first), ("second", second)):
                 write_atomic(kept / name / wheel.name, wheel.read_bytes())
             listing = "".join(f"\n  {line}" for line in found[:20])

@@ -8,6 +8,7 @@ import typer
 from kernelgate.config.matrix import read_kernels
 from kernelgate.errors import BadInput, Failed
 from kernelgate.project import Project
+from kernelgate.sandbox.engines import CHOICES, choose_engine
 
 commands = typer.Typer()
 
@@ -19,21 +20,18 @@ def build(
         list[str] | None,
         typer.Option(metavar="X.Y", help="Only this Python. All of the matrix's by default."),
     ] = None,
-    engine: Annotated[str, typer.Option(metavar="auto|docker|podman|host", help="Where to build.")] = "auto",
+    engine: Annotated[str, typer.Option(metavar="|".join(CHOICES), help="Where to build.")] = "auto",
     verify: Annotated[bool, typer.Option("--verify", help="Build twice and compare the bytes.")] = False,
 ) -> None:
     """Build a target's wheels under dist/, with the locked toolchain."""
     from kernelgate.build import wheels
-    from kernelgate.build.record import build_dir
-    from kernelgate.sandbox.engines import choose_engine
 
     project = Project.find()
-    name = project.target_name(target)
-    versions = [project.python_version(version) for version in python or project.matrix.python]
+    variants = project.variants(target, python or project.matrix.python)
     chosen = choose_engine(engine)
-    for version in versions:
-        record = wheels.build(project, name, version, chosen, verify)
-        folder = build_dir(project.dist, name, version).relative_to(project.root)
+    for variant in variants:
+        record = wheels.build(project, variant, chosen, verify)
+        folder = (project.dist / variant.folder).relative_to(project.root)
         for wheel, digest in record.wheels.items():
             print(f"{digest}  {folder / wheel}", flush=True)
 

@@ -60,7 +60,7 @@ def assets(channel: str, folder: Path) -> None:
     """Lay out a promoted release's files for upload."""
     from kernelgate.automation import github
     from kernelgate.project import Project
-    from kernelgate.release.candidate import channel_name
+    from kernelgate.verdict.candidate import channel_name
 
     project = Project.find()
     print(*github.write_assets(project, channel_name(project, channel), folder), sep="\n")
@@ -71,7 +71,7 @@ def publish(channel: str, folder: Path) -> None:
     """Upload those files to GitHub, push the tag, and publish the release."""
     from kernelgate.automation import github
     from kernelgate.project import Project
-    from kernelgate.release.candidate import channel_name
+    from kernelgate.verdict.candidate import channel_name
 
     project = Project.find()
     print(f"Published {github.publish(project, channel_name(project, channel), folder)}.")

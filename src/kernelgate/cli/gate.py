@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from kernelgate.project import Project
+from kernelgate.sandbox.engines import CHOICES
 
 commands = typer.Typer()
 
@@ -21,7 +22,7 @@ def gate(
         list[str] | None,
         typer.Option(metavar="X.Y", help="Only this Python. All that were built by default."),
     ] = None,
-    engine: Annotated[str, typer.Option(metavar="auto|docker|podman|host", help="Where to run.")] = "auto",
+    engine: Annotated[str, typer.Option(metavar="|".join(CHOICES), help="Where to run.")] = "auto",
     model: Annotated[
         list[Path] | None,
         typer.Option(metavar="FOLDER", help="A copy of a pinned model. Also KERNELGATE_MODEL."),
@@ -36,7 +37,7 @@ def gate(
 
     project = Project.find()
     name = project.target_name(target)
-    versions = [project.python_version(version) for version in python or ()]
+    variants = project.variants(name, python or ())
     raise typer.Exit(
-        gate_target(project, name, gates or (), versions, engine, Copies.supplied(model or (), data))
+        gate_target(project, name, gates or (), variants, engine, Copies.supplied(model or (), data))
     )

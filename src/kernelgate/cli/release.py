@@ -24,9 +24,9 @@ def status(
     """Show targets against gates, and what would fill each gap. Exits with 1 if any channel is blocked."""
     gc.disable()  # nothing loaded or read here becomes garbage, and looking for some doubles the time
     from kernelgate.project import Project
-    from kernelgate.release.candidate import channel_name, gather
-    from kernelgate.release.verdict import decide
     from kernelgate.report import table
+    from kernelgate.verdict.candidate import channel_name, gather
+    from kernelgate.verdict.channels import decide
 
     project = Project.find()
     if report and channel is None:
@@ -56,10 +56,10 @@ def promote(
 ) -> None:
     """Make the release folder and the tag, if every gate that the channel needs has passed."""
     from kernelgate.project import Project
-    from kernelgate.release.candidate import channel_name, gather
     from kernelgate.release.promote import promote as release
-    from kernelgate.release.verdict import decide
     from kernelgate.report import table
+    from kernelgate.verdict.candidate import channel_name, gather
+    from kernelgate.verdict.channels import decide
 
     project = Project.find()
     verdict = decide(project.policy, channel_name(project, channel), gather(project, [channel]))
@@ -132,7 +132,8 @@ def doctor(
     ] = False,
 ) -> None:
     """Check that this machine can gate a target, and say how to mend what it cannot."""
-    from kernelgate.doctor import examine, first_gpu, likely_target
+    from kernelgate.doctor import examine, likely_target
+    from kernelgate.gpu import first_gpu
     from kernelgate.project import Project
 
     project, gpu = Project.find(), first_gpu()

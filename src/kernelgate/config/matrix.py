@@ -15,7 +15,9 @@ from kernelgate.config.architecture import (
     TargetName,
     target_name,
 )
+from kernelgate.config.devices import Device
 from kernelgate.config.reader import Mistake, Settings, read, suggest
+from kernelgate.config.variants import LockId, Variant
 
 
 def _matching(pattern: str, expected: str) -> AfterValidator:
@@ -180,6 +182,20 @@ class Matrix(Settings):
                     problem = f"no environment is called {wanted!r}. {suggest(wanted, self.environments)}"
                     raise Mistake(problem, "targets", name, role)
         return self
+
+    def variants(self, target: str) -> list[Variant]:
+        return [Variant(target, python) for python in self.python]
+
+    def device(self, target: str) -> Device:
+        """The one that must gate the target's wheels."""
+        settings = self.targets[target]
+        return Device(target, settings.architecture, settings.runner)
+
+    def build_lock(self, variant: Variant) -> LockId:
+        return LockId(self.targets[variant.target].build, variant.python)
+
+    def gate_lock(self, variant: Variant) -> LockId:
+        return LockId(self.targets[variant.target].gate, variant.python)
 
 
 class _KernelsAlone(Settings):

@@ -8,6 +8,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
 from kernelgate.config.architecture import TargetName
+from kernelgate.config.devices import Device
 from kernelgate.config.gates import Gate
 from kernelgate.config.matrix import PythonVersion
 from kernelgate.config.reader import Settings
@@ -32,6 +33,9 @@ class Key(Settings):
     """An Ed25519 public key in hex, as `kernelgate keygen` prints it."""
     targets: tuple[TargetName, ...] = Field(min_length=1)
     """The targets whose evidence this key may sign."""
+
+    def vouches_for(self, device: Device) -> bool:
+        return device.name in self.targets
 
 
 class Channel(Settings):

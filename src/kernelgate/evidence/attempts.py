@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kernelgate.config.variants import LABELS, Variant
 from kernelgate.evidence import envelope
 from kernelgate.evidence.envelope import Opened, Statement, Unreadable
 from kernelgate.evidence.records import Evidence, Record
@@ -21,6 +22,7 @@ EVIDENCE_TYPE = "urn:kernelgate:gate:v1"
 LOG_TYPE = "urn:kernelgate:log:v1"
 LOGS = "log-*.json"
 ATTEMPTS = "*/[!.]*.json"  # within a build's folder; not the hidden files that some copying tools add
+ALL_ATTEMPTS = f"{LABELS}/{ATTEMPTS}"  # within a target's folder
 SHORT = 16  # hex digits of a digest in a file name
 MAX_MIB = 64
 
@@ -45,22 +47,22 @@ class Log:
 
 
 @dataclass(frozen=True)
-class Holdings:
+class TargetEvidence:
     """What one target's folder holds about the wheels that are built now."""
 
     attempts: tuple[Attempt, ...] = ()
     logs: tuple[Log, ...] = ()
     damaged: dict[str, str] = field(default_factory=dict)  # path -> what is wrong with the file
-    superseded: frozenset[tuple[str, str]] = frozenset()  # (python, gate) with evidence for other wheels
+    superseded: frozenset[tuple[Variant, str]] = frozenset()  # the gates with evidence for other wheels
 
 
-def build_folder(python: str, wheels: dict[str, str]) -> str:
+def build_folder(variant: Variant, wheels: dict[str, str]) -> str:
     digest = hashlib.sha256(json.dumps(wheels, sort_keys=True).encode()).hexdigest()
-    return f"py{python}-{digest[:SHORT]}"
+    return f"{variant.label}-{digest[:SHORT]}"
 
 
-def gate_folder(python: str, wheels: dict[str, str], gate: str) -> str:
-    return f"{build_folder(python, wheels)}/{gate}"
+def gate_folder(variant: Variant, wheels: dict[str, str], gate: str) -> str:
+    return f"{build_folder(variant, wheels)}/{gate}"
 
 
 def read_attempt(folder: Path, path: str) -> Attempt:
@@ -69,7 +71,7 @@ def read_attempt(folder: Path, path: str) -> Attempt:
     evidence = statement.predicate
     if evidence.target != folder.name:
         raise Unreadable(f"is for another target, {evidence.target}")
-    home = gate_folder(evidence.python, evidence.wheels, evidence.gate)
+    home = gate_folder(evidence.variant, evidence.wheels, evidence.gate)
     if statement.digests != evidence.wheels or path.rpartition("/")[0] != home:
         raise Unreadable("is for other wheels or another gate than its folder says")
     return Attempt(path, opened.digest, opened.signers, evidence)
@@ -83,7 +85,7 @@ def read_log(folder: Path, path: str) -> Log:
     return Log(path, opened.signers, statement.digests)
 
 
-def read_holdings(folder: Path, current: Iterable[str]) -> Holdings:
+def read_evidence(folder: Path, current: Iterable[str]) -> TargetEvidence:
     """`current` names the builds' folders. Evidence for other wheels is counted, never opened."""
     current = set(current)
     attempts, logs, damaged = [], [], {}
@@ -103,11 +105,11 @@ def read_holdings(folder: Path, current: Iterable[str]) -> Holdings:
             if path.partition("/")[0] in current and present.get(path) != digest:
                 damaged.setdefault(path, "is in the log of attempts, but was removed")
     superseded = frozenset(
-        (gate.parent.name.removeprefix("py").partition("-")[0], gate.name)
-        for gate in folder.glob("py*/*")
+        (Variant.parse(folder.name, gate.parent.name.rpartition("-")[0]), gate.name)
+        for gate in folder.glob(f"{LABELS}/*")
         if gate.parent.name not in current
     )
-    return Holdings(tuple(attempts), tuple(logs), damaged, superseded)
+    return TargetEvidence(tuple(attempts), tuple(logs), damaged, superseded)
 
 
 def find(folder: Path, pattern: str) -> list[str]:

@@ -5,6 +5,8 @@ from typing import Literal
 from pydantic import AwareDatetime, BaseModel, ConfigDict, JsonValue
 
 from kernelgate.build.record import Build
+from kernelgate.config.variants import Variant
+from kernelgate.sandbox.engines import EngineName
 
 Outcome = Literal["pass", "fail", "inconclusive"]
 
@@ -84,7 +86,7 @@ class Result(Record):
 class Machine(Record):
     device: str  # the card's or the processor's name
     capability: str | None  # None is the CPU; any but the target's makes the run a stand-in
-    engine: Literal["docker", "podman", "host"]
+    engine: EngineName
     software: dict[str, str] = {}  # driver, torch, transformers
 
 
@@ -105,3 +107,7 @@ class Evidence(Record):
     build: Build | None = None  # build.json as the gate found it
     settings: str | None = None  # the digest of this gate's settings alone
     wanted_capability: str | None = None  # the target's, in the runner's matrix
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.target, self.python)

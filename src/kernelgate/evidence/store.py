@@ -8,15 +8,15 @@ from pathlib import Path
 
 from securesystemslib.signer import Signer  # type: ignore[attr-defined]
 
-from kernelgate.build.record import build_dir, read_build
+from kernelgate.build.record import read_build
 from kernelgate.config.policy import digest_of
 from kernelgate.errors import CannotRun
 from kernelgate.evidence import attempts, envelope, keys
 from kernelgate.evidence.envelope import Unreadable
 from kernelgate.evidence.junit import junit_xml
-from kernelgate.evidence.mutex import locked
 from kernelgate.evidence.records import Evidence
 from kernelgate.files import write_atomic
+from kernelgate.mutex import locked
 from kernelgate.project import Project
 
 ARCHIVE_VARIABLE = "KERNELGATE_EVIDENCE_ARCHIVE"
@@ -32,7 +32,7 @@ def save(project: Project, evidence: Evidence) -> Path:
         if archive := os.environ.get(ARCHIVE_VARIABLE):
             archived = Path(archive) / evidence.target
             write_atomic(archived / path, data)
-            _restore(archived, folder, attempts.build_folder(evidence.python, evidence.wheels))
+            _restore(archived, folder, attempts.build_folder(evidence.variant, evidence.wheels))
         write_log(folder, signer)
         write_atomic((folder / path).with_suffix(".xml"), junit_xml(evidence))
     return folder / path
@@ -42,12 +42,12 @@ def with_context(project: Project, evidence: Evidence) -> Evidence:
     """Add the facts that would otherwise rest on unsigned files."""
     build = None
     with contextlib.suppress(CannotRun):  # the attempt is kept all the same, and counts only if it failed
-        build = read_build(build_dir(project.dist, evidence.target, evidence.python))
+        build = read_build(project.dist / evidence.variant.folder)
     gate = project.policy.gates_for(evidence.target).get(evidence.gate)
     context = {
         "build": build,
         "settings": digest_of(gate) if gate else None,
-        "wanted_capability": project.matrix.targets[evidence.target].capability,
+        "wanted_capability": project.matrix.device(evidence.target).capability,
     }
     return evidence.model_copy(update=context)
 
@@ -55,7 +55,7 @@ def with_context(project: Project, evidence: Evidence) -> Evidence:
 def sealed(evidence: Evidence, signer: Signer | None) -> tuple[str, bytes]:
     """An attempt's path within its target's folder, and its bytes."""
     payload = envelope.statement(evidence.wheels, attempts.EVIDENCE_TYPE, evidence)
-    home = attempts.gate_folder(evidence.python, evidence.wheels, evidence.gate)
+    home = attempts.gate_folder(evidence.variant, evidence.wheels, evidence.gate)
     time = evidence.finished.astimezone(UTC).strftime("%Y%m%dT%H%M%SZ")
     return f"{home}/{time}-{_short(payload)}.json", envelope.seal(payload, signer)
 
@@ -67,7 +67,7 @@ def write_log(folder: Path, signer: Signer | None) -> None:
         with contextlib.suppress(Unreadable):  # it stays where it is, and blocks
             logs.append(attempts.read_log(folder, path))
     entries = {path: digest for log in logs for path, digest in log.entries.items()}
-    for path in set(attempts.find(folder, f"py*/{attempts.ATTEMPTS}")) - entries.keys():
+    for path in set(attempts.find(folder, attempts.ALL_ATTEMPTS)) - entries.keys():
         with contextlib.suppress(Unreadable):
             entries[path] = attempts.read_attempt(folder, path).digest
 

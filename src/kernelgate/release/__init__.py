@@ -1,1 +1,1 @@
-"""The verdict, tags and release folders."""
+"""Release folders: promoting a verdict to one, and verifying it."""

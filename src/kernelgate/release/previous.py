@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from kernelgate.build.record import build_dir, read_build
+from kernelgate.build.record import read_build
+from kernelgate.config.variants import Variant
 from kernelgate.errors import CannotRun
 from kernelgate.project import Project
 from kernelgate.release import checksums
-from kernelgate.release.tags import Tag, earlier_name, read_tags
+from kernelgate.verdict.tags import Tag, earlier_name, read_tags
 
 
 def earlier_release(project: Project, target: str, before: str) -> tuple[str, Tag | None] | None:
@@ -21,10 +22,10 @@ def earlier_release(project: Project, target: str, before: str) -> tuple[str, Ta
     return (name, known[name]) if name else None
 
 
-def earlier_wheels(project: Project, target: str, python: str) -> Path | None:
-    """The earlier release's counterpart of dist/TARGET/pyX.Y, or None if there is nothing to compare with."""
-    version = read_build(build_dir(project.dist, target, python)).version
-    found = earlier_release(project, target, version)
+def earlier_wheels(project: Project, variant: Variant) -> Path | None:
+    """The earlier release's counterpart of the variant's folder, or None if there is nothing to compare with."""
+    version = read_build(project.dist / variant.folder).version
+    found = earlier_release(project, variant.target, version)
     if found is None:
         return None
     name, tag = found
@@ -34,5 +35,5 @@ def earlier_wheels(project: Project, target: str, python: str) -> Path | None:
             f"The earlier release {name} is missing from {folder}, or was altered, so its speed is unknown. "
             f"Unpack {name}.tar.gz from that release into {project.releases}."
         )
-    wheels = build_dir(Project(folder).dist, target, python)
+    wheels = Project(folder).dist / variant.folder
     return wheels if wheels.is_dir() else None

@@ -11,19 +11,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kernelgate.build.record import RECORD, build_dir
+from kernelgate.build.record import RECORD
 from kernelgate.errors import CannotRun, Failed
 from kernelgate.evidence import attempts
-from kernelgate.evidence.mutex import locked
 from kernelgate.git import Checkout, checkout
+from kernelgate.mutex import locked
 from kernelgate.project import MATRIX, POLICY, Project
-from kernelgate.release import checksums, tags
-from kernelgate.release.candidate import gather
+from kernelgate.release import checksums
 from kernelgate.release.sbom import SBOM, build_locks, sbom_json
 from kernelgate.release.summary import SUMMARY, read_summary, released_wheels, summary_json
-from kernelgate.release.verdict import Verdict, decide
 from kernelgate.release.verify import check_folder, refusal
 from kernelgate.report.pages import write_reports
+from kernelgate.verdict import tags
+from kernelgate.verdict.candidate import gather
+from kernelgate.verdict.channels import Verdict, decide
 
 STAGING = ".staging"
 SET_ASIDE = ".set-aside"
@@ -84,11 +85,11 @@ def _contents(project: Project, verdict: Verdict) -> set[Path]:
     files = {project.root / MATRIX, project.root / POLICY, *project.root.glob("ci/locks/*.json")}
     files |= {project.root / path for path in released_wheels(verdict)}
     for row in verdict.released:
-        assert row.built and row.python
+        assert row.built and row.variant
         evidence = project.evidence / row.target
-        tried = evidence / attempts.build_folder(row.python, row.built.wheels)
+        tried = evidence / attempts.build_folder(row.variant, row.built.wheels)
         files |= {*evidence.glob(attempts.LOGS), *tried.glob(attempts.ATTEMPTS), *tried.glob("*/*.xml")}
-        files.add(build_dir(project.dist, row.target, row.python) / RECORD)
+        files.add(project.dist / row.variant.folder / RECORD)
         for lock in build_locks(row):
             if not (project.root / lock).resolve().is_relative_to(project.root.resolve()):
                 raise Failed(

@@ -11,8 +11,8 @@ from urllib.parse import quote
 
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
-from kernelgate.release.verdict import Row, Verdict
 from kernelgate.sandbox.locks import read_lock
+from kernelgate.verdict.channels import Row, Verdict
 
 SBOM = "sbom.cdx.json"
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from kernelgate.errors import Failed
 from kernelgate.evidence import envelope
 from kernelgate.evidence.envelope import Statement, Unreadable
-from kernelgate.release.verdict import Verdict
+from kernelgate.verdict.channels import Verdict
 
 SUMMARY = "verification.json"
 SUMMARY_TYPE = "https://slsa.dev/verification_summary/v1"
@@ -29,9 +29,9 @@ class Predicate(BaseModel):
 def released_wheels(verdict: Verdict) -> dict[str, str]:
     """Path in the release folder -> sha256."""
     return {
-        f"dist/{row.target}/py{row.python}/{name}": digest
+        f"dist/{row.variant.folder}/{name}": digest
         for row in verdict.released
-        if row.built
+        if row.variant and row.built
         for name, digest in row.built.wheels.items()
     }
 

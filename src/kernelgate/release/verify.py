@@ -4,17 +4,19 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from kernelgate.build import wheels
 from kernelgate.config.policy import Policy
 from kernelgate.errors import BadInput, CannotRun, Failed
 from kernelgate.git import Checkout, git
 from kernelgate.project import Project
 from kernelgate.release import checksums
-from kernelgate.release.candidate import Candidate, read_target
 from kernelgate.release.sbom import build_locks
 from kernelgate.release.summary import SUMMARY, read_summary, released_wheels
-from kernelgate.release.tags import read_tags
-from kernelgate.release.verdict import Verdict, decide
 from kernelgate.report.table import one_line
+from kernelgate.sandbox.engines import choose_engine
+from kernelgate.verdict.candidate import Candidate, read_target
+from kernelgate.verdict.channels import Verdict, decide
+from kernelgate.verdict.tags import read_tags
 
 MAX_REASONS = 20
 
@@ -74,19 +76,17 @@ def check_tag(repository: Path, folder: Path, verdict: Verdict) -> bool:
 
 def rebuild(repository: Path, verdict: Verdict, engine: str) -> None:
     """Build every wheel again in a fresh clone of the tag, and compare digests."""
-    from kernelgate.build.wheels import build
-
     if verdict.tag not in read_tags(repository):
         raise CannotRun(f"A rebuild starts from the tag {verdict.tag}. Run this in a clone that has it.")
-    differences = []
+    chosen, differences = choose_engine(engine), []
     with tempfile.TemporaryDirectory(prefix="kernelgate-rebuild-") as scratch:
         clone = Path(scratch)
         git(repository, "clone", "--quiet", "--no-checkout", ".", str(clone))
         git(clone, "checkout", "--quiet", "--detach", f"refs/tags/{verdict.tag}")
         git(clone, "submodule", "update", "--init", "--recursive")
         for row in verdict.released:
-            assert row.built and row.python
-            again, released = build(Project(clone), row.target, row.python, engine).wheels, row.built.wheels
+            assert row.built and row.variant
+            again, released = wheels.build(Project(clone), row.variant, chosen).wheels, row.built.wheels
             differences += [
                 f"{row.name} {name}: released {released.get(name)}, rebuilt {again.get(name)}"
                 for name in sorted(again.keys() | released.keys())

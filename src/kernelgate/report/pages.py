@@ -6,9 +6,9 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from kernelgate.evidence.records import Answer, Result
-from kernelgate.release.verdict import Verdict
 from kernelgate.report.plot import Axis
 from kernelgate.report.table import gate_names, one_line
+from kernelgate.verdict.channels import Verdict
 
 REPORTS = ("report.md", "report.html")
 

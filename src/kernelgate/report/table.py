@@ -11,8 +11,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from kernelgate.release.cells import Cell
-from kernelgate.release.verdict import Row, Verdict
+from kernelgate.verdict.cells import Cell
+from kernelgate.verdict.channels import Row, Verdict
 
 COLOURS = {"pass": "green", "fail": "bold red", "damaged": "bold red", "untrusted": "red", "missing": "dim"}
 LOG_WIDTH = 200
@@ -59,10 +59,10 @@ def _explanations(verdict: Verdict) -> list[Text]:
             groups[row.target, cell.state, cell.reason + notes].append((row, cell))
     lines = []
     for (target, state, reason), members in groups.items():
-        pythons = dict.fromkeys(f" py{row.python}" for row, _ in members if row.python)
+        labels = dict.fromkeys(f" {row.variant.label}" for row, _ in members if row.variant)
         gates = list(dict.fromkeys(cell.gate for _, cell in members))
         every = len(gates) == len(members[0][0].cells) > 1
-        who = f"  {target}{','.join(pythons)} {'(all gates)' if every else ', '.join(gates)}: "
+        who = f"  {target}{','.join(labels)} {'(all gates)' if every else ', '.join(gates)}: "
         lines.append(Text.assemble(who, (state, COLOURS.get(state, "yellow")), f": {one_line(reason)}"))
         if fix := members[0][1].fix:  # it ends in the first gate's name
             command = fix.removesuffix(f" {gates[0]}") if every else " ".join([fix, *gates[1:]])
@@ -81,7 +81,7 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
         "builds": [
             {
                 "target": row.target,
-                "python": row.python,
+                "python": row.variant.python if row.variant else None,
                 "wheels": row.built.wheels if row.built else {},
                 "problem": row.problem,
                 "left_out": row.left_out,

@@ -7,21 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from kernelgate.config.variants import LockId, Variant
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.files import sha256_file
 from kernelgate.project import Project
-from kernelgate.sandbox.engines import Engine, Mount, run_command
+from kernelgate.sandbox.engines import Engine, Mount
 from kernelgate.sandbox.folders import explaining_full_disk, scratch
-from kernelgate.sandbox.images import DOCKERFILE, IMAGE_PREFIX, host_prefix, image
 from kernelgate.sandbox.lifeline import tethered
-from kernelgate.sandbox.locks import current_lock, gate_lock, lock_path
+from kernelgate.sandbox.locks import checked_gate_lock, current_lock
 
 DRIVER_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib64")  # where NVIDIA's container toolkit puts libcuda
-ENGINE_FAILED = 125
 
 
 @dataclass(frozen=True)
-class Environment:
+class InstalledEnvironment:
     engine: Engine
     prefix: Path
     image: str | None
@@ -53,25 +52,18 @@ class Environment:
         so nothing is read-only and the network stays in reach.
         """
         with scratch() as home:
-            python = [str(self.python)]
-            if self.image is not None:
-                paths = dict.fromkeys(read_only, False) | dict.fromkeys([*writable, home], True)
-                shared = [
-                    Mount(path.resolve(), path.absolute(), can_write) for path, can_write in paths.items()
-                ]
-                python = [*run_command(self.engine, self.image, [*mounts, *shared], gpu, network), *python]
+            paths = dict.fromkeys(read_only, False) | dict.fromkeys([*writable, home], True)
+            shared = [Mount(path.resolve(), path.absolute(), can_write) for path, can_write in paths.items()]
+            python = [*self.engine.entry(self.image, [*mounts, *shared], gpu, network), str(self.python)]
             variables = self._defaults(home) | dict(variables or {})
             with tethered(command, variables, cwd or home, output, umask=umask, python=python) as process:
                 status = process.wait(timeout)
-        if self.image is not None and status == ENGINE_FAILED:
-            hint = " For the GPU it needs NVIDIA's container toolkit." if gpu else ""
-            raise CannotRun(
-                f"{self.engine} could not start a container.{hint} Mend it, or use `--engine host`."
-            )
+        if problem := self.engine.start_problem(status, gpu):
+            raise CannotRun(problem)
         return status
 
     def _defaults(self, home: Path) -> dict[str, str]:
-        contained = self.image is not None
+        contained = self.engine.contained
         libraries = [str(self.prefix / "lib"), *(DRIVER_FOLDERS if contained else ())]
         return {
             "PATH": f"{self.prefix}/bin" + (":/usr/bin" if contained else ""),
@@ -83,30 +75,26 @@ class Environment:
         }
 
 
-def recipe(project: Project, name: str, python: str, engine: Engine) -> dict[str, str]:
+def recipe(project: Project, which: LockId, engine: Engine) -> dict[str, str]:
     """The files that define an environment, with their digests, provided that they match the matrix."""
-    current_lock(project, name, python)
-    paths = [lock_path(name, python)]
-    if engine != "host":
-        if not (project.root / DOCKERFILE).is_file():
-            raise BadInput(f"{DOCKERFILE} is missing. `kernelgate init` writes it and overwrites nothing.")
-        paths.append(DOCKERFILE)
-    return {str(path): sha256_file(project.root / path) for path in paths}
+    current_lock(project, which)
+    for path in engine.recipe:
+        if not (project.root / path).is_file():
+            raise BadInput(f"{path} is missing. `kernelgate init` writes it and overwrites nothing.")
+    return {str(path): sha256_file(project.root / path) for path in (which.path, *engine.recipe)}
 
 
-def locked_environment(project: Project, name: str, python: str, engine: Engine) -> Environment:
+def locked_environment(project: Project, which: LockId, engine: Engine) -> InstalledEnvironment:
     """Fetches and installs it on first use."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise CannotRun("The locked environments are for Linux on x86-64. Use such a machine.")
-    locks = recipe(project, name, python, engine)
-    lock = current_lock(project, name, python)
+    locks = recipe(project, which, engine)
+    lock = current_lock(project, which)
     with explaining_full_disk():
-        if engine == "host":
-            return Environment(engine, host_prefix(name, lock, python), None, lock.digest, locks)
-        tag = image(engine, name, lock, python, (project.root / DOCKERFILE).read_bytes())
-        return Environment(engine, IMAGE_PREFIX, tag, lock.digest, locks)
+        prefix, image = engine.install(project.root, which, lock)
+    return InstalledEnvironment(engine, prefix, image, lock.digest, locks)
 
 
-def gate_environment(project: Project, target: str, python: str, engine: Engine) -> Environment:
-    gate_lock(project, target, python)
-    return locked_environment(project, project.matrix.targets[target].gate, python, engine)
+def gate_environment(project: Project, variant: Variant, engine: Engine) -> InstalledEnvironment:
+    checked_gate_lock(project, variant)
+    return locked_environment(project, project.matrix.gate_lock(variant), engine)

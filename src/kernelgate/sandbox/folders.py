@@ -1,10 +1,8 @@
 """Working folders that clean up after a killed owner, and what to say when their disk is full."""
 
 import errno
-import fcntl
 import os
 import shutil
-import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +10,7 @@ from pathlib import Path
 
 from kernelgate.errors import CannotRun
 from kernelgate.files import cache_dir
+from kernelgate.mutex import locked
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -19,15 +18,14 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 @contextmanager
 def claim(folder: Path, wait: bool = True) -> Iterator[Path]:
     """An empty private folder, held by this process alone and removed afterwards."""
-    descriptor = _lock(folder, wait)
-    try:
-        for left_over in folder.iterdir():
-            _remove(left_over)
-        yield folder
-    finally:
-        with suppress(OSError):
-            _remove(folder)
-        os.close(descriptor)
+    with locked(folder, wait=wait, private=True):
+        try:
+            for left_over in folder.iterdir():
+                _remove(left_over)
+            yield folder
+        finally:
+            with suppress(OSError):
+                _remove(folder)
 
 
 @contextmanager
@@ -71,38 +69,6 @@ def disk_full(what: str) -> CannotRun:
         f"The disk filled up while writing {what}. Free some space and run the command again. "
         f"{cache_dir()} can be deleted, or moved to a larger disk with KERNELGATE_CACHE."
     )
-
-
-def _lock(folder: Path, wait: bool) -> int:
-    while True:
-        with suppress(FileExistsError):
-            folder.mkdir(mode=0o700, parents=True)
-        try:
-            if folder.lstat().st_uid != os.geteuid():
-                raise CannotRun(
-                    f"{folder} belongs to another user. Wait for their build, or have it removed."
-                )
-            descriptor = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
-        except FileNotFoundError:
-            continue
-        try:
-            _take_turn(descriptor, folder, wait)
-            # The last holder removes the folder, so the one that we waited for may be gone.
-            with suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(descriptor), folder.lstat()):
-                    return os.dup(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _take_turn(descriptor: int, folder: Path, wait: bool) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        if not wait:
-            raise
-        print(f"Waiting for another build to finish with {folder}", file=sys.stderr, flush=True)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
 def _remove(path: Path) -> None:

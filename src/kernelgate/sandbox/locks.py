@@ -10,14 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.matrix import Environment
 from kernelgate.config.reader import suggest
+from kernelgate.config.variants import LockId, Variant
 from kernelgate.errors import BadInput
 from kernelgate.project import MATRIX, Project
-
-LOCKS = Path("ci/locks")
 
 # An image starts from nothing, so these are its operating system.
 SYSTEM = ("bash", "coreutils", "sysroot_linux-64 2.28.*")
 BUILD_TOOLS = Environment(conda=("binutils",), pip=("build",))
+# Released locks record both lists as requested, so a change to either makes them all out of date.
 GATE_TOOLS = Environment(
     pip=(
         *("filelock", "httpx", "jinja2", "numpy", "nvidia-ml-py", "packaging"),
@@ -80,10 +80,6 @@ class Lock(Pinned):
         return "{\n" + ",\n".join(fields) + "\n}\n"
 
 
-def lock_path(environment: str, python: str) -> Path:
-    return LOCKS / f"{environment}-py{python}.json"
-
-
 def read_lock(path: Path) -> Lock:
     try:
         return Lock.model_validate(json.loads(path.read_bytes()))
@@ -95,14 +91,14 @@ def read_lock(path: Path) -> Lock:
         raise BadInput(f"{path} is not a lock ({problem}). Restore it, or run `kernelgate lock`.") from None
 
 
-def request(project: Project, environment: str, python: str) -> Environment:
+def request(project: Project, which: LockId) -> Environment:
     """What the matrix asks of an environment, with what kernelgate itself needs there."""
-    matrix = project.matrix
+    matrix, environment = project.matrix, which.environment
     if environment not in matrix.environments:
         raise BadInput(
             f"{MATRIX} has no environment {environment!r}. {suggest(environment, matrix.environments)}"
         )
-    parts = [matrix.environments[environment], Environment(conda=(*SYSTEM, f"python {python}.* *_cp*"))]
+    parts = [matrix.environments[environment], Environment(conda=(*SYSTEM, f"python {which.python}.* *_cp*"))]
     parts += [BUILD_TOOLS for target in matrix.targets.values() if target.build == environment]
     parts += [GATE_TOOLS for target in matrix.targets.values() if target.gate == environment]
     conda = {spec for part in parts for spec in part.conda}
@@ -110,32 +106,34 @@ def request(project: Project, environment: str, python: str) -> Environment:
     return Environment(conda=tuple(sorted(conda)), pip=tuple(sorted(pip)))
 
 
-def current_lock(project: Project, environment: str, python: str) -> Lock:
-    wanted = request(project, environment, python)
-    lock = read_lock(project.root / lock_path(environment, python))
+def current_lock(project: Project, which: LockId) -> Lock:
+    wanted = request(project, which)
+    lock = read_lock(project.root / which.path)
     now, then = {*wanted.conda, *wanted.pip}, {*lock.requested.conda, *lock.requested.pip}
     if lock.requested != wanted:
         changes = [f"+{spec}" for spec in sorted(now - then)] + [f"-{spec}" for spec in sorted(then - now)]
         raise BadInput(
-            f"{lock_path(environment, python)} no longer matches {MATRIX} ({', '.join(changes) or 'moved'}). "
-            f"Run `kernelgate lock {environment}` and commit the result."
+            f"{which.path} no longer matches {MATRIX} ({', '.join(changes) or 'moved'}). "
+            f"Run `kernelgate lock {which.environment}` and commit the result."
         )
     return lock
 
 
-def gate_lock(project: Project, target: str, python: str) -> Lock:
-    """The target's gate lock, provided that its torch has code for the target's GPU."""
-    settings = project.matrix.targets[target]
-    lock = current_lock(project, settings.gate, python)
+def checked_gate_lock(project: Project, variant: Variant) -> Lock:
+    """The variant's gate lock, provided that its torch has code for the target's GPU."""
+    which, device = project.matrix.gate_lock(variant), project.matrix.device(variant.target)
+    lock = current_lock(project, which)
     has_torch = lock.torch is not None or any(package.name == "pytorch" for package in lock.conda)
-    if settings.architecture is None or not has_torch:
+    if device.architecture is None or not has_torch:
         return lock
     if lock.torch is not None and lock.torch_architectures is None:
-        raise BadInput(f"The torch of {settings.gate} was not checked for {target}. Run `kernelgate lock`.")
-    built = lock.torch_architectures or ()
-    if not any(Architecture.parse(name).cubin_runs_on(settings.architecture) for name in built):
         raise BadInput(
-            f"The torch in {lock_path(settings.gate, python)} has no code for {target} "
+            f"The torch of {which.environment} was not checked for {device.name}. Run `kernelgate lock`."
+        )
+    built = lock.torch_architectures or ()
+    if not any(Architecture.parse(name).cubin_runs_on(device.architecture) for name in built):
+        raise BadInput(
+            f"The torch in {which.path} has no code for {device.name} "
             f"(it has: {', '.join(built) or 'none that was found'}). Under `pip` in {MATRIX}, "
             "pin one that has: torch==2.10.0 serves sm70 to sm120. Then run `kernelgate lock`."
         )

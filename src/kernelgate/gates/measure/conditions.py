@@ -29,7 +29,7 @@ def processor_name() -> str:
     return found[1] if found else platform.machine()
 
 
-def describe_machine(device: str, engine: Any) -> Machine:
+def describe_machine(device: str, engine: str) -> Machine:
     software = {"python": platform.python_version()}
     for name in ("torch", "transformers"):
         with suppress(metadata.PackageNotFoundError):

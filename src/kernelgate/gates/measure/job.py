@@ -11,6 +11,7 @@ from kernelgate.config.gates import Gate
 from kernelgate.config.inputs import Options
 from kernelgate.errors import BadInput
 from kernelgate.evidence.records import Machine, Result
+from kernelgate.sandbox.engines import EngineName
 
 
 class Job(BaseModel):
@@ -19,7 +20,7 @@ class Job(BaseModel):
     gate: Gate
     target: str
     device: Literal["cpu", "cuda"]
-    engine: Literal["docker", "podman", "host"]
+    engine: EngineName
     root: Path
     site: Path  # the wheels under test, installed
     work: Path  # private to this run
@@ -34,7 +35,7 @@ class Job(BaseModel):
         return self.work / "report.json"
 
 
-class Report(BaseModel):
+class ChildReport(BaseModel):
     """Written when the machine is known, and again with the result, so that a crash has a machine too."""
 
     format: Literal[1] = 1

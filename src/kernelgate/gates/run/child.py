@@ -12,7 +12,7 @@ from kernelgate.files import write_atomic
 from kernelgate.gates.measure import provenance
 from kernelgate.gates.measure.checks import only, precondition, require, with_checks
 from kernelgate.gates.measure.conditions import describe_machine
-from kernelgate.gates.measure.job import Job, Report
+from kernelgate.gates.measure.job import ChildReport, Job
 from kernelgate.gates.measure.kinds import module_of
 
 
@@ -21,10 +21,10 @@ def main(job: Job) -> None:
     provenance.hide_rival_plugins(job.site)
     try:
         machine = describe_machine(job.device, job.engine)
-        write_atomic(job.report_path, Report(machine=machine).model_dump_json().encode())
-        report = Report(machine=machine, result=run_gate(job))
+        write_atomic(job.report_path, ChildReport(machine=machine).model_dump_json().encode())
+        report = ChildReport(machine=machine, result=run_gate(job))
     except (BadInput, CannotRun, ModuleNotFoundError) as error:
-        report = Report(error=str(error), bad_input=isinstance(error, BadInput))
+        report = ChildReport(error=str(error), bad_input=isinstance(error, BadInput))
     write_atomic(job.report_path, report.model_dump_json().encode())
 
 

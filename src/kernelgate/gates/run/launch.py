@@ -11,13 +11,14 @@ from pathlib import Path
 
 import kernelgate
 from kernelgate.config.gates import ProcessGate
+from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.records import Machine, Result
 from kernelgate.gates.measure.checks import exit_check, only, precondition, with_checks
-from kernelgate.gates.measure.job import Job, Report
+from kernelgate.gates.measure.job import ChildReport, Job
 from kernelgate.project import Project
 from kernelgate.sandbox.engines import Engine
-from kernelgate.sandbox.environments import Environment, gate_environment
+from kernelgate.sandbox.environments import InstalledEnvironment, gate_environment
 
 # Nothing else is inherited: not the signing key, nor a switch such as PYTEST_ADDOPTS that weakens a gate.
 INHERITED = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "OMP_WAIT_POLICY", "TERM")
@@ -25,7 +26,7 @@ INHERITED_ON_THE_HOST = ("CUDA_HOME", "LANG", "LD_LIBRARY_PATH")
 INHERITED_FOR_SERVERS = ("HF_HOME", "HOME", "SSL_CERT_FILE")
 
 
-class RunningInterpreter(Environment):
+class RunningInterpreter(InstalledEnvironment):
     """The packages of the Python that runs kernelgate, with the wheels ahead of them."""
 
     @property
@@ -33,17 +34,17 @@ class RunningInterpreter(Environment):
         return Path(sys.executable)
 
 
-def choose_environment(project: Project, target: str, python: str, engine: Engine) -> Environment:
+def choose_environment(project: Project, variant: Variant, engine: Engine) -> InstalledEnvironment:
     running = f"{sys.version_info.major}.{sys.version_info.minor}"
-    if engine == "host" and python == running and find_spec("torch"):
+    if not engine.contained and variant.python == running and find_spec("torch"):
         return RunningInterpreter(
-            "host", Path(sys.prefix), image=None, digest=metadata.version("torch"), locks={}
+            engine, Path(sys.prefix), image=None, digest=metadata.version("torch"), locks={}
         )
-    return gate_environment(project, target, python, engine)
+    return gate_environment(project, variant, engine)
 
 
 def run_child(
-    job: Job, environment: Environment, read_only: list[Path], program: Sequence[str]
+    job: Job, environment: InstalledEnvironment, read_only: list[Path], program: Sequence[str]
 ) -> tuple[Machine, Result]:
     """Raises if the child could not say what machine it is on, since then there is no evidence to record."""
     assert isinstance(job.gate, ProcessGate)
@@ -65,7 +66,9 @@ def run_child(
         reason = f"the gate was stopped after {job.gate.minutes:g} minutes. It hangs, or needs more `minutes`"
         ending = precondition("gate ran", False, reason)
     report = (
-        Report.model_validate_json(job.report_path.read_bytes()) if job.report_path.exists() else Report()
+        ChildReport.model_validate_json(job.report_path.read_bytes())
+        if job.report_path.exists()
+        else ChildReport()
     )
     if report.machine is None:
         problem = report.error or f"{job.name} could not start: {ending.reason if ending else 'see above'}."
@@ -77,7 +80,7 @@ def run_child(
     return report.machine, with_checks(report.result, *filter(None, [ending]))
 
 
-def _variables(job: Job, gate: ProcessGate, environment: Environment) -> dict[str, str]:
+def _variables(job: Job, gate: ProcessGate, environment: InstalledEnvironment) -> dict[str, str]:
     names = [*INHERITED]
     path = [str(job.site), str(job.root / "ci"), str(job.work / "harness")]
     programs = [str(job.site.parent / "bin"), str(environment.python.parent)]
@@ -89,7 +92,7 @@ def _variables(job: Job, gate: ProcessGate, environment: Environment) -> dict[st
     if endpoints := gate.needs.servers:
         keys = (endpoints.control.api_key_variable, endpoints.candidate.api_key_variable)
         names += [*INHERITED_FOR_SERVERS, *filter(None, keys)]
-    programs.append(os.environ.get("PATH", os.defpath) if environment.image is None else "/usr/bin")
+    programs.append("/usr/bin" if environment.engine.contained else os.environ.get("PATH", os.defpath))
     fixed = {
         "PATH": os.pathsep.join(programs),
         "PYTHONPATH": os.pathsep.join(path),

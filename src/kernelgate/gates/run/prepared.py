@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from kernelgate.build.record import wheel_digests
+from kernelgate.config.devices import Device
 from kernelgate.config.gates import Gate, ProcessGate
 from kernelgate.config.policy import digest_of
+from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.records import Machine, Result
 from kernelgate.files import cache_dir, sha256_file
@@ -20,15 +22,16 @@ from kernelgate.gates.measure.kinds import module_of
 from kernelgate.gates.run import downloads
 from kernelgate.gates.run.install import install_wheels
 from kernelgate.gates.run.launch import choose_environment, run_child
+from kernelgate.gpu import first_gpu
 from kernelgate.project import Project
 from kernelgate.release.previous import earlier_wheels
-from kernelgate.sandbox.engines import Engine
-from kernelgate.sandbox.environments import Environment
+from kernelgate.sandbox.engines import HOST, Engine
+from kernelgate.sandbox.environments import InstalledEnvironment
 from kernelgate.sandbox.folders import scratch
 
 
 @dataclass
-class _Staged:
+class _Given:
     """What a gate was given."""
 
     paths: dict[str, Any] = field(default_factory=dict)  # by their names in Job
@@ -37,107 +40,101 @@ class _Staged:
 
 
 @dataclass(frozen=True)
-class Bench:
+class PreparedBuild:
     project: Project
-    target: str
-    python: str
+    variant: Variant
+    device: Device
     engine: Engine
     wheels: Path  # a private copy
     copies: downloads.Copies
 
     def run(self, name: str, gate: Gate) -> tuple[Machine, Result]:
         if not gate.needs.device:
-            return describe_machine("cpu", "host"), module_of(gate).run(
-                self.project, self.target, self.wheels
+            return describe_machine("cpu", HOST.name), module_of(gate).run(
+                self.project, self.variant.target, self.wheels
             )
         assert isinstance(gate, ProcessGate)
-        device = self._device()
-        engine = "host" if gate.needs.servers else self.engine
-        environment = choose_environment(self.project, self.target, self.python, engine)
+        if self.device.is_gpu and first_gpu() is None:
+            raise CannotRun(
+                f"{self.variant.target} is gated on its GPU, and this machine has none. See docs/gates.md."
+            )
+        engine = HOST if gate.needs.servers else self.engine
+        environment = choose_environment(self.project, self.variant, engine)
         with scratch() as private:
             (work := private / "work").mkdir()
-            staged, unavailable = _Staged(), None
+            given, unavailable = _Given(), None
             try:
-                self._stage(gate, private, environment, staged)
+                self._stage(gate, private, environment, given)
             except CannotRun as error:
                 unavailable = str(error)  # the child still runs, to say what machine this is
             site = install_wheels(self.wheels, private / "candidate", environment.python)
             job = Job(
                 name=name,
                 gate=gate,
-                target=self.target,
-                device=device,
-                engine=engine,
+                target=self.variant.target,
+                device=self.device.torch_type,
+                engine=engine.name,
                 root=self.project.root,
                 site=site,
                 work=work,
                 unavailable=unavailable,
-                **staged.paths,
+                **given.paths,
             )
-            machine, result = run_child(job, environment, staged.read_only, self.program())
+            machine, result = run_child(job, environment, given.read_only, self.program())
         if job.journal and result.answers:
             shutil.rmtree(job.journal, ignore_errors=True)  # the next run must answer for itself
         details = result.details | {"locks": dict(environment.locks)}
-        return machine, result.model_copy(
-            update={"inputs": staged.inputs | result.inputs, "details": details}
-        )
+        return machine, result.model_copy(update={"inputs": given.inputs | result.inputs, "details": details})
 
     def program(self) -> list[str]:
         return ["-m", "kernelgate.gates.run.child"]
 
     def earlier_wheels(self) -> Path | None:
-        return earlier_wheels(self.project, self.target, self.python)
+        return earlier_wheels(self.project, self.variant)
 
-    def _device(self) -> Any:
-        if self.project.matrix.targets[self.target].capability is None:
-            return "cpu"
-        if not (Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi")):
-            raise CannotRun(
-                f"{self.target} is gated on its GPU, and this machine has none. See docs/gates.md."
-            )
-        return "cuda"
-
-    def _stage(self, gate: ProcessGate, private: Path, environment: Environment, staged: _Staged) -> None:
+    def _stage(
+        self, gate: ProcessGate, private: Path, environment: InstalledEnvironment, given: _Given
+    ) -> None:
         for mount in gate.mounts:
             if not (path := self.project.root / mount).exists():
                 raise BadInput(
                     f"The gate reads {path}, which is not there. Copy it here, or correct `mounts`."
                 )
-            staged.read_only.append(path)
+            given.read_only.append(path)
         needs = gate.needs
         if needs.gsm8k:
-            self._stage_dataset(private / "gsm8k", staged)
+            self._stage_dataset(private / "gsm8k", given)
         if needs.model:
             found = downloads.find_model(needs.model, self.project.root, self.copies.models)
-            self._stage_model(found, private / "model", staged)
-        staged.inputs |= gate.pins()
+            self._stage_model(found, private / "model", given)
+        given.inputs |= gate.pins()
         if needs.journal:
-            staged.paths["journal"] = self._journal(gate, environment)
+            given.paths["journal"] = self._journal(gate, environment)
         if needs.last_release:
-            self._stage_earlier(private / "earlier", environment, staged)
+            self._stage_earlier(private / "earlier", environment, given)
 
-    def _stage_dataset(self, folder: Path, staged: _Staged) -> None:
+    def _stage_dataset(self, folder: Path, given: _Given) -> None:
         folder.mkdir()
         for name, content in downloads.find_gsm8k(self.copies.gsm8k).items():
             (folder / name).write_bytes(content)
-        staged.paths["dataset"] = folder
-        staged.read_only.append(folder)
+        given.paths["dataset"] = folder
+        given.read_only.append(folder)
 
-    def _stage_model(self, source: Path, folder: Path, staged: _Staged) -> None:
+    def _stage_model(self, source: Path, folder: Path, given: _Given) -> None:
         folder.mkdir()
         files = {path.name: path.resolve() for path in downloads.model_files(source)}
         for name, path in files.items():
             (folder / name).symlink_to(path)
-        staged.paths["model"] = folder
-        staged.read_only += [folder, *set(files.values())]
+        given.paths["model"] = folder
+        given.read_only += [folder, *set(files.values())]
 
-    def _stage_earlier(self, prefix: Path, environment: Environment, staged: _Staged) -> None:
+    def _stage_earlier(self, prefix: Path, environment: InstalledEnvironment, given: _Given) -> None:
         if wheels := self.earlier_wheels():
-            staged.paths["earlier_site"] = install_wheels(wheels, prefix, environment.python)
-            staged.read_only.append(prefix)
-            staged.inputs["earlier wheels"] = ",".join(sorted(wheel_digests(wheels).values()))
+            given.paths["earlier_site"] = install_wheels(wheels, prefix, environment.python)
+            given.read_only.append(prefix)
+            given.inputs["earlier wheels"] = ",".join(sorted(wheel_digests(wheels).values()))
 
-    def _journal(self, gate: ProcessGate, environment: Environment) -> Path:
+    def _journal(self, gate: ProcessGate, environment: InstalledEnvironment) -> Path:
         """Answers are reused only with the same wheels, settings, project code and environment."""
         code = [(str(path), sha256_file(path)) for path in self._project_code(gate)]
         settings = digest_of(gate.model_copy(update={"minutes": 1}))  # a run that timed out needs more

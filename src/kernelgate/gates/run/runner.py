@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from kernelgate.build.record import Build, build_dir, built_pythons
+from kernelgate.build.record import Build, built_variants
+from kernelgate.config.devices import Device
 from kernelgate.config.gates import Gate
+from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun, Failed, KernelgateError
 from kernelgate.evidence import keys, store
 from kernelgate.evidence.records import Evidence
 from kernelgate.gates.run.downloads import Copies
 from kernelgate.gates.run.install import private_copy
-from kernelgate.gates.run.prepared import Bench
+from kernelgate.gates.run.prepared import PreparedBuild
 from kernelgate.git import checkout
 from kernelgate.project import POLICY, Project
 from kernelgate.sandbox.engines import choose_engine
@@ -23,23 +25,28 @@ _WORST_FIRST = (Failed.exit_code, BadInput.exit_code, CannotRun.exit_code, 0)
 
 
 def gate_target(
-    project: Project, target: str, names: Sequence[str], pythons: Sequence[str], engine: str, copies: Copies
+    project: Project,
+    target: str,
+    names: Sequence[str],
+    variants: Sequence[Variant],
+    engine: str,
+    copies: Copies,
 ) -> int:
     """Goes on after a gate that did not pass, and returns the worst exit code."""
     gates = _select(project, target, names)
-    pythons = pythons or built_pythons(project.dist, target)
-    if not pythons:
+    variants = variants or built_variants(project.dist, target)
+    if not variants:
         raise CannotRun(
             f"There are no wheels for {target} in {project.dist}. Run `kernelgate build {target}`."
         )
     keys.runner_signer()  # a bad key should not cost an hour's run
-    chosen = choose_engine(engine)
+    chosen, device = choose_engine(engine), project.matrix.device(target)
     codes = set()
-    for python in pythons:
+    for variant in variants:
         with scratch() as private:
-            build = private_copy(build_dir(project.dist, target, python), private / "wheels")
-            bench = Bench(project, target, python, chosen, private / "wheels", copies)
-            codes |= {_run_and_record(bench, build, name, gate) for name, gate in gates.items()}
+            build = private_copy(project.dist / variant.folder, private / "wheels")
+            prepared = PreparedBuild(project, variant, device, chosen, private / "wheels", copies)
+            codes |= {_run_and_record(prepared, build, name, gate) for name, gate in gates.items()}
     return min(codes, key=_WORST_FIRST.index)
 
 
@@ -52,38 +59,38 @@ def _select(project: Project, target: str, names: Sequence[str]) -> dict[str, Ga
     return {name: gates[name] for name in names or gates}
 
 
-def _run_and_record(bench: Bench, build: Build, name: str, gate: Gate) -> int:
-    label = f"{bench.target} py{bench.python} {name}"
+def _run_and_record(prepared: PreparedBuild, build: Build, name: str, gate: Gate) -> int:
+    label = f"{prepared.variant} {name}"
     say(f"Running {label}")
-    before, started = checkout(bench.project.root), datetime.now(UTC)
+    before, started = checkout(prepared.project.root), datetime.now(UTC)
     try:
-        machine, result = bench.run(name, gate)
+        machine, result = prepared.run(name, gate)
     except KernelgateError as error:
         say(f"error: {label}: {error}")
         return error.exit_code
-    unchanged = before is None or (not before.changes and before == checkout(bench.project.root))
+    unchanged = before is None or (not before.changes and before == checkout(prepared.project.root))
     evidence = Evidence(
         gate=name,
-        target=bench.target,
-        python=bench.python,
+        target=prepared.variant.target,
+        python=prepared.variant.python,
         wheels=build.wheels,
         commit=before.commit if before else build.commit,
         dirty=build.dirty or not unchanged,
-        policy=bench.project.policy.digest,
+        policy=prepared.project.policy.digest,
         machine=machine,
         started=started,
         finished=datetime.now(UTC),
         result=result,
     )
-    path = store.save(bench.project, evidence)
-    _show(label, evidence, bench.project.matrix.targets[bench.target].capability)
-    print(f"  evidence: {path.relative_to(bench.project.root)}", flush=True)
+    path = store.save(prepared.project, evidence)
+    _show(label, evidence, prepared.device)
+    print(f"  evidence: {path.relative_to(prepared.project.root)}", flush=True)
     return _EXIT_CODES[result.outcome]
 
 
-def _show(label: str, evidence: Evidence, capability: str | None) -> None:
+def _show(label: str, evidence: Evidence, device: Device) -> None:
     result, machine = evidence.result, evidence.machine
-    stand_in = ", a stand-in" if machine.capability not in (None, capability) else ""
+    stand_in = ", a stand-in" if machine.capability and not device.matches(machine.capability) else ""
     seconds = (evidence.finished - evidence.started).total_seconds()
     print(f"{label}: {result.outcome} ({machine.device}{stand_in}, {machine.engine}, {seconds:.0f} s)")
     print(f"  {result.summary}")

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelgate.build.record import RECORD, Build, read_build, wheel_digests
+from kernelgate.build.record import RECORD, Build, read_build, variants_in, wheel_digests
+from kernelgate.config.devices import Device
+from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun
-from kernelgate.evidence.attempts import Holdings, build_folder, read_holdings
+from kernelgate.evidence.attempts import TargetEvidence, build_folder, read_evidence
 from kernelgate.git import Checkout, checkout
 from kernelgate.project import POLICY, Project
-from kernelgate.release.tags import Tag, read_tags
+from kernelgate.verdict.tags import Tag, read_tags
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,9 @@ class Built:
 
 @dataclass(frozen=True)
 class TargetState:
-    capability: str | None
-    builds: dict[str, Built]  # by Python version
-    holdings: Holdings
+    device: Device
+    builds: dict[Variant, Built]
+    evidence: TargetEvidence
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,11 @@ def gather(project: Project, channels: Iterable[str]) -> Candidate:
 
 
 def read_target(project: Project, target: str) -> TargetState:
-    found = {folder.name.removeprefix("py"): _read(folder) for folder in project.dist.glob(f"{target}/py*")}
-    builds = {python: built for python, built in sorted(found.items()) if built}
-    current = [build_folder(python, built.wheels) for python, built in builds.items()]
-    holdings = read_holdings(project.evidence / target, current)
-    return TargetState(project.matrix.targets[target].capability, builds, holdings)
+    found = {variant: _read(project.dist / variant.folder) for variant in variants_in(project.dist, target)}
+    builds = {variant: built for variant, built in found.items() if built}
+    current = [build_folder(variant, built.wheels) for variant, built in builds.items()]
+    evidence = read_evidence(project.evidence / target, current)
+    return TargetState(project.matrix.device(target), builds, evidence)
 
 
 def channel_name(project: Project, spelling: str) -> str:

@@ -9,12 +9,14 @@ from typing import Literal
 
 from kernelgate.config.gates import Gate
 from kernelgate.config.policy import Policy, digest_of
+from kernelgate.config.variants import Variant
 from kernelgate.evidence.attempts import Attempt, gate_folder
 from kernelgate.evidence.records import Evidence
-from kernelgate.release.candidate import TargetState
+from kernelgate.sandbox.engines import ENGINES
+from kernelgate.verdict.candidate import TargetState
 
 State = Literal["pass", "fail", "inconclusive", "missing", "stale", "stand-in", "untrusted", "damaged"]
-Finding = tuple[State, str]
+Ruling = tuple[State, str]
 
 
 @dataclass(frozen=True)
@@ -41,21 +43,21 @@ class Judge:
     earlier: dict[str, str]  # the wheels of the target's last release: path in it -> sha256
     gates: dict[str, Gate]
 
-    def cell(self, python: str, gate: str) -> Cell:
+    def cell(self, variant: Variant | None, gate: str) -> Cell:
         run = f"kernelgate gate {self.target} {gate}"
-        built, holdings = self.state.builds.get(python), self.state.holdings
-        if built is None:
+        if variant is None or (built := self.state.builds.get(variant)) is None:
             return Cell(gate, "missing", "not built", f"kernelgate build {self.target} && {run}")
 
-        home = gate_folder(python, built.wheels, gate) + "/"
-        mine = (attempt for attempt in holdings.attempts if attempt.path.startswith(home))
+        stored = self.state.evidence
+        home = gate_folder(variant, built.wheels, gate) + "/"
+        mine = (attempt for attempt in stored.attempts if attempt.path.startswith(home))
         attempts = tuple(sorted(mine, key=_order))
-        for path, problem in holdings.damaged.items():
+        for path, problem in stored.damaged.items():
             if path.startswith(home) or "/" not in path:  # a log could have listed any gate's attempts
                 reason = f"evidence/{self.target}/{path} {problem}. Restore it from the machine that ran it"
                 return Cell(gate, "damaged", reason, None, attempts)
         if not attempts:
-            if (python, gate) in holdings.superseded:
+            if (variant, gate) in stored.superseded:
                 return Cell(gate, "stale", "the evidence is for other wheels than those in dist/", run)
             return Cell(gate, "missing", "never run on these wheels", run)
 
@@ -67,7 +69,7 @@ class Judge:
             fix = f"kernelgate build {self.target} && {run}"
         return Cell(gate, state, reason, fix, attempts, shown, self._notes(attempts, settings))
 
-    def _decide(self, attempts: tuple[Attempt, ...], settings: str) -> tuple[Attempt, Finding]:
+    def _decide(self, attempts: tuple[Attempt, ...], settings: str) -> tuple[Attempt, Ruling]:
         for attempt in attempts:
             if attempt.evidence.result.incorrect and self._failure_counts(attempt.evidence, settings):
                 return attempt, ("fail", attempt.evidence.result.reason)
@@ -84,7 +86,9 @@ class Judge:
     def is_stand_in(self, evidence: Evidence) -> bool:
         if self._runs_no_code(evidence):
             return False
-        return not evidence.machine.capability == evidence.wanted_capability == self.state.capability
+        return not all(
+            map(self.state.device.matches, (evidence.machine.capability, evidence.wanted_capability))
+        )
 
     def _runs_no_code(self, evidence: Evidence) -> bool:
         """An audit only reads the wheels, so it needs neither the GPU nor a container."""
@@ -94,11 +98,13 @@ class Judge:
         same_test = evidence.policy == self.policy_digest or evidence.settings == settings
         return evidence.result.outcome == "fail" and same_test and not self.is_stand_in(evidence)
 
-    def _objection(self, attempt: Attempt) -> Finding | None:
+    def _objection(self, attempt: Attempt) -> Ruling | None:
         evidence, result = attempt.evidence, attempt.evidence.result
         if self.is_stand_in(evidence):
-            wanted = f"capability {self.state.capability}" if self.state.capability else "the CPU"
-            return "stand-in", f"{result.outcome} on {evidence.machine.device}, but only {wanted} counts"
+            return (
+                "stand-in",
+                f"{result.outcome} on {evidence.machine.device}, but only {self.state.device} counts",
+            )
         if stale := self._staleness(evidence):
             return "stale", f"{stale} ({result.outcome}: {result.reason})"
         if result.outcome == "pass" and (distrust := self._distrust(attempt)):
@@ -118,9 +124,9 @@ class Judge:
         for name, pinned in gate.pins().items():
             if inputs.get(name) != pinned:
                 return f"used another {name}, {inputs.get(name)}, where the policy pins {pinned}"
-        home = f"dist/{self.target}/py{evidence.python}/"
+        home = f"dist/{evidence.variant.folder}/"
         earlier = ",".join(sorted(digest for path, digest in self.earlier.items() if path.startswith(home)))
-        if earlier and getattr(gate, "release_floor", None) and inputs.get("earlier wheels") != earlier:
+        if earlier and gate.needs.last_release and inputs.get("earlier wheels") != earlier:
             return "was not compared with the last release, which must be in releases/ where the gate runs"
         build = evidence.build
         if not build or (build.wheels, build.commit, build.dirty) != (
@@ -135,12 +141,13 @@ class Judge:
         evidence, channel = attempt.evidence, self.policy.channels[self.channel]
         if unsigned := self._signature_problem(attempt.signers):
             return unsigned
-        logs = (log for log in self.state.holdings.logs if not self._signature_problem(log.signers))
+        logs = (log for log in self.state.evidence.logs if not self._signature_problem(log.signers))
         if not any(log.entries.get(attempt.path) == attempt.digest for log in logs):
             return f"no trusted log lists this pass. Copy all of evidence/{self.target}/, or run it again"
-        if channel.container_build and (not evidence.build or evidence.build.engine == "host"):
+        if channel.container_build and not (evidence.build and ENGINES[evidence.build.engine].contained):
             return f"the gate saw a host build, and {self.channel} needs a container build"
-        if channel.container_gates and evidence.machine.engine == "host" and not self._runs_no_code(evidence):
+        contained = ENGINES[evidence.machine.engine].contained
+        if channel.container_gates and not contained and not self._runs_no_code(evidence):
             return f"ran on the host, and {self.channel} needs gates to run in a container"
         return None
 
@@ -148,7 +155,7 @@ class Judge:
         if not self.policy.needs_signatures(self.channel):
             return None
         known = {name: key for name, key in self.policy.keys.items() if key.public in signers}
-        if any(self.target in key.targets for key in known.values()):
+        if any(key.vouches_for(self.state.device) for key in known.values()):
             return None
         if known:
             return f"signed by {', '.join(known)}, a key for another target"

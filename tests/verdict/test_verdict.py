@@ -132,7 +132,7 @@ def test_any_other_channel_leaves_out_builds_that_were_not_gated(staged):
     staged.complete("cpu", "3.12")
     verdict = staged.verdict("rehearsal")
     assert verdict.passed
-    assert [(row.python, row.left_out) for row in verdict.rows] == [("3.11", True), ("3.12", False)]
+    assert [(row.variant.python, row.left_out) for row in verdict.rows] == [("3.11", True), ("3.12", False)]
 
 
 @pytest.mark.parametrize("hide", ["nothing", "evidence", "wheel"])

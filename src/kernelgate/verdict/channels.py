@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from kernelgate.config.policy import Policy
-from kernelgate.release.candidate import Built, Candidate
-from kernelgate.release.cells import Cell, Judge
-from kernelgate.release.tags import earlier_name, tag_name
+from kernelgate.config.variants import Variant
+from kernelgate.sandbox.engines import ENGINES
+from kernelgate.verdict.candidate import Built, Candidate
+from kernelgate.verdict.cells import Cell, Judge
+from kernelgate.verdict.tags import earlier_name, tag_name
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Row:
     """One build of one target."""
 
     target: str
-    python: str | None  # None stands for a target with no build at all
+    variant: Variant | None  # None stands for a target with no build at all
     built: Built | None
     cells: tuple[Cell, ...]
     problem: str | None  # with the build itself
@@ -24,7 +26,7 @@ class Row:
 
     @property
     def name(self) -> str:
-        return f"{self.target} py{self.python}" if self.python else self.target
+        return str(self.variant or self.target)
 
     @property
     def passed(self) -> bool:
@@ -85,7 +87,9 @@ def decide(policy: Policy, channel: str, candidate: Candidate) -> Verdict:
     for target in policy.channels[channel].targets:
         if not policy.gates_for(target):
             blockers.append(f"the policy has no gate for {target}. Add one")
-        if signed and not any(target in key.targets for key in policy.keys.values()):
+        if signed and not any(
+            key.vouches_for(candidate.targets[target].device) for key in policy.keys.values()
+        ):
             blockers.append(f"the policy has no key for {target}. Run `kernelgate keygen` on its runner")
     return Verdict(channel, commit, policy.digest, signed, version, tuple(rows), tuple(blockers))
 
@@ -102,33 +106,31 @@ def _judge(policy: Policy, channel: str, target: str, candidate: Candidate) -> J
 
 
 def _rows(judge: Judge) -> list[Row]:
-    required = judge.policy.channels[judge.channel].python
+    required = [Variant(judge.target, python) for python in judge.policy.channels[judge.channel].python]
     rows = []
-    for python in dict.fromkeys([*required, *judge.state.builds]) or [""]:
-        built = judge.state.builds.get(python)
-        cells = tuple(judge.cell(python, gate) for gate in judge.gates)
-        problem = _tampering(judge.target, python, built) or _unfitness(judge, built)
+    for variant in dict.fromkeys([*required, *judge.state.builds]) or (None,):
+        built = judge.state.builds.get(variant) if variant else None
+        cells = tuple(judge.cell(variant, gate) for gate in judge.gates)
+        problem = _tampering(variant, built) or _unfitness(judge, built)
         rebuild = problem and f"{problem}. Run `kernelgate build {judge.target}`"
-        rows.append(Row(judge.target, python or None, built, cells, rebuild))
+        rows.append(Row(judge.target, variant, built, cells, rebuild))
 
     def may_be_left_out(row: Row) -> bool:
-        if _tampering(row.target, row.python, row.built) or {"fail", "damaged"} & {
-            c.state for c in row.cells
-        }:
+        if _tampering(row.variant, row.built) or {"fail", "damaged"} & {c.state for c in row.cells}:
             return False
-        return row.python not in required if required else not row.passed and any(r.passed for r in rows)
+        return row.variant not in required if required else not row.passed and any(r.passed for r in rows)
 
     return [replace(row, left_out=may_be_left_out(row)) for row in rows]
 
 
-def _tampering(target: str, python: str | None, built: Built | None) -> str | None:
+def _tampering(variant: Variant | None, built: Built | None) -> str | None:
     """Such a build blocks even if it is not needed, since the damage hides what its gates found."""
     if built is None:
         return None
     if built.record is None:
         return "build.json is missing or unreadable"
-    if (built.record.target, built.record.python) != (target, python):
-        return f"build.json is for {built.record.target} py{built.record.python}"
+    if built.record.variant != variant:
+        return f"build.json is for {built.record.variant}"
     for name in sorted(built.record.wheels.keys() | built.wheels.keys()):
         if built.record.wheels.get(name) != built.wheels.get(name):
             return f"the wheel {name} was changed, added or removed after the build"
@@ -144,7 +146,7 @@ def _unfitness(judge: Judge, built: Built | None) -> str | None:
         return f"built at another commit, {built.record.commit[:10]}"
     if built.record.dirty:
         return "built from a dirty tree"
-    if judge.policy.channels[judge.channel].container_build and built.record.engine == "host":
+    if judge.policy.channels[judge.channel].container_build and not ENGINES[built.record.engine].contained:
         return f"built on the host, and {judge.channel} needs a container build"
     return None
 

@@ -1,0 +1,34 @@
+"""Where gates run."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kernelgate.config.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Device:
+    """A kind of GPU, or the CPU."""
+
+    name: str  # under which the policy gives it keys
+    architecture: Architecture | None  # None is the CPU
+    runner: tuple[str, ...] = ()  # the labels of its self-hosted runner
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.architecture is not None
+
+    @property
+    def capability(self) -> str | None:
+        return self.architecture.capability if self.architecture else None
+
+    @property
+    def torch_type(self) -> Literal["cpu", "cuda"]:
+        return "cuda" if self.is_gpu else "cpu"
+
+    def matches(self, capability: str | None) -> bool:
+        """Whether a machine that ran on this capability (None for its CPU) is this device, and no stand-in."""
+        return capability == self.capability
+
+    def __str__(self) -> str:
+        return f"capability {self.capability}" if self.is_gpu else "the CPU"

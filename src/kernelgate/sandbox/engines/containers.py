@@ -1,0 +1,168 @@
+"""Docker and Podman."""
+
+import csv
+import hashlib
+import io
+import os
+import shutil
+import subprocess
+import tarfile
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from kernelgate.config.variants import LockId
+from kernelgate.sandbox.engines.engine import Engine, Mount
+from kernelgate.sandbox.folders import scratch
+from kernelgate.sandbox.images import DOCKERFILE, IMAGE_PREFIX, LAYOUT, UNUSED, lay_out, one_at_a_time
+from kernelgate.sandbox.locks import Lock
+from kernelgate.sandbox.messages import failure, say
+
+ANSWER_SECONDS = 30
+ENGINE_FAILED = 125
+CHUNK = 1 << 16
+RUN_OPTIONS = (
+    *("--rm", "--interactive", "--pull=never", "--label=kernelgate", "--log-driver=none"),
+    *("--read-only", "--tmpfs=/tmp:exec,mode=1777", "--shm-size=1g", "--cap-drop=ALL"),
+    *("--security-opt=no-new-privileges", "--security-opt=label=disable"),
+)
+
+
+class DockerLike(Engine):
+    """An engine with Docker's command line, in a program of the engine's name."""
+
+    contained = True
+    automatic = True
+    recipe = (DOCKERFILE,)
+    gpu_option: str
+    gpu_setup: str  # the arguments of nvidia-ctk that make `gpu_option` work
+
+    def problem(self) -> str | None:
+        if shutil.which(self.name) is None:
+            return f"{self} is not installed"
+        try:
+            done = _info(self.name)
+        except subprocess.TimeoutExpired:
+            return f"{self} did not answer in {ANSWER_SECONDS} s"
+        if done.returncode:
+            return f"{self} does not work: {done.stderr.strip().partition(chr(10))[0].rstrip('.')}"
+        return None
+
+    def gpu_problem(self) -> str | None:
+        if shutil.which("nvidia-ctk"):
+            return None
+        fix = f"Install NVIDIA's container toolkit, then run `nvidia-ctk {self.gpu_setup}`."
+        return f"{self} cannot hand a GPU to a container. {fix}"
+
+    def install(self, root: Path, which: LockId, lock: Lock) -> tuple[Path, str]:
+        dockerfile = (root / DOCKERFILE).read_bytes()
+        recipe = hashlib.sha256(f"{LAYOUT} {lock.digest} ".encode() + dockerfile).hexdigest()
+        tag = f"localhost/kernelgate:{which.label}-{recipe[:16]}"
+        if not _exists(self.name, tag):
+            with one_at_a_time(lock), scratch() as folder:
+                if not _exists(self.name, tag):
+                    lay_out(which, lock, folder / "rootfs")
+                    say(f"Making the {self} image {tag}")
+                    _build(self.name, tag, folder, dockerfile)
+        return IMAGE_PREFIX, tag
+
+    def entry(self, image: str | None, mounts: Sequence[Mount], gpu: bool, network: bool) -> list[str]:
+        assert image
+        options = [*RUN_OPTIONS, f"--network={'host' if network else 'none'}", *self._as_caller()]
+        return [self.name, "run", *options, *[self.gpu_option] * gpu, *map(_mount_option, mounts), image]
+
+    def start_problem(self, status: int, gpu: bool) -> str | None:
+        if status != ENGINE_FAILED:
+            return None
+        hint = " For the GPU it needs NVIDIA's container toolkit." if gpu else ""
+        return f"{self} could not start a container.{hint} Mend it, or use `--engine host`."
+
+    def _as_caller(self) -> list[str]:
+        user = f"--user={os.getuid()}:{os.getgid()}"
+        if os.getuid() == 0:
+            return [user, "--cap-add=DAC_OVERRIDE"]  # root often works in a checkout that another user owns
+        return self._as_ordinary(user)
+
+    @abstractmethod
+    def _as_ordinary(self, user: str) -> list[str]:
+        """The options under which a caller who is not root owns the files that the container writes."""
+
+
+class Docker(DockerLike):
+    name = "docker"
+    gpu_option = "--gpus=all"
+    gpu_setup = "runtime configure --runtime=docker"
+
+    def problem(self) -> str | None:
+        if problem := super().problem():
+            return problem
+        return "docker is Podman under another name" if "buildahVersion" in _info(self.name).stdout else None
+
+    def _as_ordinary(self, user: str) -> list[str]:
+        # Rootless Docker maps the container's root to the caller.
+        return ["--user=0:0"] if "rootless" in _info(self.name).stdout else [user]
+
+
+class Podman(DockerLike):
+    name = "podman"
+    gpu_option = "--device=nvidia.com/gpu=all"
+    gpu_setup = "cdi generate"
+
+    def _as_ordinary(self, user: str) -> list[str]:
+        return [user, "--userns=keep-id"]
+
+
+@cache
+def _info(program: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [program, "info"], capture_output=True, text=True, timeout=ANSWER_SECONDS, check=False
+    )
+
+
+def _mount_option(mount: Mount) -> str:
+    fields = ["type=bind", f"source={mount.source}", f"target={mount.inside}"]
+    line = io.StringIO()  # both engines read the option as CSV
+    csv.writer(line, lineterminator="").writerow(fields if mount.writable else [*fields, "readonly"])
+    return f"--mount={line.getvalue()}"
+
+
+def _exists(program: str, tag: str) -> bool:
+    return (
+        subprocess.run([program, "image", "inspect", tag], capture_output=True, check=False).returncode == 0
+    )
+
+
+def _build(program: str, tag: str, folder: Path, dockerfile: bytes) -> None:
+    """An import that is cut short may still succeed, so only the build that follows a whole one gets the tag."""
+    imported, context = f"{tag}-{folder.name[:8]}", folder / "context"
+    context.mkdir()
+    (context / "Dockerfile").write_bytes(dockerfile)
+    try:
+        _ask([program, "import", "-", imported], folder / "log", folder / "rootfs")
+        options = ["--force-rm", "--quiet", f"--build-arg=ROOTFS={imported}", f"--tag={tag}"]
+        _ask([program, "build", *options, str(context)], folder / "log")
+    finally:
+        subprocess.run([program, "rmi", imported], capture_output=True, check=False)
+
+
+def _ask(command: list[str], log: Path, tree: Path | None = None) -> None:
+    """Runs an engine's command, with `tree` as a tar stream on its input."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output)
+    with suppress(BrokenPipeError), process:
+        if tree is not None:
+            with tarfile.open(mode="w|", fileobj=process.stdin, bufsize=CHUNK) as archive:
+                for folder in sorted(tree.iterdir()):
+                    archive.add(folder, folder.name, filter=_owned_by_root)
+    if process.wait():
+        fix = f"Check {DOCKERFILE}, or use `--engine host`."
+        raise failure(f"the {command[0]} image", log.read_text(errors="replace"), fix)
+
+
+def _owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    if entry.name.endswith(UNUSED):
+        return None
+    entry.uid, entry.gid, entry.uname, entry.gname, entry.mtime = 0, 0, "", "", int(entry.mtime)
+    return entry

@@ -1,0 +1,20 @@
+"""No container: nothing is mounted, so nothing is read-only, and the network stays in reach."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelgate.config.variants import LockId
+from kernelgate.sandbox.engines.engine import Engine, Mount
+from kernelgate.sandbox.images import host_prefix
+from kernelgate.sandbox.locks import Lock
+
+
+class Host(Engine):
+    name = "host"
+    contained = False
+
+    def install(self, root: Path, which: LockId, lock: Lock) -> tuple[Path, None]:
+        return host_prefix(which.environment, lock, which.python), None
+
+    def entry(self, image: str | None, mounts: Sequence[Mount], gpu: bool, network: bool) -> list[str]:
+        return []

@@ -1,0 +1,1 @@
+"""Whether a channel may be released: the facts that are read from disk, and a pure function of them."""
