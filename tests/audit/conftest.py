@@ -14,6 +14,9 @@ SOURCES = {
     "__global__ void idle() {}",
     "spill.cu": "__global__ void spill(float* x, int n) {\n"
     "float a[64]; for (int i = 0; i < n; i++) a[i % 64] = x[i]; *x = a[n % 64]; }",
+    "asserts.cu": "#include <cassert>\n__global__ void checked(int n) { assert(n > 0); }",
+    "own.cpp": "#include <stdexcept>\n#include <string>\n"
+    "void own(const std::string& text) { throw std::runtime_error(text); }",
     "abi.cpp": "#include <string>\nnamespace c10 { void fail(const std::string&); }\n"
     "const char* f() { c10::fail(__FILE__); return __FILE__; }",
 }
@@ -34,6 +37,19 @@ g++ -shared stub.o -o stub.so
 echo 'int torch;' | gcc -shared -xc - -Wl,-soname,libtorch_cpu.so -o libtorch_cpu.so
 g++ -shared -fPIC -D_GLIBCXX_USE_CXX11_ABI=0 "$PWD/abi.cpp" libtorch_cpu.so -o old_abi.so
 g++ -shared -fPIC abi.cpp -o new_abi.so
+for abi in 0 1; do g++ -shared -fPIC -static-libstdc++ -D_GLIBCXX_USE_CXX11_ABI=$abi own.cpp -o static_$abi.so; done
+mkdir "my sources" && cp asserts.cu "my sources"
+nvcc -ptx -arch=sm_90 "$PWD/my sources/asserts.cu" -o asserts.ptx
+ptxas -arch=sm_90 asserts.ptx -o asserts.cubin
+fatbinary -64 --compress-all --create=assert_in_ptx.fatbin --image3=kind=ptx,sm=90,file=asserts.ptx
+fatbinary -64 --compress-all --create=assert_in_cubin.fatbin --image3=kind=elf,sm=90,file=asserts.cubin
+nvcc -cubin -arch=sm_90 -lineinfo "$PWD/common.cu" -o lines.cubin
+nvcc -fatbin -rdc=true -gencode arch=compute_90,code=lto_90 common.cu -o ir.fatbin
+ptxas -arch=sm_100f asserts.ptx -o family.cubin
+ar rc static.a common.o ampere.o
+for file in family.fatbin hopper.cubin; do
+  g++ -shared -Wl,-z,noexecstack,-b,binary,$file,-b,elf64-x86-64 -o $file.so
+done
 """
 
 

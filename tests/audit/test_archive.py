@@ -85,3 +85,16 @@ def test_damage_anywhere_gives_a_report_or_a_refusal(compiled, wheel, tmp_path, 
             audit(tmp_path / whole.name)
             refused -= 1
     assert refused
+
+
+@pytest.mark.parametrize(
+    "row", ["a", "a,,", "a,md5=xMpCOKC5I4INzFCab3WEmw,1", "a,nonsense=1,1", "a,sha256=x,one"]
+)
+def test_a_row_of_record_that_proves_nothing(tmp_path, row):
+    with zipfile.ZipFile(tmp_path / "a-1-py3-none-any.whl", "w") as zipped:
+        zipped.writestr("a", "1")
+        zipped.writestr("a-1.dist-info/WHEEL", "")
+        empty = "sha256=47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU"
+        zipped.writestr("a-1.dist-info/RECORD", f"a-1.dist-info/WHEEL,{empty},0\r\n\r\n{row}\r\n")
+    (finding,) = audit(tmp_path / "a-1-py3-none-any.whl").findings
+    assert (finding.level, "WHEEL" in finding.message) == ("error", False)

@@ -62,6 +62,7 @@ def test_an_emptied_kernel_is_reported_and_one_written_empty_is_not(compiled):
     assert (gpus["sm_70"].empty, gpus["sm_90"].empty) == (("stub(float *)",), ())
     assert audit(compiled / "stub.so", ["sm70"]).passed
     assert not audit(compiled / "stub.so", ["sm70"], doubts="error").passed
+    assert not audit(compiled / "stub.so", ["sm70"], strict=True).passed
 
 
 def test_a_folder_of_cubins_is_one_library_and_spills_are_reported(compiled, wheel):
@@ -71,3 +72,17 @@ def test_a_folder_of_cubins_is_one_library_and_spills_are_reported(compiled, whe
     assert answers(path) == {"sm_70": "no", "sm_90": "native", "sm_100": "native"}
     (spills,) = [finding for finding in audit(path).findings if finding.check == "spills"]
     assert (spills.level, "256 bytes in spill(" in spills.message) == ("warning", True)
+
+
+def test_machine_code_needs_the_driver_of_its_cuda_release_and_of_the_chip(compiled):
+    report = audit(compiled / "mixed.so", ["sm90a"])
+    hopper = report.libraries[0].gpus["sm_90"]
+    assert (hopper.cuda, hopper.machine_code_driver, hopper.driver) == ("12.9", 525, None)
+    assert report.findings[0].message.endswith("with driver 525 or later (built by CUDA 12.9)")
+    (family,) = audit(compiled / "family.cubin", ["sm_100f", "10.3", "12.0"]).libraries
+    assert family.architectures == ("sm_100f",)
+    assert [family.gpus[gpu].machine_code_driver for gpu in ("sm_100", "sm_103", "sm_120")] == [
+        570,
+        575,
+        None,
+    ]

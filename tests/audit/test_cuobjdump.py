@@ -6,7 +6,9 @@ from collections import defaultdict
 
 import pytest
 
-from kernelgate.audit import audit, cuobjdump
+from kernelgate.audit import audit, cuobjdump, fatbins
+from kernelgate.audit.cubin import read_cubin
+from kernelgate.audit.elf import read_elf
 from kernelgate.sandbox import pip
 
 
@@ -34,3 +36,18 @@ def test_every_kernel_and_architecture_agrees(bitsandbytes, cuda, on_v100):
         plain[n]: listed[n] for n in listed
     }
     assert (library.gpus["sm_70"].answer, library.gpus["sm_100"].answer) == (on_v100, "native")
+
+
+@pytest.mark.parametrize("cuda", ["cuda118", "cuda130"])
+def test_our_reader_of_cubins_agrees_on_kernels_registers_and_spills(bitsandbytes, tmp_path, cuda):
+    path = bitsandbytes / f"libbitsandbytes_{cuda}.so"
+    spans = fatbins.in_section(path, "", read_elf(path, "").device_code)
+    images = [it for fatbin in cuobjdump.read_fatbins(path, "", spans, unpack=False) for it in fatbin.images]
+    command = [cuobjdump.tools() / "cuobjdump", "--extract-elf", "all", path]
+    files = re.findall(r"\S+\.cubin", subprocess.check_output(command, cwd=tmp_path, text=True))
+    ours = [read_cubin((tmp_path / name).read_bytes(), name) for name in files]
+    assert sum(len(it.kernels) for it in ours) > 1000
+    assert [(it.label, it.kernels) for it in ours] == [
+        (it.label, it.kernels) for it in images if it.ptx_version is None
+    ]
+    assert {it.toolkit for it in ours} == {divmod(int(cuda[4:]), 10)}

@@ -43,3 +43,24 @@ def test_the_old_abi_links_to_torch_and_build_paths_are_reported(compiled):
 def test_a_renamed_wheel_is_held_to_the_tags_inside_it(compiled, wheel):
     found = errors(audit(wheel({"m.so": (compiled / "new_abi.so").read_bytes()}, "download.whl")))
     assert "the tag says any" in found["platform"]
+
+
+@pytest.mark.parametrize(("name", "abi"), [("static_0.so", "pre-cxx11"), ("static_1.so", "cxx11")])
+def test_a_static_libstdcxx_does_not_decide_the_abi(compiled, name, abi):
+    assert b"_ZNSt7__cxx1112basic_string" in (compiled / name).read_bytes()
+    assert audit(compiled / name).libraries[0].cxx_abi == abi
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("asserts.cubin", "my sources/asserts.cu"),
+        ("assert_in_cubin.fatbin", "my sources/asserts.cu"),
+        ("assert_in_ptx.fatbin", "my sources/asserts.cu"),
+        ("lines.cubin", ""),
+    ],
+)
+def test_a_path_in_device_code_is_reported(compiled, name, path):
+    report = audit(compiled / name)
+    assert report.libraries[0].build_paths == (str(compiled / path),)
+    assert [it.level for it in report.findings if it.check == "build paths"] == ["warning"]

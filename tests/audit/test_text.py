@@ -14,7 +14,7 @@ def test_the_three_answers_and_the_missing_kernel(compiled):
     status, output = run(compiled / "mixed.so")
     assert status == 0
     assert "V100 (sm_70):   some kernels missing (1 of 2)\n      void ampere<(int)3>(float *)" in output
-    assert "H100 (sm_90):   native" in output
+    assert "H100 (sm_90):   native, with driver 525 or later (built by CUDA 12.9)" in output
     assert "B200 (sm_100):  no" in output
 
 

@@ -4,14 +4,14 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from kernelgate.automation import pins, scaffold
+from kernelgate.automation import pins, starter_files
 
 REPOSITORY = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("python", pins.PYTHONS)
 def test_an_adopter_gets_a_hashed_pin_for_everything_that_kernelgate_needs(staged, python):
-    text = scaffold.files(staged.project)["ci/dependencies.txt"]
+    text = starter_files.files(staged.project)["ci/dependencies.txt"]
     assert "://" not in text
     pinned = {}
     for line in text.replace("\\\n", "").splitlines():

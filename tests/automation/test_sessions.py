@@ -3,13 +3,13 @@ import sys
 
 import pytest
 
-from kernelgate.automation import scaffold
+from kernelgate.automation import starter_files
 
 
 @pytest.fixture
 def nox(staged):
     """Runs the noxfile that `kernelgate init` writes."""
-    (staged.root / "noxfile.py").write_text(scaffold.files(staged.project)["noxfile.py"])
+    (staged.root / "noxfile.py").write_text(starter_files.files(staged.project)["noxfile.py"])
     (staged.root / ".git/info/exclude").write_text("__pycache__/\n")
     staged.commit()
     return lambda *arguments: subprocess.run(

@@ -75,3 +75,17 @@ def test_a_platform_tag_that_the_symbols_do_not_keep(tmp_path):
     script = f'echo "{source}" | gcc -shared -fPIC -xc - -o "$OUT/libtiny.so"'
     extension = Extension.scripted(tmp_path, script, package={"platform": "manylinux_2_17_x86_64"})
     assert "needs GLIBC_2.25" in refusal(extension, "cpu")
+
+
+def test_machine_code_with_a_suffix_serves_the_plain_target(tmp_path):
+    extension = Extension.scripted(
+        tmp_path, FOR_AMPERE.replace("80", "90a"), targets={"sm90": {}, "sm90a": {}}
+    )
+    for target in ("sm90", "sm90a"):
+        extension.run("build", target, "--engine", "host")
+        assert "H100 (sm_90):   native" in extension.run("audit", *extension.dist(target).glob("*.whl"))
+
+
+def test_an_archive_is_not_compiled_code(tmp_path):
+    script = 'python -m zipfile -c "$OUT/data.zip" kernel.cu'
+    assert "holds no compiled code" in refusal(Extension.scripted(tmp_path, script), "cpu")

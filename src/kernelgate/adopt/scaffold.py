@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 
 from kernelgate.adopt.extension import inspect
-from kernelgate.automation import scaffold
+from kernelgate.automation import starter_files
 from kernelgate.project import MATRIX, POLICY, Project
 from kernelgate.sandbox.images import DOCKERFILE
 
@@ -28,7 +28,7 @@ def init(root: Path) -> Iterator[str]:
     templates.filters["quote"] = json.dumps
     for path in (MATRIX, POLICY, SCREENS, DOCKERFILE):
         yield _write(root, path, templates.get_template(f"{path.name}.jinja").render(extension=extension))
-    for name, text in scaffold.files(Project(root)).items():
+    for name, text in starter_files.files(Project(root)).items():
         yield _write(root, Path(name), text)
     if not (root / ".gitignore").exists():
         yield _write(root, Path(".gitignore"), "".join(f"{pattern}\n" for pattern in IGNORED))

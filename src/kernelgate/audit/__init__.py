@@ -1,6 +1,8 @@
 """Says which GPUs a wheel or library will run on, and whether its labels are true. Its code is never run."""
 
-from kernelgate.audit.report import Report
+from kernelgate.audit.audit_report import AuditReport, Finding
 from kernelgate.audit.survey import audit
 
-__all__ = ["Report", "audit"]
+Report = AuditReport  # its name in 0.1.0
+
+__all__ = ["AuditReport", "Finding", "Report", "audit"]

@@ -1,33 +1,32 @@
 """Reads an untrusted wheel within limits. No name from inside it is ever used as a path."""
 
-import base64
 import csv
 import errno
-import hashlib
-import io
 import re
+import shutil
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO, BinaryIO, cast
 
+from installer.records import InvalidRecordEntry, RecordEntry, parse_record_file
 from packaging.tags import Tag, parse_tag
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
-from kernelgate.audit.report import Finding, some
+from kernelgate.audit.audit_report import Finding, some
+from kernelgate.audit.formats import START_BYTES, Format, format_of
 from kernelgate.errors import BadInput
+from kernelgate.progress import progress
 
 MAX_FILES = 200_000
 MAX_UNPACKED = 8 << 30
 MAX_RATIO = 100  # of unpacked to packed size, for a wheel that unpacks to more than SMALL
 SMALL = 256 << 20
 MAX_METADATA = 64 << 20
-CHUNK = 1 << 20
-ELF_MAGIC = b"\x7fELF"
-FATBIN_MAGIC = b"\x50\xed\x55\xba"
 RECORD_HASHES = ("sha256", "sha384", "sha512")
 
 
@@ -39,44 +38,57 @@ class Wheel:
         self._refuse_unsafe()
         self._metadata = self._metadata_folder()
         self.version, self.tags = self._labels()
-        self._record = {row[0]: row[1:] for row in csv.reader(io.StringIO(self._text("RECORD"))) if row}
-        self._seen: dict[str, list[str]] = {}
+        self.names = [info.filename for info in self._files]
+        self._problems: list[str] = []
+        self._record = self._read_record()
 
-    def binaries(self, copy: Path) -> Iterator[str]:
-        """Hashes every file. Yields the name of each compiled one while `copy` holds it."""
-        for info in self._files:
-            algorithm = next(iter(self._record.get(info.filename, [])), "").partition("=")[0]
-            digest = hashlib.new(algorithm if algorithm in RECORD_HASHES else "sha256")
-            with _refusing_damage(self.path), ExitStack() as stack:
-                member = stack.enter_context(self._archive.open(info))
-                chunk = member.read(CHUNK)
-                compiled = chunk.startswith((ELF_MAGIC, FATBIN_MAGIC))
-                output = stack.enter_context(copy.open("wb")) if compiled else None
-                while chunk:
-                    digest.update(chunk)
-                    if output:
-                        output.write(chunk)
-                    chunk = member.read(CHUNK)
-            encoded = base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
-            self._seen[info.filename] = [f"{digest.name}={encoded}", str(info.file_size)]
-            if compiled:
-                yield info.filename
+    def open(self, name: str) -> IO[bytes]:
+        return self._archive.open(name)
+
+    def code_files(self, copy: Path) -> Iterator[tuple[str, Format]]:
+        """Holds every file to RECORD. Yields each that may hold code, while `copy` holds it unless it is opaque."""
+        for name in progress(self.names, f"files of {self.path.name}", len(self.names)):
+            with refusing_damage(self.path), self.open(name) as member:
+                kind = format_of(name, member.read(START_BYTES))
+                member.seek(0)
+                if kind and not kind.opaque:
+                    with copy.open("w+b") as output:
+                        shutil.copyfileobj(member, output)
+                        output.seek(0)
+                        self._hold_to_record(name, output)
+                else:
+                    self._hold_to_record(name, member)
+            if kind:
+                yield name, kind
 
     def check_record(self) -> Finding:
-        """Call it once `binaries` has been through the files."""
-        unlisted_by_rule = {f"{self._metadata}/RECORD{suffix}" for suffix in ("", ".jws", ".p7s")}
-        problems = []
-        for name in sorted((self._seen.keys() | self._record.keys()) - unlisted_by_rule):
-            digest, size = (*self._record.get(name, ()), "", "")[:2]
-            if name not in self._record:
-                problems.append(f"{name} is not listed")
-            elif name not in self._seen:
-                problems += [] if name.endswith("/") else [f"{name} is listed but absent"]
-            elif digest.rstrip("=") != self._seen[name][0] or size not in ("", self._seen[name][1]):
-                problems.append(f"{name} differs from its hash or size")
-        if problems:
+        """Call it once `code_files` has been through the files."""
+        absent = [name for name in self._record.keys() - self.names if not name.endswith("/")]
+        if problems := sorted([*self._problems, *(f"{name} is listed but absent" for name in absent)]):
             return Finding(check="record", level="error", message=f"RECORD does not match: {some(problems)}")
-        return Finding(check="record", level="ok", message=f"RECORD matches all {len(self._seen)} files")
+        return Finding(check="record", level="ok", message=f"RECORD matches all {len(self.names)} files")
+
+    def _read_record(self) -> dict[str, RecordEntry]:
+        entries = {}
+        for line in filter(None, re.split(r"[\r\n]", self._text("RECORD"))):
+            try:
+                for name, digest, size in parse_record_file([line]):
+                    entries[name] = RecordEntry.from_elements(name, digest.rstrip("="), size)
+            except InvalidRecordEntry as error:
+                self._problems.append(f"{line!r} is not a valid row ({error})")
+        return entries
+
+    def _hold_to_record(self, name: str, content: IO[bytes]) -> None:
+        if name in (f"{self._metadata}/RECORD{suffix}" for suffix in ("", ".jws", ".p7s")):
+            return
+        if (entry := self._record.get(name)) is None:
+            self._problems.append(f"{name} is not listed")
+        elif not (
+            entry.hash_
+            and entry.hash_.name in RECORD_HASHES
+            and entry.validate_stream(cast(BinaryIO, content))
+        ):
+            self._problems.append(f"{name} differs from its hash or size")
 
     def _refuse_unsafe(self) -> None:
         if len(self._files) > MAX_FILES:
@@ -131,13 +143,13 @@ class Wheel:
 @contextmanager
 def open_wheel(path: Path) -> Iterator[Wheel]:
     with ExitStack() as stack:
-        with _refusing_damage(path):
+        with refusing_damage(path):
             wheel = Wheel(path, stack.enter_context(zipfile.ZipFile(path)))
         yield wheel
 
 
 @contextmanager
-def _refusing_damage(path: Path) -> Iterator[None]:
+def refusing_damage(path: Path) -> Iterator[None]:
     damage = (zipfile.BadZipFile, zlib.error, csv.Error, EOFError, RuntimeError, ValueError)
     try:
         yield

@@ -6,43 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from kernelgate.audit.cuobjdump import Image, Usage, demangle
-from kernelgate.audit.report import Kernel, Support
+from kernelgate.audit import drivers
+from kernelgate.audit.audit_report import Kernel, Support
+from kernelgate.audit.cubin import Image, Usage
+from kernelgate.audit.cuobjdump import demangle
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.matrix import LimitedKernels
 
 # From Volta on, a kernel this small has no registers for an address and a value: an #if has removed its body.
 EMPTY_REGISTERS = 4
 CUB_PROBE = re.compile(r"_ZN.*3cub.*11EmptyKernel")  # CUB puts one in every file, and never launches it
-DRIVER_FOR_PTX = {
-    "6.0": 384,
-    "6.1": 390,
-    "6.2": 396,
-    "6.3": 410,
-    "6.4": 418,
-    "6.5": 440,
-    "7.0": 450,
-    "7.1": 455,
-    "7.2": 460,
-    "7.3": 465,
-    "7.4": 470,
-    "7.5": 495,
-    "7.6": 510,
-    "7.7": 515,
-    "7.8": 520,
-    "8.0": 525,
-    "8.1": 530,
-    "8.2": 535,
-    "8.3": 545,
-    "8.4": 550,
-    "8.5": 555,
-    "8.6": 565,
-    "8.7": 570,
-    "8.8": 575,
-    "9.0": 580,
-    "9.1": 590,
-}
-DRIVER_FOR_GPU = {9: 520, 10: 570, 11: 580, 12: 570}  # by major version
 
 
 @dataclass
@@ -51,6 +24,7 @@ class OnGpu:
     empty: set[str] = field(default_factory=set)
     through_ptx: set[str] = field(default_factory=set)
     ptx_versions: set[str] = field(default_factory=set)
+    toolkits: set[tuple[int, int]] = field(default_factory=set)
 
 
 class Coverage:
@@ -58,6 +32,7 @@ class Coverage:
 
     def __init__(self, gpus: Iterable[Architecture]) -> None:
         self.labels: set[str] = set()
+        self.build_paths: set[str] = set()
         self._gpus = {gpu: OnGpu() for gpu in gpus}
         self._code: dict[str, set[str]] = defaultdict(set)
         self._empty: dict[str, set[str]] = defaultdict(set)
@@ -79,6 +54,8 @@ class Coverage:
                 if image.ptx_version is not None and held:
                     state.through_ptx |= held
                     state.ptx_versions.add(image.ptx_version)
+                if image.toolkit and held:
+                    state.toolkits.add(image.toolkit)
             state.missing |= names - served
 
     def finish(self, limited: Sequence[LimitedKernels]) -> tuple[tuple[Kernel, ...], dict[str, Support]]:
@@ -91,6 +68,7 @@ class Coverage:
     def _note(self, image: Image, names: set[str], empty: dict[Architecture, set[str]]) -> None:
         label = image.label
         self.labels.add(label)
+        self.build_paths |= image.build_paths
         for name in names & image.kernels.keys():
             self._code[name].add(label)
             if name in empty[image.architecture]:
@@ -127,15 +105,17 @@ class Coverage:
             if through_ptx
             else None
         )
-        driver = DRIVER_FOR_PTX.get(newest or "")
+        toolkit = max(state.toolkits, default=None)
         runs_nothing = len(state.missing) == len(plain)
         return Support(
             answer="no" if runs_nothing else "partial" if missing else "ptx" if through_ptx else "native",
             missing=tuple(sorted(plain[name] for name in missing)),
             empty=tuple(sorted(plain[name] for name in state.empty - excused)),
             through_ptx=len(through_ptx),
-            driver=driver and max(driver, DRIVER_FOR_GPU.get(gpu.major, 0)),
+            driver=drivers.for_ptx(newest, gpu),
             ptx_version=newest,
+            cuda=f"{toolkit[0]}.{toolkit[1]}" if toolkit else None,
+            machine_code_driver=drivers.for_machine_code(toolkit, gpu),
         )
 
 

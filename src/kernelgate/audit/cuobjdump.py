@@ -3,19 +3,20 @@
 import os
 import re
 import shutil
-import struct
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from kernelgate.audit.archive import FATBIN_MAGIC
+from kernelgate.audit.build_paths import source_paths
+from kernelgate.audit.cubin import Image, Usage, read_cubin
 from kernelgate.audit.elf import read_elf
+from kernelgate.audit.fatbins import Span, in_section
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.matrix import Environment
 from kernelgate.errors import BadInput, CannotRun
@@ -28,7 +29,6 @@ TOOLS = {
     "cuda-cuxxfilt": "54e59c7c802e3491ec901011711e79a0dd65e75a12c3e6178c3948f653ac5a59",
 }
 TOOLS_VERSION, TOOLS_BUILD = "12.9.82", "hffce074_1"
-FATBIN_HEADER = struct.Struct("<4sHHQ")  # magic, version, size of this header, size of what follows
 LINE = re.compile(
     r"Fatbin (?P<kind>\w+) code:"
     r"|arch = (?P<arch>\S+)"
@@ -36,27 +36,16 @@ LINE = re.compile(
     r"| Function (?P<function>\S+):"
     r"|  REG:(?P<registers>\d+) STACK:(?P<stack>\w+) SHARED:\w+ LOCAL:(?P<local>\d+)"
     r"|STT_FUNC +\S+ +STO_ENTRY +(?P<symbol>\S+)$"
+    r"|\.(?:global|const) [^=]*\.b8 [^=]*= \{(?P<string>(?:\d+, ){0,2000}?47,[\d, ]{0,20000})\}"  # 47 is a slash
+    r'|\s*\.file\s+\d+ "(?P<file>/[^"]+)"'
     r"|(?:\.\w+ +)*\.entry +(?P<entry>[\w$]+)"
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
-    registers: int
-    local_bytes: int
-
-
 @dataclass
-class Image:
-    """One cubin, or one PTX text."""
-
-    architecture: Architecture
-    ptx_version: str | None = None  # None is a cubin
-    kernels: dict[str, Usage | None] = field(default_factory=dict)
-
-    @property
-    def label(self) -> str:
-        return f"{'sm' if self.ptx_version is None else 'compute'}_{self.architecture.number}"
+class Fatbin:
+    images: list[Image] = field(default_factory=list)
+    has_ir: bool = False  # link-time IR, whose kernels cuobjdump does not list
 
 
 @cache
@@ -66,7 +55,7 @@ def tools() -> Path:
             raise CannotRun(
                 f"KERNELGATE_CUDA_BIN is {chosen}, which lacks cuobjdump or cu++filt. Mend or unset it."
             )
-        return Path(chosen)
+        return Path(chosen).absolute()
     pins = [
         CondaPackage(name=n, version=TOOLS_VERSION, build=TOOLS_BUILD, sha256=s) for n, s in TOOLS.items()
     ]
@@ -90,53 +79,41 @@ def demangle(names: Iterable[str]) -> dict[str, str]:
     return dict(zip(mangled, plain if len(plain) == len(mangled) else mangled, strict=True))
 
 
-def read_cubin(file: Path, name: str) -> Image:
-    with _dump(file, name, "--dump-elf") as lines:
-        found = [match[1] for line in lines if (match := re.match(r"64.?bit \w+: .*\bsm=(\w+)", line))]
-    if not found:
-        raise BadInput(f"cuobjdump finds no architecture in {name}. It is damaged, or not a 64-bit cubin.")
-    return _read(file, name, [Image(_architecture(found[0], name))])[0]
+def read_fatbins(file: Path, name: str, spans: Iterable[Span], unpack: bool = True) -> Iterator[Fatbin]:
+    """One at a time: given a whole torch at once, cuobjdump takes 6 GB.
 
-
-def read_fatbins(file: Path, name: str, start: int, size: int) -> Iterator[list[Image]]:
-    """The images of each source file in turn. Given a whole torch at once, cuobjdump takes 6 GB."""
-    end = start + size
+    Without `unpack`, a cubin's toolkit and build paths stay unknown.
+    """
     with file.open("rb") as source, scratch() as folder:
-        while start < end:
-            source.seek(start)
-            magic, _, header, length = FATBIN_HEADER.unpack(source.read(16).ljust(16, b"\xff"))
-            if magic == bytes(4):  # the linker's padding
-                start += 4
-                continue
-            if magic != FATBIN_MAGIC or header < FATBIN_HEADER.size or start + header + length > end:
-                raise BadInput(
-                    f"The device code in {name} is truncated or damaged. Download or build it again."
-                )
-            with (folder / "one.fatbin").open("wb") as piece:
-                os.sendfile(piece.fileno(), source.fileno(), start, header + length)
-            yield _read(folder / "one.fatbin", name, [])
-            start += header + length
+        piece = folder / "one.fatbin"
+        for start, size in spans:
+            with piece.open("wb") as output:
+                os.sendfile(output.fileno(), source.fileno(), start, size)
+            fatbin = _read(piece, name)
+            if unpack and (cubins := [image for image in fatbin.images if image.ptx_version is None]):
+                _look_inside(piece, name, cubins)
+            yield fatbin
 
 
 def main_architectures(library: Path) -> list[Architecture]:
     """Those with machine code in most source files. A few files are often built for one more chip."""
-    start, size = read_elf(library, library.name).device_code or (0, 0)
+    spans = list(in_section(library, library.name, read_elf(library, library.name).device_code or (0, 0)))
     counts: Counter[Architecture] = Counter()
-    total = 0
-    for images in read_fatbins(library, library.name, start, size):
-        counts.update({image.architecture for image in images if image.ptx_version is None})
-        total += 1
-    return sorted(architecture for architecture, count in counts.items() if 2 * count > total)
+    for fatbin in read_fatbins(library, library.name, spans, unpack=False):
+        counts.update({image.architecture for image in fatbin.images if image.ptx_version is None})
+    return sorted(architecture for architecture, count in counts.items() if 2 * count > len(spans))
 
 
-def _read(file: Path, name: str, images: list[Image]) -> list[Image]:
-    kind, function = "elf", ""
+def _read(file: Path, name: str) -> Fatbin:
+    fatbin, kind, function = Fatbin(), "", ""
+    images = fatbin.images
     usage: dict[str, Usage] = {}
     with _dump(file, name, "--dump-resource-usage", "--dump-elf-symbols", "--dump-ptx") as lines:
         for match in filter(None, map(LINE.match, lines)):
             if match["kind"]:
                 kind, usage = match["kind"], {}
-            elif kind not in ("elf", "ptx"):  # link-time IR, which no driver runs
+                fatbin.has_ir |= kind not in ("elf", "ptx")
+            elif kind not in ("elf", "ptx"):
                 continue
             elif match["arch"]:
                 images.append(Image(_architecture(match["arch"], name), "" if kind == "ptx" else None))
@@ -147,10 +124,30 @@ def _read(file: Path, name: str, images: list[Image]) -> list[Image]:
             elif match["registers"]:
                 stack = int(match["stack"]) if match["stack"].isdigit() else 0  # UNKNOWN under recursion
                 usage[function] = Usage(int(match["registers"]), stack + int(match["local"]))
+            elif match["string"]:
+                text = bytes(int(byte) % 256 for byte in re.findall(r"\d{1,3}", match["string"]))
+                images[-1].build_paths |= source_paths(text + b"\0")
+            elif match["file"]:
+                images[-1].build_paths.add(match["file"])
             else:
                 kernel = sys.intern(match["entry"] or match["symbol"])
                 images[-1].kernels[kernel] = usage.get(kernel)
-    return images
+    return fatbin
+
+
+def _look_inside(fatbin: Path, name: str, cubins: list[Image]) -> None:
+    """Unpacked cubins may overwrite each other, so what they say is taken to hold for the whole fatbin."""
+    with _dump(fatbin, name, "--extract-elf", "all", cwd=fatbin.parent) as lines:
+        deque(lines, maxlen=0)
+    unpacked = []
+    for file in fatbin.parent.iterdir():
+        if file != fatbin:
+            unpacked.append(read_cubin(file.read_bytes(), name))
+            file.unlink()
+    toolkit = max((image.toolkit for image in unpacked if image.toolkit), default=None)
+    paths = {path for image in unpacked for path in image.build_paths}
+    for image in cubins:
+        image.toolkit, image.build_paths = toolkit, paths
 
 
 def _architecture(spelling: str, name: str) -> Architecture:
@@ -163,11 +160,11 @@ def _architecture(spelling: str, name: str) -> Architecture:
 
 
 @contextmanager
-def _dump(file: Path, name: str, *options: str) -> Iterator[Iterable[str]]:
+def _dump(file: Path, name: str, *options: str, cwd: Path | None = None) -> Iterator[Iterable[str]]:
     command = [str(tools() / "cuobjdump"), *options, str(file.absolute())]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=log, text=True, errors="replace"
+            command, cwd=cwd, stdout=subprocess.PIPE, stderr=log, text=True, errors="replace"
         ) as process:
             assert process.stdout is not None
             yield process.stdout

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from packaging.version import Version
+
+from kernelgate.audit.audit_report import Finding, Level, Library, Support, some
 from kernelgate.audit.cuobjdump import demangle
 from kernelgate.audit.elf import Elf
-from kernelgate.audit.report import Finding, Level, Library, Support, some
 from kernelgate.config.architecture import Architecture
 
 TORCH = re.compile(r"lib(torch|c10|caffe2)")
@@ -17,7 +19,7 @@ def describe(support: Support, total: int) -> str:
         f"driver {support.driver} or later" if support.driver else f"a driver for PTX {support.ptx_version}"
     )
     answer = {
-        "native": "native",
+        "native": "native" + machine_code_needs([support]),
         "ptx": f"through PTX ({support.through_ptx} of {total} kernels), which needs {driver}",
         "partial": f"some kernels missing ({len(support.missing)} of {total})",
         "no": "no",
@@ -25,6 +27,16 @@ def describe(support: Support, total: int) -> str:
     if support.answer == "partial" and support.through_ptx:
         answer += f"; {support.through_ptx} through PTX, which needs {driver}"
     return answer + (f"; {len(support.empty)} compiled with an empty body" if support.empty else "")
+
+
+def machine_code_needs(supports: Sequence[Support]) -> str:
+    """To end a sentence with. It is empty where no cubin names its CUDA release."""
+    newest = max((it for it in supports if it.cuda), key=lambda it: Version(it.cuda or ""), default=None)
+    if newest is None:
+        return ""
+    if newest.machine_code_driver is None:
+        return f", with a driver for CUDA {newest.cuda}"
+    return f", with driver {newest.machine_code_driver} or later (built by CUDA {newest.cuda})"
 
 
 def check_empty(libraries: Sequence[Library], gpu: Architecture, level: Level) -> Iterator[Finding]:
@@ -38,7 +50,12 @@ def check_empty(libraries: Sequence[Library], gpu: Architecture, level: Level) -
 def check_required(libraries: Sequence[Library], gpu: Architecture) -> Finding:
     """PTX does not count: it needs a recent driver, and would hide a target that was not built."""
     with_kernels = [library for library in libraries if library.kernels]
-    problems = [] if with_kernels else ["there are no CUDA kernels at all"]
+    none = (
+        "the audit could read no CUDA kernels"
+        if any(it.unread for it in libraries)
+        else "there are no CUDA kernels at all"
+    )
+    problems = [] if with_kernels else [none]
     for library in with_kernels:
         support = library.gpus[str(gpu)]
         if support.missing:
@@ -57,9 +74,16 @@ def check_required(libraries: Sequence[Library], gpu: Architecture) -> Finding:
         problems.append("every kernel is meant for other chips")
     if problems:
         return Finding(check=f"require {gpu}", level="error", message="\n".join(problems))
+    needs = machine_code_needs([library.gpus[str(gpu)] for library in with_kernels])
     return Finding(
-        check=f"require {gpu}", level="ok", message=f"every kernel that {gpu} needs has machine code"
+        check=f"require {gpu}", level="ok", message=f"every kernel that {gpu} needs has machine code{needs}"
     )
+
+
+def check_unread(libraries: Sequence[Library]) -> Iterator[Finding]:
+    if unread := [library.path for library in libraries if library.unread]:
+        message = f"the other findings leave out part or all of {len(unread)} files: {some(unread)}"
+        yield Finding(check="unread", level="warning", message=message)
 
 
 def check_unresolved(binaries: Mapping[str, Elf], level: Level) -> Iterator[Finding]:
@@ -85,7 +109,8 @@ def check_paths(libraries: Sequence[Library]) -> Finding:
     found = [f"{path} in {library.path}" for library in libraries for path in library.build_paths]
     if found:
         return Finding(check="build paths", level="warning", message=f"{len(found)} left: {some(found, 3)}")
-    return Finding(check="build paths", level="ok", message="none left in the binaries")
+    where = "what was read" if any(library.unread for library in libraries) else "the binaries"
+    return Finding(check="build paths", level="ok", message=f"none left in {where}")
 
 
 def check_spills(libraries: Sequence[Library]) -> Iterator[Finding]:

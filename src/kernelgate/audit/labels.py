@@ -10,8 +10,8 @@ from auditwheel.policy import Policy, WheelPolicies
 from packaging.tags import Tag
 from packaging.version import Version
 
+from kernelgate.audit.audit_report import Finding, Level, some
 from kernelgate.audit.elf import Elf
-from kernelgate.audit.report import Finding, Level, some
 
 MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64", "EM_386": "i686", "EM_PPC64": "ppc64le"}
 FAMILIES = ("GLIBC", "GLIBCXX", "CXXABI", "GCC")

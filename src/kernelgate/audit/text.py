@@ -4,20 +4,24 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from kernelgate.audit.findings import describe
-from kernelgate.audit.report import Kernel, Library, Report, some
+from kernelgate.audit.audit_report import AuditReport, Kernel, Library, some
+from kernelgate.audit.findings import describe, machine_code_needs
 from kernelgate.audit.survey import GPUS
 
 MOST_ROWS = 12
 MOST_MISSING = 5
 
 
-def render(report: Report) -> str:
+def render(report: AuditReport) -> str:
     lines = [report.file]
     for library in report.libraries:
         lines += ["", *_library(library)]
     if not any(library.kernels for library in report.libraries):
-        lines += ["", "No CUDA kernels."]
+        unread = any(library.unread for library in report.libraries)
+        lines += [
+            "",
+            "The audit cannot tell whether there are CUDA kernels." if unread else "No CUDA kernels.",
+        ]
     lines.append("")
     for finding in report.findings:
         message = finding.message.replace("\n", "\n" + " " * 9)
@@ -28,7 +32,10 @@ def render(report: Report) -> str:
 
 def _library(library: Library) -> Iterator[str]:
     count = len(library.kernels)
-    yield f"{library.path}: {count or 'no'} CUDA kernel{'' if count == 1 else 's'}"
+    kernels = f"{count or 'no'} CUDA kernel{'' if count == 1 else 's'}"
+    yield f"{library.path}: {'not read in full' if library.unread and not count else kernels}"
+    if library.unread:
+        yield f"  {library.unread}"
     needs = [f"{family} {number}" for family, number in sorted(library.needs.items())]
     if needs := needs + [f"the {abi} C++ ABI" for abi in [library.cxx_abi] if abi]:
         yield f"  needs {', '.join(needs)}"
@@ -41,6 +48,8 @@ def _library(library: Library) -> Iterator[str]:
             yield from (f"      {some([kernel])}" for kernel in support.missing[:MOST_MISSING])
             if len(support.missing) > MOST_MISSING:
                 yield f"      and {len(support.missing) - MOST_MISSING} more, which --json lists"
+        if support.answer != "native" and support.cuda:
+            yield f"      The rest are native{machine_code_needs([support])}."
 
 
 def _table(library: Library) -> Iterator[str]:

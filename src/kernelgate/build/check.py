@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelgate.audit import Report, audit
-from kernelgate.audit.report import Finding
+from kernelgate.audit import AuditReport, Finding, audit
 from kernelgate.config.matrix import Matrix, Target
 from kernelgate.errors import Failed
 from kernelgate.project import MATRIX, Project
 from kernelgate.sandbox.messages import say
 
 
-def audit_build(project: Project, target: str, folder: Path) -> list[Report]:
+def audit_build(project: Project, target: str, folder: Path) -> list[AuditReport]:
     matrix = project.matrix
     settings = matrix.targets[target]
     reports = []
@@ -20,7 +19,7 @@ def audit_build(project: Project, target: str, folder: Path) -> list[Report]:
             reports.append(audit(wheel))
             continue
         report = audit(
-            wheel, [settings.capability] if settings.capability else [], matrix.kernels, doubts="error"
+            wheel, [settings.capability] if settings.capability else [], matrix.kernels, strict=True
         )
         reports.append(_with(report, *_check_declared(report, settings)))
     if reports:
@@ -44,16 +43,20 @@ def require_sound(project: Project, target: str, folder: Path) -> None:
         )
 
 
-def _with(report: Report, *findings: Finding) -> Report:
+def _with(report: AuditReport, *findings: Finding) -> AuditReport:
     return report.model_copy(update={"findings": report.findings + findings})
 
 
-def _check_declared(report: Report, target: Target) -> Iterator[Finding]:
-    """Code that merely runs on the chip, such as sm_80 on an 8.6, is not the code that was asked for."""
+def _check_declared(report: AuditReport, target: Target) -> Iterator[Finding]:
+    """Code that merely runs on the chip, such as sm_80 on an 8.6, is not the code that was asked for.
+
+    Machine code with a suffix is: sm_90a serves the target sm90. PTX with one does not reach the later chips.
+    """
     built = {label for library in report.libraries for label in library.architectures}
+    built |= {label.rstrip("af") for label in built if label.startswith("sm_")}
     chip = target.architecture
     declared = [f"sm_{chip.number}", f"compute_{chip.number}"][: 1 + target.ptx] if chip else []
-    if not report.libraries:
+    if not any(it.links or it.architectures or not it.unread for it in report.libraries):
         yield Finding(check="declared", level="error", message="the wheel holds no compiled code")
     elif absent := [label for label in declared if label not in built]:
         yield Finding(check="declared", level="error", message=f"{' and '.join(absent)} was not built")
@@ -63,7 +66,7 @@ def _check_declared(report: Report, target: Target) -> Iterator[Finding]:
         )
 
 
-def _check_count(reports: list[Report], matrix: Matrix) -> Iterator[Finding]:
+def _check_count(reports: list[AuditReport], matrix: Matrix) -> Iterator[Finding]:
     """A build that skips its extension still makes a wheel, but a pure one."""
     wanted = sum(not package.pure for package in matrix.packages)
     native = sum(not report.file.endswith("-any.whl") for report in reports)

@@ -35,6 +35,8 @@ class Support(Part):
     through_ptx: int = 0  # kernels
     driver: int | None = None  # the oldest that can compile that PTX, where we know it
     ptx_version: str | None = None
+    cuda: str | None = None  # the newest release among the machine code that this GPU runs
+    machine_code_driver: int | None = None  # the oldest that loads that code, where we know it
 
 
 class Library(Part):
@@ -46,9 +48,11 @@ class Library(Part):
     needs: dict[str, str] = {}  # GLIBC, GLIBCXX, CXXABI -> the newest version that a symbol asks for
     cxx_abi: Literal["cxx11", "pre-cxx11"] | None = None
     build_paths: tuple[str, ...] = ()
+    unread: str | None = None  # what the audit could not read of it
+    missing_from_torch: tuple[str, ...] = ()  # demangled; only with `against`
 
 
-class Report(Part):
+class AuditReport(Part):
     format: Literal[1] = 1
     file: str
     cuobjdump: str | None  # its version, if there was device code to read

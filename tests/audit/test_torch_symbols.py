@@ -1,0 +1,97 @@
+"""`against`, with small stand-ins for two versions of torch, and with the installed one."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from kernelgate.audit import audit
+from kernelgate.errors import BadInput
+from tests.extensions import toolchain
+
+SCRIPT = """
+library() {
+  mkdir -p "$(dirname "$1")"
+  g++ -shared -fPIC -xc++ - -xnone -Wl,--no-as-needed,-soname,"${1##*/}" -o "$@"
+}
+for version in old new; do
+  lib=$version/torch/lib
+  library $lib/libc10.so <<<"namespace c10 { void check($([ $version = old ] && echo int || echo long)) {} }"
+  library $lib/libtorch_cpu.so $lib/libc10.so <<<'extern "C" void aoti_torch_add() {}'
+  library $lib/libtorch_python.so <<<'namespace torch { void wrap() {} }'
+  echo "__version__ = '$version'" >$version/torch/version.py
+done
+library old/torch/lib/libtorch_cuda.so <<<''
+library libhelper.so <<<'void helper() {}'
+T=old/torch/lib/libtorch_cpu.so
+library module.so $T libhelper.so <<<'#include <iostream>
+namespace c10 { void check(int); } void helper(); extern "C" { void aoti_torch_add(); void PyErr_Clear(); }
+void f() { c10::check(1); helper(); aoti_torch_add(); PyErr_Clear(); std::cout << 1; }'
+library unlinked.so $T <<<'namespace torch { void wrap(); } void f() { torch::wrap(); }'
+library forgetful.so $T <<<'void forgotten(); void f() { forgotten(); }'
+library cuda.so old/torch/lib/libtorch_cuda.so <<<''
+library real.so <<<'namespace c10 { int GetCurrentNUMANode(); int Gone(); }
+int f() { return c10::GetCurrentNUMANode() + c10::Gone(); }'
+"""
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("torches")
+    assert toolchain().run(["bash", "-ec", SCRIPT], cwd=folder) == 0
+    return folder
+
+
+def finding(path, torch):
+    (found,) = [it for it in audit(path, against=torch).findings if it.check == "against"]
+    return found
+
+
+@pytest.mark.parametrize(("version", "missing"), [("old", ()), ("new", ("c10::check(int)",))])
+def test_it_agrees_with_the_dynamic_linker(built, wheel, version, missing):
+    extension = wheel({name: (built / name).read_bytes() for name in ("module.so", "libhelper.so")})
+    files = {f"torch/lib/{it.name}": it.read_bytes() for it in (built / version).glob("torch/lib/*")}
+    for torch in (wheel(files, "torch-2.0-py3-none-any.whl"), built / version, built / version / "torch"):
+        report = audit(extension, against=torch)
+        assert report.libraries[1].missing_from_torch == missing
+        assert finding(extension, torch).level == ("error" if missing else "ok")
+    load = [sys.executable, "-c", "import ctypes; ctypes.CDLL('module.so')"]
+    search = {"LD_LIBRARY_PATH": f"{built}:{built / version}/torch/lib"}
+    assert (b"undefined symbol" in subprocess.run(load, env=search, capture_output=True).stderr) == bool(
+        missing
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("unlinked.so", "torch::wrap()"),
+        ("forgetful.so", "forgotten()"),
+        ("cuda.so", "links libtorch_cuda.so, which torch new does not have"),
+    ],
+)
+def test_other_ways_to_fail_at_import(built, name, message):
+    found = finding(built / name, built / "new")
+    assert (found.level, message in found.message) == ("error", True)
+
+
+def test_symbols_of_other_libraries_are_not_asked_of_torch(built):
+    assert finding(built / "module.so", built / "old").message == "torch old has all 2 symbols that it needs"
+    assert finding(built / "libhelper.so", built / "old").message == "it uses none of torch's symbols"
+
+
+def test_the_installed_torch(built):
+    (library,) = audit(built / "real.so", against=Path(find_spec("torch").origin).parent).libraries
+    assert library.missing_from_torch == ("c10::Gone()",)
+
+
+def test_symbols_that_cannot_be_read_do_not_pass(built, compiled):
+    assert finding(compiled / "static.a", built / "old").level == "error"
+
+
+def test_what_is_not_a_torch_is_refused(built, wheel):
+    for other in (built, built / "absent.whl", built / "module.so", wheel({"a": b""})):
+        with pytest.raises(BadInput):
+            audit(built / "module.so", against=other)
