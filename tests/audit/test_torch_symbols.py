@@ -95,3 +95,10 @@ def test_what_is_not_a_torch_is_refused(built, wheel):
     for other in (built, built / "absent.whl", built / "module.so", wheel({"a": b""})):
         with pytest.raises(BadInput):
             audit(built / "module.so", against=other)
+
+
+def test_a_missing_symbol_fails_the_command(built):
+    command = [sys.executable, "-m", "kernelgate", "audit", built / "module.so", "--against"]
+    assert subprocess.run([*command, built / "old"], capture_output=True).returncode == 0
+    done = subprocess.run([*command, built / "new"], capture_output=True, text=True)
+    assert (done.returncode, "c10::check(int)" in done.stdout) == (1, True)

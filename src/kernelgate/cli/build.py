@@ -63,6 +63,12 @@ def audit(
         Path | None, typer.Option(help="A matrix, or any YAML file, whose `kernels` are for only some chips.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")] = False,
+    against: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="TORCH_WHEEL", help="Fail unless this torch, or an installed one, has its symbols."
+        ),
+    ] = None,
 ) -> None:
     """Say which GPUs a wheel runs on and whether its labels are true, without a GPU or running its code."""
     from kernelgate import audit as auditing
@@ -71,10 +77,10 @@ def audit(
     if context.args and not require:
         raise BadInput(f"Unexpected argument {context.args[0]!r}. Audit one file at a time.")
     gpus = [name for given in (*(require or ()), *context.args) for name in given.split(",")]
-    report = auditing.audit(wheel, gpus, read_kernels(config) if config else ())
+    report = auditing.audit(wheel, gpus, read_kernels(config) if config else (), against=against)
     print(report.model_dump_json(indent=2) if as_json else render(report))
     errors = {finding.check for finding in report.findings if finding.level == "error"}
-    if (gpus and errors) or "record" in errors:
+    if (gpus and errors) or errors & {"record", "against"}:
         raise typer.Exit(Failed.exit_code)
 
 
