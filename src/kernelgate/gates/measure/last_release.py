@@ -1,14 +1,15 @@
 """Speed against the last release.
 
 Two versions of one package cannot share a process. So the old wheels run in a second one, which takes a
-sample whenever it is asked, and the two take turns. A release's own copy of this module may be the one that
-answers, so the exchange must stay as it is: a line with a timer's name, then a line with its seconds.
+sample whenever it is asked, and the two take turns. Today's harness runs in both, so they are timed alike,
+and the old release never has to understand a setting or a message that came after it.
 """
 
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
@@ -16,15 +17,18 @@ from pathlib import Path
 
 import torch
 
+import kernelgate
 from kernelgate.evidence.records import Result, Timing
 from kernelgate.gates.measure.checks import at_least, precondition, with_checks
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.kinds import module_of
-from kernelgate.gates.measure.provenance import hide_rival_plugins
+from kernelgate.gates.measure.provenance import hide_rival_plugins, wheels_were_used
 from kernelgate.gates.measure.statistics import Schedule, paired_ratio, total_ratio
 from kernelgate.timing.turns import Timer, interleave
 
 NAME = "against the last release"
+# The parts of this package that are under test when kernelgate gates its own wheels. The rest is the harness.
+UNDER_TEST = ("extension", "ops")
 Timers = Mapping[str, Callable[[], Timer]]  # by name, each made when it is needed
 
 
@@ -83,13 +87,16 @@ def _earlier_process(job: Job, site: Path) -> Iterator[tuple[list[str], Callable
         "kernelgate.gates.measure.last_release",
         old_job.model_dump_json(exclude_unset=True),
     ]
-    with subprocess.Popen(
-        command,
-        env=os.environ | {"PYTHONPATH": path},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as process:
+    with (
+        _harness_for(site) as harness,
+        subprocess.Popen(
+            command,
+            env=os.environ | {"PYTHONPATH": f"{harness}{os.pathsep}{path}"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as process,
+    ):
         requests, replies = process.stdin, process.stdout
         assert requests and replies
 
@@ -100,6 +107,22 @@ def _earlier_process(job: Job, site: Path) -> Iterator[tuple[list[str], Callable
         yield json.loads(replies.readline()), ask
 
 
+@contextmanager
+def _harness_for(site: Path) -> Iterator[Path]:
+    """A folder for the front of Python's path, with a kernelgate that has the running harness.
+
+    If the wheels in `site` are kernelgate's own, they hold an old harness too. Only their kernels are taken.
+    """
+    parts = {part.name: part for part in Path(kernelgate.__file__).parent.iterdir()}
+    if (released := site / "kernelgate").is_dir():
+        parts |= {name: released / name for name in UNDER_TEST}
+    with tempfile.TemporaryDirectory() as folder:
+        (package := Path(folder, "kernelgate")).mkdir()
+        for name, part in parts.items():
+            (package / name).symlink_to(part)
+        yield Path(folder)
+
+
 def _serve(job: Job) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever the wheels print stays out of the replies
@@ -108,8 +131,12 @@ def _serve(job: Job) -> None:
     timers: Timers = module_of(job.gate).candidate_timers(job, job.gate)
     timer = lru_cache(maxsize=1)(lambda name: timers[name]())
     print(json.dumps(list(timers)), file=replies)
-    for line in sys.stdin:
-        print(json.dumps(timer(json.loads(line))()), file=replies)
+    for number, line in enumerate(sys.stdin):
+        seconds = timer(json.loads(line))()
+        # Wheels that fell back on slower code than their own would flatter the candidate.
+        if number == 0 and (check := wheels_were_used(job.site)).outcome != "pass":
+            sys.exit(f"The last release: {check.reason}")
+        print(json.dumps(seconds), file=replies)
 
 
 if __name__ == "__main__":
