@@ -1,0 +1,137 @@
+"""Stores what a release of kernelgate writes, for the tests beside this file to open with today's code.
+
+    PYTHONPATH=CHECKOUT/src:CHECKOUT python tests/released/make.py CHECKOUT tests/released/VERSION
+
+CHECKOUT is a clone at the release, in which `kernelgate build cpu --python 3.11` has run. This script runs on that
+release's code. A stored folder is never made again or edited: the next release gets a folder of its own.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import torch
+import yaml
+from torch import nn
+
+import kernelgate
+from kernelgate import ops
+from kernelgate.config.policy import digest_of
+from kernelgate.project import Project
+from tests.extensions import Extension
+
+COMPILE = """
+echo 'int twice(int x) { return 2 * x; }' | gcc -shared -fPIC -xc - -o "$OUT/native.so"
+echo 'import ctypes; native = ctypes.CDLL(__path__[0] + "/native.so")' >"$OUT/__init__.py"
+"""
+SCREENS = """import torch, tiny
+from kernelgate.gates.screen import Case
+
+def cases(device):
+    yield Case(
+        name="twice",
+        inputs=lambda: (torch.randn(4),),
+        reference=lambda x: x + x,
+        candidate=lambda x: x * tiny.native.twice(1),
+    )
+"""
+TEST = "import tiny\n\ndef test_twice():\n    assert tiny.native.twice(2) == 4\n"
+GATES = {
+    "audit": {"kind": "audit"},
+    "imports": {"kind": "command", "command": ["python", "-c", "import tiny"]},
+    "tests": {"kind": "tests"},
+    "screen": {"kind": "screen", "cases": "screens:cases", "trials": 2, "env": {"OMP_NUM_THREADS": "1"}},
+}
+
+
+def pack(archive, root, names):
+    def anonymous(entry):
+        return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
+
+    with tarfile.open(archive, "w:xz") as tar:
+        for name in names:
+            tar.add(root / name, name, filter=anonymous)
+
+
+def adopted(checkout, work, out):
+    """The example extension, as `init` left it."""
+    extension = Extension.copied(checkout / "examples/scale_add", work / "adopted")
+    wheel = next(checkout.glob("dist/cpu/py3.11/*-any.whl"))  # an editable install would leave its path
+    extension.run("init", env=os.environ | {"PYTHONPATH": str(wheel)})
+    pack(
+        out / "adopted.tar.xz",
+        extension.root,
+        sorted({path.name for path in extension.root.iterdir()} - {".git"}),
+    )
+
+
+def config(checkout, out):
+    """kernelgate's own matrix, policy and locks, which use every kind of gate, and their digests."""
+    pack(out / "config.tar.xz", checkout, ["ci/matrix.yaml", "ci/policy.yaml", "ci/locks"])
+    project = Project(checkout)
+    gates = {
+        target: {name: digest_of(gate) for name, gate in project.policy.gates_for(target).items()}
+        for target in project.matrix.targets
+    }
+    digests = {"policy": project.policy.digest, "gates": gates}
+    (out / "digests.json").write_text(json.dumps(digests, indent=1) + "\n")
+
+
+def release(work, out):
+    """A small extension, built, gated, signed and tagged. The private key is not kept."""
+    extension = Extension.scripted(work / "tiny", COMPILE, targets={"cpu": {}})
+    keys = yaml.safe_load(extension.run("keygen", str(work / "key"), "cpu"))
+    policy = {"version": 1, "gates": GATES, **keys, "channels": {"stable": {"targets": ["cpu"]}}}
+    extension.commit(
+        {
+            "ci/policy.yaml": yaml.safe_dump(policy),
+            "ci/screens.py": SCREENS,
+            "tests/test_tiny.py": TEST,
+            ".gitignore": "/dist/\n/evidence/\n/releases/\n__pycache__/\n",
+        }
+    )
+    extension.run("build", "cpu", "--engine", "host")
+    signing = os.environ | {"KERNELGATE_SIGNING_KEY": str(work / "key")}
+    extension.run("gate", "cpu", "--engine", "host", env=signing)
+    extension.run(
+        "promote", "stable", env=os.environ | {"GIT_CONFIG_GLOBAL": os.devnull, "EMAIL": "test@example.com"}
+    )
+    extension.git("bundle", "create", str(out / "tiny.bundle"), "--all")
+    pack(out / "tiny-outputs.tar.xz", extension.root, ["dist", "evidence", "releases"])
+    (out / "tiny-status.json").write_text(extension.run("status", "--json"))
+
+
+def weights(out):
+    torch.manual_seed(0)
+    x = torch.randn(2, 160, dtype=torch.bfloat16)
+    weight = ops.prepare_fp8(*ops.quantize_fp8(torch.randn(24, 160)))
+    saved = {
+        "weight": weight,
+        "dense": weight.dequantize(torch.bfloat16),
+        "x": x,
+        "y": ops.fp8_linear(x, weight),
+    }
+    torch.save(saved, out / "weight.pt")
+    for name, fp8 in (("fp8", True), ("bf16", False)):
+        model = nn.Sequential(nn.Linear(160, 32), nn.ReLU(), nn.Linear(32, 16, bias=False))
+        model.to(torch.bfloat16).requires_grad_(False)
+        ops.accelerate(model, fp8=fp8)
+        torch.save({"model": model, "x": x, "y": model(x)}, out / f"{name}-model.pt")
+        torch.save(model.state_dict(), out / f"{name}-state.pt")
+
+
+if __name__ == "__main__":
+    checkout, out = (Path(argument).resolve() for argument in sys.argv[1:])
+    assert Path(kernelgate.__file__).is_relative_to(checkout), "PYTHONPATH must name the release's checkout"
+    out.mkdir()
+    with tempfile.TemporaryDirectory() as work:
+        adopted(checkout, Path(work), out)
+        config(checkout, out)
+        release(Path(work), out)
+    weights(out)
+    for wheel in checkout.glob("dist/cpu/py3.11/*.whl"):
+        shutil.copyfile(wheel, out / wheel.name)

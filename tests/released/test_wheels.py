@@ -1,0 +1,62 @@
+"""Today's harness times a release's own wheels, which hold an older harness under the same package name."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelgate.config.gates import ScreenGate
+from kernelgate.config.variants import Variant
+from kernelgate.gates.measure import last_release
+from kernelgate.gates.run.install import install_wheels
+from kernelgate.gates.run.launch import choose_environment
+from kernelgate.project import Project
+from kernelgate.sandbox.engines import HOST
+from tests.extensions import ROOT
+from tests.gates.toy import job_for
+
+CASES = """
+import kernelgate.ops
+from kernelgate.extension import fp8_screen
+
+def cases(device):
+    print(kernelgate.ops.__file__, fp8_screen.__file__, file=open("loaded", "w", buffering=1))
+    yield next(iter(fp8_screen.cases(device)))
+"""
+TORCH_ALONE = """
+import torch
+from kernelgate.gates.screen import Case
+
+def cases(device):
+    yield Case(name="negate", inputs=lambda: (torch.randn(4),), reference=torch.neg, candidate=torch.neg)
+"""
+
+
+@pytest.fixture
+def released(stored, tmp_path, monkeypatch):
+    """Starts the release's process on these cases, in the Python that its wheels are for."""
+    python = choose_environment(Project(ROOT), Variant("cpu", "3.11"), HOST).python
+    site = install_wheels(stored, tmp_path / "earlier", python)
+    job = job_for(ScreenGate(kind="screen", cases="screens:cases"), tmp_path)
+    monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.setenv("PYTHONPATH", f"{job.site}:{tmp_path}")
+    monkeypatch.chdir(tmp_path)
+
+    def start(cases):
+        (tmp_path / "screens.py").write_text(cases)
+        return last_release._earlier_process(job, site)
+
+    return start
+
+
+def test_its_own_kernels_and_cases_are_timed(released, tmp_path):
+    with released(CASES) as (names, ask):
+        assert len(names) == 1 and ask(names[0]) > 0
+        files = [Path(file).resolve() for file in (tmp_path / "loaded").read_text().split()]
+    assert len(files) == 2 and all(file.is_relative_to(tmp_path / "earlier") for file in files)
+
+
+def test_no_time_is_given_if_its_native_code_was_never_loaded(released):
+    with released(TORCH_ALONE) as (names, ask), pytest.raises(json.JSONDecodeError):
+        ask(names[0])
