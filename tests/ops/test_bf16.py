@@ -115,8 +115,8 @@ class TestKernel:
             y = ops.bf16_linear(x.neg_(), weight, backend="cutedsl")
         side.synchronize()
         assert torch.equal(y, exact(x, weight))
-        bf16._load.cache_clear()
-        bf16._plan.cache_clear()
+        for cached in (bf16.load_obstacle, bf16._load, bf16._plan):
+            cached.cache_clear()
         with torch.cuda.graph(graph):  # the cubin is loaded during capture
             y = ops.bf16_linear(x, weight, backend="cutedsl")
         for _ in range(3):

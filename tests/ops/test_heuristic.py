@@ -1,32 +1,41 @@
 """BF16 admission on every chip. Only the plugin's description is made up: the tensors and tables are real."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from kernelgate import ops
 from kernelgate.errors import CannotRun
-from kernelgate.ops import heuristic, plugins
+from kernelgate.ops import bf16, heuristic, plugins
 from kernelgate.ops.plugins import Cubins, Plugin
 
 WHEELS = (
     Plugin("sm70", None, real=((7, 0),), virtual=((7, 0),)),
     Plugin("sm90", None, real=((9, 0),), cubins=Cubins((9, 0), Path(), {})),
-    Plugin("sm100", None, real=((10, 0),), cubins=Cubins((10, 0), Path(), {})),
+    Plugin("sm100", None, real=((10, 0),), cubins=Cubins((10, 0), Path(), {}, family=True)),
 )
 
 
 @pytest.fixture
 def on_chip(monkeypatch):
-    return lambda chip: monkeypatch.setattr(plugins, "support", lambda _: plugins.select(WHEELS, (), chip))
+    def become(chip, wheels=WHEELS):
+        monkeypatch.setattr(plugins, "support", lambda _: plugins.select(wheels, (), chip))
+
+    yield become
+    bf16._load.cache_clear()
+    bf16.load_obstacle.cache_clear()
 
 
 def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype)
 
 
-@pytest.mark.parametrize(("chip", "reason"), [((9, 0), "measured on NVIDIA H"), ((10, 0), "sm100 table")])
+@pytest.mark.parametrize(
+    ("chip", "reason"),
+    [((9, 0), "measured on NVIDIA H"), ((10, 0), "sm100 table (unmeasured)"), ((10, 3), "(unmeasured)")],
+)
 def test_auto_follows_the_chips_table(chip, reason, on_chip):
     on_chip(chip)
     decision = ops.explain(empty(1, 6144), empty(2624, 6144))
@@ -37,7 +46,36 @@ def test_auto_follows_the_chips_table(chip, reason, on_chip):
     assert ops.explain(*unlisted, backend="cutedsl").route == "cutedsl"
 
 
-@pytest.mark.parametrize("chip", [(7, 0), (8, 0), (10, 3), (12, 0)])
+@pytest.mark.parametrize("chip", [(9, 0), (10, 0)])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "route"),
+    [
+        (5, 896, 896, "cutedsl"),  # Qwen2.5-0.5B, which no table lists
+        (5, 896, 904, "torch"),  # rows that are not whole cache lines
+        (48, 4096, 4096, "torch"),
+        (16, 14336, 4096, "torch"),  # a tie with cuBLAS
+        (1, 64, 32768, "torch"),  # too few rows to fill the chip
+    ],
+)
+def test_the_rule_routes_shapes_that_are_not_listed(chip, m, n, k, route, on_chip):
+    on_chip(chip)
+    assert ops.explain(empty(m, k), empty(n, k)).route == route
+
+
+def test_cubins_that_will_not_load_fall_back_under_auto(on_chip):
+    def refuse(path, symbol):
+        raise RuntimeError("CUDA error: device kernel image is invalid")
+
+    cubins = Cubins((9, 0), Path(), {"n8_m8_w16": {"symbol": "gemm"}})
+    on_chip((9, 0), (Plugin("sm90", SimpleNamespace(bf16_load=refuse), real=((9, 0),), cubins=cubins),))
+    x, weight = torch.randn(1, 2048).bfloat16(), torch.randn(512, 2048).bfloat16()
+    assert "image is invalid). They need NVIDIA's driver 575" in ops.explain(x, weight).reason
+    assert torch.equal(ops.bf16_linear(x, weight), torch.nn.functional.linear(x, weight))
+    with pytest.raises(CannotRun, match="cubins did not load"):
+        ops.bf16_linear(x, weight, backend="cutedsl")
+
+
+@pytest.mark.parametrize("chip", [(7, 0), (8, 0), (12, 0)])
 def test_other_chips_use_torch(chip, on_chip):
     on_chip(chip)
     operands = empty(1, 6144), empty(2624, 6144)
@@ -94,5 +132,6 @@ def test_deterministic_mode_stops_routing_by_batch(on_chip):
 def test_the_table_names_only_kernels_that_the_wheel_has(device):
     cubins = plugins.support(device).plugin.cubins
     named = {entry.launch.kernel for entry in heuristic.table(cubins.capability).entries.values()}
-    assert named
+    sizes = range(8, 40000, 520)
+    named |= {heuristic.default_launch(m, n, k).kernel for m in heuristic.ROWS for n in sizes for k in sizes}
     assert named <= set(cubins.kernels)

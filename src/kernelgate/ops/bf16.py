@@ -11,7 +11,7 @@ from kernelgate.ops.operands import ALIGNMENT, aligned, check_operands, deliver,
 from kernelgate.ops.routing import BF16, CHOSEN_TORCH, Decision, is_traced, record
 
 _CHOSEN = Decision("cutedsl", "the cutedsl backend was chosen")
-_LINE = 128 // torch.bfloat16.itemsize
+_DRIVER = 575  # what NVIDIA asks for code from the CuTe DSL for CUDA 12.9
 _VECTOR = ALIGNMENT // torch.bfloat16.itemsize
 
 
@@ -44,14 +44,15 @@ def decide(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, bac
     n, k = weight.shape
     if not 1 <= (rows := x.numel() // k) <= heuristic.MAX_ROWS:
         return Decision("torch", f"the kernel serves 1 to {heuristic.MAX_ROWS} rows, and x has {rows}")
-    if backend == "cutedsl":
-        return _CHOSEN
-    if torch.are_deterministic_algorithms_enabled():
+    if backend == "auto" and torch.are_deterministic_algorithms_enabled():
         return Decision(
             "torch", "torch's deterministic mode is on, so the route must not depend on the batch"
         )
     assert support.plugin is not None and support.plugin.cubins is not None
-    return _by_table(support.plugin.cubins.capability, rows, n, k)
+    decision = _CHOSEN if backend == "cutedsl" else _by_table(support.plugin.cubins.capability, rows, n, k)
+    if decision.route == "cutedsl" and (obstacle := load_obstacle(weight.device)):
+        return BF16.refuse(backend, obstacle)
+    return decision
 
 
 @cache
@@ -131,17 +132,32 @@ def _plan(
     chosen = trial or heuristic.table(plugin.cubins.capability).entry(m, n, k).launch
     tile = plugin.cubins.kernels[chosen.kernel]
     rows = math.ceil(n * chosen.spread)
-    columns = min(k, chosen.prefetch * 1024 // (rows * torch.bfloat16.itemsize) // _LINE * _LINE)
+    columns = min(
+        k, chosen.prefetch * 1024 // (rows * torch.bfloat16.itemsize) // heuristic.LINE * heuristic.LINE
+    )
     prefetch = (rows if columns else 0, columns)
-    return plugin, (_load(device, chosen.kernel), tile["rows"], tile["tokens"], tile["warps"], *prefetch)
+    return plugin, (_load(device)[chosen.kernel], tile["rows"], tile["tokens"], tile["warps"], *prefetch)
 
 
 @cache
-def _load(device: torch.device, kernel: str) -> int:
+def load_obstacle(device: torch.device) -> str:
+    try:
+        _load(device)
+    except RuntimeError as error:
+        return f"the BF16 cubins did not load ({error}). They need NVIDIA's driver {_DRIVER} or later"
+    return ""
+
+
+@cache
+def _load(device: torch.device) -> dict[str, int]:
+    """Every kernel at once, so that the route cannot come to depend on which of them a batch needs."""
     plugin = plugins.support(device).plugin
     assert plugin is not None and plugin.cubins is not None
-    path = plugin.cubins.folder / f"bf16_{kernel}.cubin"
-    return int(plugin.native.bf16_load(str(path), plugin.cubins.kernels[kernel]["symbol"]))
+    with torch.cuda.device(-1 if device.index is None else device.index):
+        return {
+            name: plugin.native.bf16_load(str(plugin.cubins.folder / f"bf16_{name}.cubin"), kernel["symbol"])
+            for name, kernel in plugin.cubins.kernels.items()
+        }
 
 
 @torch.library.custom_op("kernelgate::bf16_linear", mutates_args=())

@@ -4,9 +4,8 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Callable
-from functools import partial
-from itertools import product
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
@@ -14,87 +13,100 @@ import torch
 import torch.nn.functional as F
 
 from kernelgate.errors import CannotRun
-from kernelgate.ops import bf16, heuristic, plugins
-from kernelgate.ops.heuristic import Launch
-from kernelgate.timing.calls import cold_copies, race, with_neighbour
+from kernelgate.ops import bf16, fitting, heuristic, plugins
+from kernelgate.ops.fitting import MARGIN, Gain, Measurement
+from kernelgate.ops.heuristic import ROWS, Launch, Shape, default_launch
+from kernelgate.timing.calls import Function, cold_copies, race, with_neighbour
 
-MARGIN = 1.05  # anything less is a tie, and ties go to cuBLAS
-SECOND_CARD_MARGIN = 1.03  # back to back. With a kernel between calls, whose time counts, it must not lose.
-FIRST_PREFETCHES = (0, 4096)
+ROUNDS, SEARCH_ROUNDS = 8, 4
 PREFETCHES = ((0, 1.0), *product((2048, 3072, 4096, 6144, 10240), (1.0, 0.4, 0.2)))
 
 
 class Trial:
-    """Times calls on one shape, both back to back and with another kernel between them, as a model has."""
+    """Times launches on one shape of weights."""
 
     def __init__(self, n: int, k: int) -> None:
         self.weight = torch.randn(n, k, dtype=torch.bfloat16, device="cuda")
 
-    def times(self, m: int, launches: list[Launch | None], rounds: int) -> list[tuple[float, float]]:
-        """µs a call, in both settings, for each launch. None is cuBLAS."""
-        device = self.weight.device
+    def gains(self, m: int, launches: Iterable[Launch], rounds: int) -> dict[Launch, Gain]:
+        device, launches = self.weight.device, list(launches)
         copies = cold_copies((self.weight.new_empty(m, self.weight.shape[1]).normal_(), self.weight), device)
-        alone: list[Callable[..., object]] = [
-            partial(bf16.launch, bias=None, out=None, trial=launch) if launch else F.linear
-            for launch in launches
-        ]
-        calls = [call for one in alone for call in (one, with_neighbour(one, device))]
-        each = list(race({i: (call, copies) for i, call in enumerate(calls)}, device, rounds).values())
-        return list(zip(each[::2], each[1::2], strict=True))
-
-    def gains(self, m: int, launches: list[Launch], rounds: int) -> dict[Launch, tuple[float, float]]:
-        """Each launch's speed-up over cuBLAS, in both settings."""
-        (alone, between), *times = self.times(m, [None, *launches], rounds)
-        return {launch: (alone / a, between / b) for launch, (a, b) in zip(launches, times, strict=True)}
-
-    def least_gains(self, m: int, launch: Launch) -> tuple[float, float]:
-        """In both settings, over both ends of the batches that the entry for `m` serves."""
-        fewest = 1 + max((rows for rows in heuristic.ROWS if rows < m), default=0)
-        ends = [self.gains(rows, [launch], 15)[launch] for rows in {fewest, m}]
-        alone, between = (round(min(setting), 3) for setting in zip(*ends, strict=True))
-        return alone, between
-
-    def speedup(self, m: int, launch: Launch) -> float:
-        return min(self.least_gains(m, launch))
-
-
-def _best_launch(trial: Trial, m: int, kernels: list[str]) -> tuple[Launch, float]:
-    """With its least speed-up, timed afresh, since the best of many noisy times is too low."""
-    rough = trial.gains(m, [Launch(*pair) for pair in product(kernels, FIRST_PREFETCHES)], rounds=3)
-    ranked = sorted(rough, key=lambda launch: -sum(rough[launch]))
-    finalists = list(dict.fromkeys(launch.kernel for launch in ranked))[:2]
-    gains = trial.gains(m, [Launch(kernel, *p) for kernel in finalists for p in PREFETCHES], rounds=7)
-    best = max(gains, key=lambda launch: sum(gains[launch]))
-    if (speedup := trial.speedup(m, best)) >= MARGIN:
-        return best, speedup
-    steadiest = max(gains, key=lambda launch: min(gains[launch]))  # it may win in both settings
-    return steadiest, trial.speedup(m, steadiest)
-
-
-def tune_shape(cubins: plugins.Cubins, n: int, k: int) -> list[dict[str, Any]]:
-    trial, entries = Trial(n, k), []
-    widest = max(tile["tokens"] for tile in cubins.kernels.values())
-    for m in heuristic.ROWS:
-        kernels = [name for name, tile in cubins.kernels.items() if tile["tokens"] == min(max(m, 8), widest)]
-        best, speedup = _best_launch(trial, m, kernels)
-        entries.append(
-            {"m": m, "n": n, "k": k, **best._asdict(), "speedup": speedup, "admitted": speedup >= MARGIN}
+        calls: dict[Launch | None, Function] = {None: F.linear} | {one: _launcher(one) for one in launches}
+        alone = race({key: (call, copies) for key, call in calls.items()}, device, rounds)
+        mixed = race(
+            {key: (with_neighbour(call, device), copies) for key, call in calls.items()}, device, rounds
         )
-        if speedup < 1:
-            break  # more tokens only help cuBLAS
-    return entries
+        return {
+            one: Gain(round(alone[None] / alone[one], 3), round(mixed[None] / mixed[one], 3))
+            for one in launches
+        }
+
+    def measure(self, m: int, tuned: Launch | None) -> Measurement:
+        """At both ends of the batches that the entry for `m` serves."""
+        n, k = self.weight.shape
+        default, fewest = default_launch(m, n, k), 1 + max((rows for rows in ROWS if rows < m), default=0)
+        ends = [self.gains(rows, (default, tuned or default), ROUNDS) for rows in sorted({fewest, m})]
+        least = {launch: gain.least(ends[-1][launch]) for launch, gain in ends[0].items()}
+        return Measurement((m, n, k), least[default], tuned and (tuned, least[tuned]))
+
+    def search(self, m: int, cubins: plugins.Cubins) -> Launch:
+        """The best launch. It must be timed afresh, since the best of many noisy times is too good."""
+        tokens = min(max(m, 8), max(tile["tokens"] for tile in cubins.kernels.values()))
+        default = default_launch(m, *self.weight.shape)
+        kernels = [name for name, tile in cubins.kernels.items() if tile["tokens"] == tokens]
+        rough = self.gains(m, (default._replace(kernel=kernel) for kernel in kernels), SEARCH_ROUNDS)
+        best = max(rough, key=lambda launch: sum(rough[launch]))
+        if sum(rough[best]) < 1.8:
+            return best  # no prefetch makes up 10%
+        gains = self.gains(m, (Launch(best.kernel, *prefetch) for prefetch in PREFETCHES), SEARCH_ROUNDS)
+        return max(gains, key=lambda launch: (gains[launch].reaches(MARGIN), sum(gains[launch])))
 
 
-def confirm_shape(entries: list[dict[str, Any]], n: int, k: int) -> list[dict[str, Any]]:
-    """For a second card of the same architecture: withdraws each entry that does not win on it, and admits none."""
-    trial = Trial(n, k)
-    entries = [entry for entry in entries if (entry["n"], entry["k"]) == (n, k)]
-    for entry in entries:
-        if entry["admitted"]:
-            alone, between = trial.least_gains(entry["m"], Launch.of(entry))
-            entry["speedup"] = min(alone, between, entry["speedup"])
-            entry["admitted"] = alone >= SECOND_CARD_MARGIN and between >= 1
-    return entries
+def _launcher(launch: Launch) -> Function:
+    return lambda x, weight: bf16.launch(x, weight, None, None, launch)
+
+
+def _measure_each(
+    shapes: Iterable[Shape], measure: Callable[[Trial, Shape], Measurement]
+) -> Iterator[Measurement]:
+    for (n, k), batches in groupby(sorted(shapes, key=lambda s: (*s[1:], s[0])), key=lambda s: s[1:]):
+        trial = Trial(n, k)
+        found = [measure(trial, shape) for shape in batches]
+        gains = ((one.shape[0], one.tuned[1] if one.tuned else one.default) for one in found)
+        print(f"{n}×{k}:", *(f"M={m} {gain.back_to_back:.2f}x" for m, gain in gains if gain), flush=True)
+        yield from found
+        if 2 * torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory:
+            torch.cuda.empty_cache()  # torch keeps the memory of dead graphs, and cannot free it during a capture
+
+
+def tune(
+    cubins: plugins.Cubins, stored: dict[str, Any], added: Sequence[tuple[int, int]]
+) -> list[Measurement]:
+    """Listed shapes get a search. The rule is fitted to them, to its possible edges and to Hopper's other shapes."""
+    listed = {one.shape[1:] for one in fitting.stored_measurements(stored) if one.tuned} | set(added)
+    searched = {(m, n, k) for m in ROWS for n, k in listed}
+    others = {one.shape for one in fitting.stored_measurements(heuristic.stored_table("sm90"))}
+
+    def measure(trial: Trial, shape: Shape) -> Measurement:
+        return trial.measure(shape[0], trial.search(shape[0], cubins) if shape in searched else None)
+
+    return list(_measure_each(searched | others | fitting.edge_shapes(), measure))
+
+
+def confirm(measurements: Sequence[Measurement]) -> list[Measurement]:
+    """For a second card of the same architecture: each figure becomes the lesser of the two cards'."""
+    earlier = {one.shape: one for one in measurements}
+
+    def measure(trial: Trial, shape: Shape) -> Measurement:
+        _, default, tuned = earlier[shape]
+        here = trial.measure(shape[0], tuned[0] if tuned else None)
+        return Measurement(
+            shape,
+            default and here.default and default.least(here.default),
+            tuned and here.tuned and (tuned[0], tuned[1].least(here.tuned[1])),
+        )
+
+    return list(_measure_each(earlier, measure))
 
 
 def shape(text: str) -> tuple[int, int]:
@@ -102,12 +114,6 @@ def shape(text: str) -> tuple[int, int]:
     if not found or int(found[2]) % 8:
         raise argparse.ArgumentTypeError(f"{text!r} is not NxK with K a multiple of 8, such as 4096x4096")
     return int(found[1]), int(found[2])
-
-
-def render(measured: dict[str, str] | None, entries: list[dict[str, Any]]) -> str:
-    """One entry a line, so that a new measurement makes a readable diff."""
-    lines = ",\n".join(f"  {json.dumps(entry)}" for entry in entries)
-    return f'{{"format": {heuristic.FORMAT}, "measured": {json.dumps(measured)}, "entries": [\n{lines}\n]}}\n'
 
 
 def main() -> int:
@@ -121,29 +127,27 @@ def main() -> int:
     if arguments.confirm and arguments.shape:
         parser.error("--confirm adds no shapes: tune with --shape first")
 
-    support = plugins.support(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    if support.bf16_obstacle:
-        print(f"error: {support.bf16_obstacle}. Tune on the target's own GPU.", file=sys.stderr)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    support = plugins.support(device)
+    if obstacle := support.bf16_obstacle or bf16.load_obstacle(device):
+        print(f"error: {obstacle}. Tune on the target's own GPU.", file=sys.stderr)
         return CannotRun.exit_code
     assert support.plugin is not None and support.plugin.cubins is not None
     cubins = support.plugin.cubins
-    table = heuristic.table(cubins.capability)
-    if arguments.output.stem != table.name:
-        parser.error(f"this GPU measures {table.name}.json, not {arguments.output.name}")
+    name = heuristic.table(cubins.capability).name
+    if arguments.output.stem != name:
+        parser.error(f"this GPU measures {name}.json, not {arguments.output.name}")
 
     machine = {"card": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
-    measure = partial(tune_shape, cubins)
     if arguments.confirm:
-        stored = json.loads(arguments.output.read_bytes())
-        if not stored["measured"]:
+        stored = json.loads(arguments.output.read_bytes()) if arguments.output.exists() else {}
+        if not stored.get("measured"):
             parser.error(f"{arguments.output} is unmeasured: tune it without --confirm first")
         machine = stored["measured"] | {"confirmed on": machine["card"]}
-        measure = partial(confirm_shape, stored["entries"])
-    entries = []
-    for n, k in sorted({(n, k) for _, n, k in table.entries} | set(arguments.shape)):
-        entries += (measured := measure(n, k))
-        print(f"{n}×{k}:", *(f"M={entry['m']} {entry['speedup']:.2f}x" for entry in measured), flush=True)
-    arguments.output.write_text(render(machine, entries))
+        measurements = confirm(fitting.stored_measurements(stored))
+    else:
+        measurements = tune(cubins, heuristic.stored_table(name), arguments.shape)
+    arguments.output.write_text(fitting.render(fitting.fit_table(machine, measurements)))
     return 0
 
 
