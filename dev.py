@@ -3,8 +3,10 @@
 This needs only the standard library. With no argument it lists the sessions.
 """
 
+import ast
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,12 +14,24 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = str(VENV / "bin" / "python")
+UV_INSTALL = [
+    PYTHON,
+    "-m",
+    "uv",
+    "pip",
+    "install",
+    "--python",
+    PYTHON,
+    "--system-certs",
+    "--compile-bytecode",
+]
+TORCH = "torch==2.13.0"
 
 # Building and gating use locked environments of their own, so they are spared the download of torch.
 PIPELINE_SESSIONS = ("rehearse", "build-", "gate-", "promote")
 REQUIREMENTS = {
     "pipeline": ["--editable", ".", "nox"],
-    "dev": ["--editable", ".[dev]", "torch==2.13.0", "transformers==5.17.0"],  # as in the cpu gate's lock
+    "dev": ["--editable", ".[dev]", TORCH, "transformers==5.17.0"],  # as in the cpu gate's lock
 }
 
 
@@ -25,6 +39,30 @@ def run(command: "list[str]", fix: str) -> None:
     if subprocess.run(command, cwd=ROOT, check=False).returncode:
         print(f"error: `{' '.join(command)}` failed. {fix}", file=sys.stderr)
         sys.exit(3)
+
+
+def pip_sources() -> "list[str]":
+    """uv's options for the index and the folders of wheels that pip is set up to use. uv reads neither."""
+    listing = subprocess.check_output([PYTHON, "-m", "pip", "config", "list"], text=True)
+    settings = dict(line.split("=", 1) for line in listing.splitlines())
+    options = []
+    for key, option in (("index-url", "--default-index"), ("find-links", "--find-links")):
+        names = [f"{section}.{key}" for section in (":env:", "install", "global")]
+        value = next((ast.literal_eval(settings[name]) for name in names if name in settings), "")
+        options += [f"{option}={place}" for place in value.split()]
+    return options
+
+
+def install_small_torch(sources: "list[str]") -> None:
+    """PyPI's torch brings several GB of CUDA libraries, so a machine with no GPU looks for a CPU build first."""
+    if shutil.which("nvidia-smi"):
+        return
+    print(f"Looking for a CPU build of {TORCH}", flush=True)
+    command = [*UV_INSTALL, *sources, "--no-deps", "--quiet", f"{TORCH}+cpu"]
+    for where in ([], ["--torch-backend=cpu"]):
+        if subprocess.run([*command, *where], capture_output=True, check=False).returncode == 0:
+            return
+    print("None was found, so the default build will be installed. It is several GB.", flush=True)
 
 
 def install(kind: str) -> None:
@@ -36,8 +74,12 @@ def install(kind: str) -> None:
     print(f"Installing kernelgate and its {kind} dependencies in {VENV}", flush=True)
     if not (VENV / "bin" / "pip").exists():
         run([sys.executable, "-m", "venv", str(VENV)], "On Debian and Ubuntu, install python3-venv.")
-    pip = [PYTHON, "-m", "pip", "install", "-qq"]
-    run([*pip, *REQUIREMENTS[kind]], "Check the network, or remove .venv, and run this again.")
+    fix = "Check the network, or remove .venv, and run this again."
+    run([PYTHON, "-m", "pip", "install", "--quiet", "uv>=0.13"], fix)
+    sources = pip_sources()
+    if TORCH in REQUIREMENTS[kind]:
+        install_small_torch(sources)
+    run([*UV_INSTALL, *sources, *REQUIREMENTS[kind]], fix)
     stamp.touch()
 
 
