@@ -22,7 +22,7 @@ def status(
     ] = None,
 ) -> None:
     """Show targets against gates, and what would fill each gap. Exits with 1 if any channel is blocked."""
-    gc.disable()  # nothing loaded or read here becomes garbage, and looking for some doubles the time
+    gc.disable()  # nothing loaded or read here becomes garbage, and looking for some adds half to the time
     from kernelgate.project import Project
     from kernelgate.report import table
     from kernelgate.verdict.candidate import channel_name, gather

@@ -12,7 +12,7 @@ ELEMENTS = {"fail": "failure", "inconclusive": "error"}
 def junit_xml(evidence: Evidence) -> bytes:
     result = evidence.result
     checks = result.checks or (Check(name=evidence.gate, outcome="inconclusive", reason=result.reason),)
-    name = f"{evidence.target}.py{evidence.python.replace('.', '')}.{evidence.gate}"
+    name = f"{evidence.target}.{evidence.variant.label.replace('.', '')}.{evidence.gate}"
     root = Element("testsuites")
     suite = SubElement(
         root,

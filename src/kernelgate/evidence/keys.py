@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from securesystemslib.signer import CryptoSigner, Signer, SSlibKey  # type: ignore[attr-defined]
 
 from kernelgate.errors import BadInput
@@ -27,10 +29,6 @@ def generate(path: Path) -> str:
 
 
 def load(path: Path) -> Signer:
-    # Not at the top: a machine that signs nothing needs no cryptography package.
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-    from cryptography.hazmat.primitives.serialization import load_pem_private_key
-
     fix = f"Point {KEY_VARIABLE} at a key from `kernelgate keygen`, or unset it to leave evidence unsigned."
     try:
         private = load_pem_private_key(path.read_bytes(), password=None)

@@ -9,6 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import pynvml
+
 from kernelgate.errors import CannotRun
 from kernelgate.evidence.records import Machine, Result
 from kernelgate.gates.measure.checks import precondition, with_checks
@@ -109,7 +111,6 @@ def with_conditions(result: Result, before: dict[str, Any], after: dict[str, Any
 @cache
 def _nvml() -> tuple[Any, Any]:
     """By UUID, because NVML ignores CUDA_VISIBLE_DEVICES."""
-    import pynvml
     import torch
 
     pynvml.nvmlInit()

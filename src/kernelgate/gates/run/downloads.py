@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from huggingface_hub import snapshot_download
 
-from kernelgate.config.gates import Gate
 from kernelgate.config.inputs import GSM8K_COMMIT, Model
-from kernelgate.errors import BadInput, CannotRun, KernelgateError
+from kernelgate.errors import BadInput, CannotRun
 from kernelgate.files import cache_dir, sha256_file, write_atomic
-from kernelgate.project import Project
 
 MODEL_VARIABLE = "KERNELGATE_MODEL"
 DATA_VARIABLE = "KERNELGATE_GSM8K"
@@ -123,8 +122,6 @@ def find_model(model: Model, root: Path, copies: tuple[Path, ...], download: boo
 
 
 def _snapshot(model: Model, download: bool) -> Path:
-    from huggingface_hub import snapshot_download
-
     assert model.repo
     try:
         folder = snapshot_download(
@@ -141,19 +138,3 @@ def _snapshot(model: Model, download: bool) -> Path:
             f"{model.name} {_absence(download)}. Set {MODEL_VARIABLE} to a folder with a copy of it"
         ) from None
     return Path(folder)
-
-
-def missing_inputs(project: Project, gate: Gate) -> list[str]:
-    """What the gate would have to download, or would refuse. It downloads nothing."""
-    problems, copies = [], Copies.supplied()
-    try:
-        if gate.needs.model:
-            find_model(gate.needs.model, project.root, copies.models, download=False)
-    except KernelgateError as error:
-        problems.append(str(error))
-    try:
-        if gate.needs.gsm8k:
-            find_gsm8k(copies.gsm8k, download=False)
-    except KernelgateError as error:
-        problems.append(str(error))
-    return problems

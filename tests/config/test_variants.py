@@ -1,0 +1,30 @@
+from pathlib import Path
+
+from kernelgate.config.matrix import Matrix
+from kernelgate.config.variants import LABELS, LOCK_FILES, Variant
+
+MATRIX = Matrix.model_validate(
+    {
+        "version": 1,
+        "python": ["3.11", "3.12"],
+        "targets": {"sm_90a": {"gate": "cuda", "runner": ["hopper"]}, "cpu": {}},
+        "environments": {"cuda": {}},
+    }
+)
+
+
+def test_a_variant_names_its_folder_and_locks_and_is_read_back_from_them():
+    _, variant = MATRIX.variants("sm90a")
+    assert (str(variant), variant.folder) == ("sm90a py3.12", Path("sm90a/py3.12"))
+    assert variant.folder.match(LABELS) and Variant.parse(*variant.folder.parts) == variant
+    locks = MATRIX.build_lock(variant).path, MATRIX.gate_lock(variant).path
+    assert locks == (Path("ci/locks/build-py3.12.json"), Path("ci/locks/cuda-py3.12.json"))
+    assert all(path.match(LOCK_FILES) for path in locks)
+
+
+def test_a_machine_is_a_device_only_with_its_very_capability():
+    hopper, cpu = MATRIX.device("sm90a"), MATRIX.device("cpu")
+    machines = ("9.0", "10.0", None)
+    assert [hopper.matches(it) for it in machines] == [True, False, False]
+    assert [cpu.matches(it) for it in machines] == [False, False, True]
+    assert (hopper.torch_type, hopper.runner, cpu.torch_type) == ("cuda", ("hopper",), "cpu")
