@@ -310,9 +310,13 @@ class DecodeGate(ModelGate):
     kind: Literal["decode"]
     prompt_tokens: int = Field(default=1024, ge=2)
     new_tokens: int = Field(default=256, ge=2)
+    batch: int = Field(default=1, ge=1, le=1024)
+    """Requests decoded at once, each with a prompt of its own."""
     repeats: int = Field(default=3, ge=3)
     floor: Limit = 1.0
     """The floor for the candidate's tokens a second over the control's."""
+    first_token_floor: Limit | None = None
+    """The floor for the control's time to the first token over the candidate's. If left out, it is not timed."""
     release_floor: Limit | None = 0.97
     """The floor against the last release. null turns that comparison off, and so do `endpoints`."""
 

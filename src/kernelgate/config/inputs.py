@@ -45,7 +45,7 @@ class Contract(Settings):
     speculation: str = "none"
     """Such as `MTP, 2 tokens`."""
     concurrency: PositiveInt = 1
-    """GSM8K requests in flight at once. The decode gate always sends one."""
+    """GSM8K requests in flight at once. The decode gate sends its `batch`."""
 
 
 class Server(Settings):

@@ -17,6 +17,11 @@ def free_port():
 class Scripted(ThreadingHTTPServer):
     model, context_length, text, confidence = "m", 4096, "It is 18.", 0.9
     tokens_a_chunk, usage, ends_after = 1, True, None
+    token, meeting, request_queue_size = (
+        "a",
+        None,
+        64,
+    )  # `meeting` is a barrier at which streams wait for each other
 
     def __init__(self, port=0, **behaviour):
         super().__init__(("127.0.0.1", port), _Handler)
@@ -48,7 +53,7 @@ class _Handler(BaseHTTPRequestHandler):
             top = [{"token": token, "logprob": math.log(chance)} for token, chance in chances.items()]
             logprobs = {"content": [{"token": "a", "top_logprobs": top}] * request["max_tokens"]}
             choice = {
-                "message": {"content": server.text},
+                "message": {"content": server.text.split(request.get("stop", ["\0"])[0])[0]},
                 "logprobs": logprobs if "logprobs" in request else None,
             }
             self._send(200, {"model": server.model, "choices": [choice]})
@@ -62,8 +67,10 @@ class _Handler(BaseHTTPRequestHandler):
     def _stream(self, tokens, cut):
         self.send_response(200)
         self.end_headers()
+        if self.server.meeting:
+            self.server.meeting.wait(30)
         for _ in range(tokens // self.server.tokens_a_chunk):
-            self._event({"choices": [{"text": "a" * self.server.tokens_a_chunk}]})
+            self._event({"choices": [{"text": self.server.token * self.server.tokens_a_chunk}]})
         if not cut:
             self._event({"choices": [{"text": "", "finish_reason": "length"}]})
             if self.server.usage:
@@ -71,7 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"data: [DONE]\n\n")
 
     def _event(self, body):
-        self.wfile.write(f": keep-alive\r\ndata: {json.dumps(body)}\r\n\r\n".encode())
+        self.wfile.write(f": keep-alive\r\ndata: {json.dumps(body, ensure_ascii=False)}\r\n\r\n".encode())
 
 
 if __name__ == "__main__":

@@ -47,6 +47,20 @@ def test_without_distributions_too_few_answers_are_inconclusive(run):
     assert outcomes(run(settings={"kl_tokens": 0}))["power"] == "inconclusive"
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1. **Restate the Question:** we want the total. 2. 3 * 6 = 18 #### 18",
+        " 3 * 6 = 18\n#### 18\n\nQuestion: Tom has 5 pens.\nAnswer: 5",
+        " She has 18.\n\nQuestion: Tom has 5 pens.\nAnswer: 5",
+    ],
+)
+@pytest.mark.parametrize("prompt", ["raw", "chat"])
+def test_only_a_run_on_is_cut(run, prompt, text):
+    result = run(settings={"prompt": prompt, "questions": 1}, text=text)
+    assert result.answers[0].candidate == "18"
+
+
 def test_servers_that_differ_are_refused(run):
     with pytest.raises(CannotRun, match=r"servers differ.*4096.*2048"):
         run(context_length=2048)

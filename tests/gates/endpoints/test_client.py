@@ -1,6 +1,3 @@
-import itertools
-import types
-
 import pytest
 
 from kernelgate.config.inputs import Endpoints
@@ -16,13 +13,17 @@ def client_of(server, key_variable=None):
     return Client("control", settings.control, settings)
 
 
-def test_tokens_are_counted_and_not_chunks(serve, monkeypatch):
-    lines = itertools.count(1000)
-    clock = types.SimpleNamespace(perf_counter=lambda: next(lines) / 300)  # an event is three lines, so 10 ms
-    monkeypatch.setattr("kernelgate.gates.endpoints.client.time", clock)
-    streamed = client_of(serve(tokens_a_chunk=4)).stream("p", 32)
-    assert (streamed.chunks, streamed.usage.completion_tokens) == (8, 32)
-    assert streamed.seconds_a_token == pytest.approx(0.010 / 4)
+@pytest.mark.parametrize("token", ["a", "\u2028", "\u2029", "\x85", "\n"])
+def test_a_stream_is_split_at_newlines_alone(serve, token):
+    client = client_of(serve(token=token, tokens_a_chunk=4))
+    streamed = client.stream("p", 32)
+    assert (streamed.chunks, streamed.timed_tokens, client.retried) == (8, 28, 0)
+
+
+def test_trouble_with_one_request_repeats_its_whole_batch(serve):
+    server = serve(mishaps=["cut"])
+    assert len(client_of(server).stream_batch(lambda: ["p", "q", "r"], 8)) == 3
+    assert sorted(request["prompt"] for request in server.requests) == list("ppqqrr")
 
 
 @pytest.mark.parametrize("mishap", [429, 500, 503, "stall", "cut"])

@@ -41,12 +41,17 @@ def count_routes():
 
 
 def arms(
-    model, route: str = "kernel", decode_gain: float = 1.0, sleep: float = 0.0, control_sleep: float = 0.0
+    model,
+    route: str = "kernel",
+    decode_gain: float = 1.0,
+    sleep: float = 0.0,
+    control_sleep: float = 0.0,
+    cliff: int | None = None,
 ):
     def kernel(layer, inputs, output):
         for counter in _counters:
             counter[route] += 1
-        time.sleep(sleep)
+        time.sleep(1 if cliff and output.shape[0] * output.shape[1] >= cliff else sleep)
         return output * decode_gain if output.shape[1] == 1 else output
 
     candidate = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})

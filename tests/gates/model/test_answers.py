@@ -1,4 +1,5 @@
 import pytest
+from transformers import AutoTokenizer
 
 from kernelgate.errors import BadInput
 from kernelgate.gates.model import answers
@@ -33,6 +34,18 @@ def test_a_small_error_that_only_decode_steps_make_fails_on_kl(run):
 
 def test_a_kernel_that_did_not_run_fails(run):
     assert outcomes(run(options={"route": "torch"}, new_tokens=2))["kernel ran"] == "fail"
+
+
+def test_generation_stops_at_a_run_on_and_not_at_the_word(small_model, tmp_path):
+    tokenizer, gate = (
+        AutoTokenizer.from_pretrained(small_model),
+        job_for(GATE | {"arms": "a:b"}, tmp_path).gate,
+    )
+    arm = answers._Arm(gate, tokenizer, doubles.tiny_model("llama"), doubles.count_routes, 8, 1)
+    wanted = "1. **Restate the Question:** we want the total.\n#### 18\n\nQuestion:"
+    tokens = tokenizer.encode(f"{wanted} Tom has 5 pens.")
+    prefixes = (tokens[:length] for length in range(1, len(tokens)))
+    assert tokenizer.decode(next(filter(arm._finished, prefixes))) == wanted
 
 
 def test_more_tokens_than_the_model_has_positions_are_refused(run):

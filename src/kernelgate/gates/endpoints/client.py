@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx
@@ -11,11 +12,13 @@ from pydantic import ValidationError
 
 from kernelgate.config.inputs import Endpoints, Server
 from kernelgate.errors import CannotRun
-from kernelgate.gates.endpoints.replies import Choice, ModelList, Observed, Reply, Usage
+from kernelgate.gates.endpoints.replies import Choice, ModelList, Observed, Reply
+from kernelgate.gates.endpoints.streams import Chunks, Streamed, lines, timed
 from kernelgate.sandbox.messages import say
 
 T = TypeVar("T")
 Prompt = str | list[dict[str, str]]  # raw text, or a chat's turns
+Prompts = Callable[[], Sequence[Prompt]]  # a batch, made anew for each try
 TOP_LOGPROBS = 10
 LONGEST_WAIT = 60
 
@@ -26,13 +29,6 @@ class _Transient(Exception):
         self.wait = wait
 
 
-@dataclass(frozen=True)
-class Streamed:
-    usage: Usage
-    chunks: int
-    seconds_a_token: float
-
-
 class Client:
     def __init__(self, arm: str, server: Server, settings: Endpoints) -> None:
         self.arm, self.server, self.settings = arm, server, settings
@@ -41,7 +37,12 @@ class Client:
         if server.api_key_variable and not (self.key and self.key.isascii()):
             raise CannotRun(f"{server.api_key_variable} holds no API key. Set it to the {arm} server's")
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        self.http = httpx.Client(base_url=server.url, headers=headers, timeout=settings.request_seconds)
+        self.http = httpx.Client(
+            base_url=server.url,
+            headers=headers,
+            timeout=settings.request_seconds,
+            limits=httpx.Limits(max_connections=None),
+        )
 
     def redact(self, text: str) -> str:
         return text.replace(self.key, "***") if self.key else text
@@ -81,11 +82,27 @@ class Client:
         return self._post(path, request).choices[0]
 
     def stream(self, prompt: Prompt, tokens: int) -> Streamed:
-        path, request = self._request(prompt, tokens)
-        request |= {"stream": True, "stream_options": {"include_usage": True}}
-        if self.settings.ignore_eos:
-            request["ignore_eos"] = True
-        return self._rate(self._retrying(lambda: self._chunks(path, request)), tokens)
+        return self.stream_batch(lambda: [prompt], tokens)[0]
+
+    def stream_batch(self, prompts: Prompts, tokens: int) -> list[Streamed]:
+        """Trouble with one request spoils the others' times too, so all are sent again."""
+
+        def ask() -> list[Chunks]:
+            # Parsed only afterwards, so that no reply's chunks wait for that.
+            return list(map(_chunks, _at_once(partial(self._events, tokens=tokens), prompts())))
+
+        return [timed(chunks, tokens, self.arm) for chunks in self._retrying(ask)]
+
+    def time_batch(self, prompts: Prompts, tokens: int) -> float:
+        """Seconds until all are answered."""
+
+        def ask() -> float:
+            requests = [self._request(prompt, tokens) for prompt in prompts()]
+            started = time.perf_counter()
+            _at_once(lambda request: self._post_once(*request), requests)
+            return time.perf_counter() - started
+
+        return self._retrying(ask)
 
     def _request(self, prompt: Prompt, tokens: int) -> tuple[str, dict[str, Any]]:
         path, field = (
@@ -99,49 +116,31 @@ class Client:
         }
 
     def _post(self, path: str, request: dict[str, Any]) -> Reply:
-        def ask() -> Reply:
-            reply = Reply.model_validate_json(self._body(self.http.post(path, json=request)))
-            if not reply.choices:
-                raise _Transient("its reply held no choices")
-            return reply
+        return self._retrying(lambda: self._post_once(path, request))
 
-        return self._retrying(ask)
+    def _post_once(self, path: str, request: dict[str, Any]) -> Reply:
+        reply = Reply.model_validate_json(self._body(self.http.post(path, json=request)))
+        if not reply.choices:
+            raise _Transient("its reply held no choices")
+        return reply
 
-    def _chunks(self, path: str, request: dict[str, Any]) -> list[tuple[float, Reply]]:
+    def _events(self, prompt: Prompt, tokens: int) -> list[tuple[float, bytes]]:
         """With their times of arrival."""
-        chunks, deadline = [], time.perf_counter() + self.settings.request_seconds
+        path, request = self._request(prompt, tokens)
+        request |= {"stream": True, "stream_options": {"include_usage": True}}
+        if self.settings.ignore_eos:
+            request["ignore_eos"] = True
+        events, deadline = [], time.perf_counter() + self.settings.request_seconds
         with self.http.stream("POST", path, json=request) as response:
             if not response.is_success:
                 self._body(response)
-            for line in response.iter_lines():
+            for line in lines(response.iter_bytes()):
                 if (now := time.perf_counter()) > deadline:
                     raise _Transient("its stream outlasted `request_seconds`")
-                field, _, data = line.partition(":")
-                if field == "data" and data.strip() != "[DONE]":
-                    chunks.append((now, Reply.model_validate_json(data)))
-        finished = any(choice.finish_reason for _, chunk in chunks for choice in chunk.choices)
-        if not finished or any(chunk.error for _, chunk in chunks):
-            raise _Transient("its stream broke off")
-        return chunks
-
-    def _rate(self, chunks: list[tuple[float, Reply]], wanted: int) -> Streamed:
-        usage = next((chunk.usage for _, chunk in reversed(chunks) if chunk.usage), None)
-        if usage is None:
-            raise CannotRun(f"the {self.arm} server reports no `usage` in streams, and chunks are not tokens")
-        if usage.completion_tokens < wanted:
-            raise CannotRun(
-                f"the {self.arm} server ended its text after {usage.completion_tokens} of {wanted} tokens. "
-                "Make it honour `ignore_eos`, or lower `new_tokens`"
-            )
-        texts = [(at, chunk) for at, chunk in chunks if chunk.choices and chunk.choices[0].content]
-        if len(texts) < 2:
-            raise CannotRun(f"the {self.arm} server sent its text in one piece, so decode cannot be timed")
-        # The first chunk's tokens came before the clock started. Few servers say how many they were.
-        (started, first), (ended, _) = texts[0], texts[-1]
-        before = first.usage.completion_tokens if first.usage else round(usage.completion_tokens / len(texts))
-        return Streamed(
-            usage, len(texts), (ended - started) / max(1, usage.completion_tokens - max(1, before))
-        )
+                field, _, data = line.partition(b":")
+                if field == b"data" and data.strip() != b"[DONE]":
+                    events.append((now, data))
+        return events
 
     def _body(self, response: httpx.Response) -> str:
         response.read()
@@ -167,6 +166,19 @@ class Client:
                 say(f"  {self.arm} server: {problem}. Trying again.")
                 time.sleep(min(LONGEST_WAIT, 2**attempt / 2 if wait is None else wait))
         raise CannotRun(f"the {self.arm} server at {self.server.url} failed {attempt + 1} times: {problem}")
+
+
+def _at_once(send: Callable[[Any], T], requests: Sequence[object]) -> list[T]:
+    with ThreadPoolExecutor(len(requests)) as pool:
+        return list(pool.map(send, requests))
+
+
+def _chunks(events: list[tuple[float, bytes]]) -> Chunks:
+    chunks = [(at, Reply.model_validate_json(data)) for at, data in events]
+    finished = any(choice.finish_reason for _, chunk in chunks for choice in chunk.choices)
+    if not finished or any(chunk.error for _, chunk in chunks):
+        raise _Transient("its stream broke off")
+    return chunks
 
 
 def _describe(error: Exception) -> str:

@@ -1,12 +1,13 @@
 """The decode gate against two servers."""
 
+import secrets
 from functools import partial
 
 from kernelgate.config.gates import DecodeGate
 from kernelgate.evidence.records import Result
-from kernelgate.gates.decode import RATIO, judge
-from kernelgate.gates.endpoints.client import Streamed
+from kernelgate.gates.decode import FIRST_TOKEN, FIRST_TOKEN_SAMPLES, RATIO, judge, with_first_token
 from kernelgate.gates.endpoints.servers import Servers
+from kernelgate.gates.endpoints.streams import Streamed, seconds_a_token
 from kernelgate.gates.measure.checks import precondition, with_checks
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.progress import progress
@@ -16,27 +17,46 @@ from kernelgate.timing.turns import interleave
 ENDLESS = "Count on. 1, 2, 3, 4, 5, 6, 7, 8, 9,"  # a text that a model is unlikely to end
 ENDLESS_TOKENS = 32
 WARM_UP_TOKENS = 16
+# Each is one token in any tokenizer. Twelve of them open a prompt that no server has in its prefix cache.
+WORDS, OPENING_WORDS = (" the", " of", " and", " to", " in", " is", " on", " at"), 12
 
 
 def run(job: Job, gate: DecodeGate) -> Result:
     assert gate.endpoints
-    prompt = " the" * max(0, gate.prompt_tokens - ENDLESS_TOKENS) + f"\n{ENDLESS}"
-    streams: dict[str, list[Streamed]] = {"control": [], "candidate": []}
+    prompts = partial(_prompts, gate)
+    batches: dict[str, list[list[Streamed]]] = {"control": [], "candidate": []}
+    first_tokens: dict[str, list[float]] = {arm: [] for arm in batches}
 
     def request(arm: str) -> float:
         client = servers.use(arm)
-        client.complete(prompt, WARM_UP_TOKENS)
-        streams[arm].append(client.stream(prompt, gate.new_tokens))
-        return streams[arm][-1].seconds_a_token
+        client.time_batch(prompts, WARM_UP_TOKENS)
+        if gate.first_token_floor:
+            first_tokens[arm] += [client.time_batch(prompts, 1) for _ in range(FIRST_TOKEN_SAMPLES)]
+        batches[arm].append(client.stream_batch(prompts, gate.new_tokens))
+        return seconds_a_token(batches[arm][-1])
 
     with Servers(job, gate.endpoints) as servers:
         repeats = progress(range(gate.repeats), "repeats", gate.repeats)
-        times = interleave([partial(request, arm) for arm in streams], repeats)
-    rates = {arm: [1 / stream.seconds_a_token for stream in seen] for arm, seen in streams.items()}
+        times = interleave([partial(request, arm) for arm in batches], repeats)
+    rates = {arm: [1 / seconds_a_token(batch) for batch in seen] for arm, seen in batches.items()}
+    streams = {arm: [stream for batch in seen for stream in batch] for arm, seen in batches.items()}
     lengths = sorted({stream.usage.prompt_tokens for seen in streams.values() for stream in seen})
     result = with_checks(
         judge(gate, paired_ratio(RATIO, *times), rates, lengths[0]),
         precondition("same prompt", len(lengths) == 1, f"the servers read the prompt as {lengths} tokens"),
         chunks={arm: [stream.chunks for stream in seen] for arm, seen in streams.items()},
     )
+    if gate.first_token_floor:
+        timing = paired_ratio(FIRST_TOKEN, first_tokens["control"], first_tokens["candidate"])
+        result = with_first_token(result, timing, gate.first_token_floor)
     return servers.vouch(result)
+
+
+def _prompts(gate: DecodeGate) -> list[str]:
+    """Requests with one beginning share their prefill, and in a batch they may share their keys and values too."""
+    filler = max(0, gate.prompt_tokens - ENDLESS_TOKENS)
+    opening = OPENING_WORDS if gate.batch > 1 or gate.first_token_floor else 0
+    return [
+        "".join(secrets.choice(WORDS) for _ in range(opening)) + " the" * (filler - opening) + f"\n{ENDLESS}"
+        for _ in range(gate.batch)
+    ]

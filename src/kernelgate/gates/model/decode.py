@@ -1,4 +1,4 @@
-"""The decode gate on a transformers model: tokens a second of one request, prefill excluded."""
+"""The decode gate on a transformers model."""
 
 from collections.abc import Callable
 from itertools import cycle
@@ -8,7 +8,7 @@ import torch
 
 from kernelgate.config.gates import DecodeGate
 from kernelgate.evidence.records import Result
-from kernelgate.gates.decode import RATIO, judge
+from kernelgate.gates.decode import FIRST_TOKEN, FIRST_TOKEN_SAMPLES, RATIO, judge, with_first_token
 from kernelgate.gates.measure import last_release
 from kernelgate.gates.measure.captures import capture_details, captures_agree, compare_captures
 from kernelgate.gates.measure.checks import require, with_checks
@@ -46,6 +46,11 @@ def run(job: Job, gate: DecodeGate) -> Result:
         routes={"control": dict(control.decoder.routes), "candidate": dict(candidate.decoder.routes)},
         graphs=capture_details(same, nodes),
     )
+    if gate.first_token_floor:
+        samples = interleave(
+            [control.first_token, candidate.first_token], range(FIRST_TOKEN_SAMPLES * gate.repeats)
+        )
+        result = with_first_token(result, paired_ratio(FIRST_TOKEN, *samples), gate.first_token_floor)
     result = last_release.compare(
         job, result, gate.release_floor, {"decode": lambda: candidate}, Schedule(turns)
     )
@@ -58,14 +63,16 @@ def candidate_timers(job: Job, gate: DecodeGate) -> dict[str, Callable[[], Timer
 
 
 class _Requests:
-    """An endless row of equal requests. A call decodes the next stretch and returns its seconds a token."""
+    """An endless row of equal batches. A call decodes the next stretch and returns its seconds a step."""
 
     def __init__(self, gate: DecodeGate, arms: Arms, model: Any) -> None:
         check_length(model, gate.prompt_tokens + gate.new_tokens)
-        self.decoder = Decoder(model, arms.count_routes, gate.prompt_tokens + gate.new_tokens)
+        self.decoder = Decoder(
+            model, arms.count_routes, gate.prompt_tokens + gate.new_tokens, batch=gate.batch
+        )
         vocabulary = model.get_input_embeddings().num_embeddings
         seeded = torch.Generator().manual_seed(0)
-        self.prompt = torch.randint(vocabulary, (gate.prompt_tokens,), generator=seeded).tolist()
+        self.prompts = torch.randint(vocabulary, (gate.batch, gate.prompt_tokens), generator=seeded).tolist()
         # Prefill makes the first token, so a request has one step fewer than it has tokens.
         self.steps = gate.new_tokens - 1
         self.stretches = [
@@ -78,12 +85,16 @@ class _Requests:
     def __call__(self) -> float:
         number, steps = next(self.upcoming)
         if number == 0:
-            self.decoder.prefill(self.prompt)
+            self.decoder.prefill(*self.prompts)
             self.seconds.append(0.0)
         seconds = elapsed(lambda: [self.decoder.step() for _ in range(steps)], self.decoder.token.device)
         self.seconds[-1] += seconds
         self.finite &= bool(self.decoder.replay.output[0].isfinite().all())
         return seconds / steps
 
+    def first_token(self) -> float:
+        """Seconds until every request of a batch has one. Call it between batches: it starts them afresh."""
+        return elapsed(lambda: self.decoder.prefill(*self.prompts), self.decoder.token.device)
+
     def rates(self) -> list[float]:
-        return [self.steps / seconds for seconds in self.seconds]
+        return [len(self.prompts) * self.steps / seconds for seconds in self.seconds]

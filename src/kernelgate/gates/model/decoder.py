@@ -1,4 +1,4 @@
-"""Greedy decoding of one sequence, a token at a time, so that every step goes through the decode kernel."""
+"""Greedy decoding, a token at a time, so that every step goes through the decode kernel."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -15,23 +15,28 @@ Finished = Callable[[list[int]], bool]
 
 
 class Decoder:
-    """With `static`, as on any GPU, the cache has a fixed size and the step is one captured graph."""
+    """With `static`, as on any GPU, the cache has a fixed size and the step is one captured graph.
 
-    def __init__(self, model: Any, count_routes: RouteCounter, capacity: int, static: bool = False) -> None:
+    A `batch` above 1 is that many sequences of one length. `generate` and `follow` are for a single one.
+    """
+
+    def __init__(
+        self, model: Any, count_routes: RouteCounter, capacity: int, static: bool = False, batch: int = 1
+    ) -> None:
         self.model, self.count_routes = model, count_routes
         self.routes: Counter[str] = Counter()  # of all steps so far; prefill is not counted
-        self.token = torch.zeros((1, 1), dtype=torch.long, device=model.device)  # the next step's input
+        self.token = torch.zeros((batch, 1), dtype=torch.long, device=model.device)  # the next step's input
         self.static = static or model.device.type == "cuda"
         self.cache = _static_cache(model, capacity) if self.static else None
-        self.prefill([0, 0])
+        self.prefill(*[[0, 0]] * batch)
         self.replay = Replay(self._counted_step, model.device)
 
-    def prefill(self, prompt: list[int]) -> None:
+    def prefill(self, prompt: list[int], *others: list[int]) -> None:
         if self.static and self.cache is not None:
             self.cache.reset()
         else:
             self.cache = None
-        self._forward(torch.tensor([prompt], device=self.model.device))
+        self._forward(torch.tensor([prompt, *others], device=self.model.device))
 
     def step(self) -> torch.Tensor:
         """Feeds `token`, replaces it by the likeliest next one, and returns the logits."""
@@ -66,9 +71,9 @@ class Decoder:
     def _forward(self, tokens: torch.Tensor) -> torch.Tensor:
         output = self.model(input_ids=tokens, past_key_values=self.cache, use_cache=True, logits_to_keep=1)
         self.cache = output.past_key_values
-        logits: torch.Tensor = output.logits[0, -1]
-        self.token.copy_(logits.argmax())
-        return logits
+        logits: torch.Tensor = output.logits[:, -1]
+        self.token.copy_(logits.argmax(-1, keepdim=True))
+        return logits.squeeze(0)
 
 
 def _static_cache(model: Any, capacity: int) -> StaticCache:

@@ -4,42 +4,36 @@ It calls the candidate of each numbered case once. Without numbers, it takes all
 """
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from kernelgate.config.gates import SanitizerGate
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.gates.measure import provenance
-from kernelgate.gates.measure.job import Job, configured
+from kernelgate.gates.measure.job import Job
 from kernelgate.gates.sanitizer.trace import note
-from kernelgate.gates.screen import Case
+from kernelgate.gates.screen.case import Case, Output
+from kernelgate.gates.screen.loading import call_candidate, load_cases
 
 
 def main(job: Job, numbers: Collection[int]) -> None:
     gate, device = job.gate, torch.device(job.device)
     assert isinstance(gate, SanitizerGate)
     provenance.hide_rival_plugins(job.site)
-    for number, case in enumerate(_cases(gate, device)):
+    screens = (load_cases(function, gate.options, gate.seed, device, job.site) for function in gate.screens)
+    for number, case in enumerate(chain.from_iterable(screens)):
         if number in numbers if numbers else _selected(gate, case.title):
-            # A case gets the same inputs, and leaves the same to later ones, whichever others are run.
-            with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-                note(started=number, title=case.title)
-                note(finished=_run(case, device))
+            torch.manual_seed(gate.seed + number)  # the same inputs, whichever other cases are run
+            note(started=number, title=case.title)
+            note(finished=_run(case, device, job.site))
     if foreign := provenance.foreign_modules(job.site):
         raise CannotRun(f"{foreign[0]} was loaded in place of the wheels' copy")
-
-
-def _cases(gate: SanitizerGate, device: torch.device) -> Iterator[Case]:
-    """One at a time, since each tool's process has its own copy of the weights."""
-    for function in gate.screens:
-        torch.manual_seed(gate.seed)
-        for case in configured(function, gate.options)(device):
-            if not isinstance(case, Case):
-                raise BadInput(f"{function} must yield kernelgate.gates.screen.Case objects.")
-            yield case
 
 
 def _selected(gate: SanitizerGate, title: str) -> bool:
@@ -47,11 +41,15 @@ def _selected(gate: SanitizerGate, title: str) -> bool:
     return wanted and not any(fnmatchcase(title, pattern) for pattern in gate.skip)
 
 
-def _run(case: Case, device: torch.device) -> int:
-    inputs = case.inputs()
-    outputs = case.candidate(*inputs, *case.weights)
-    if device.type == "cuda":
-        torch.cuda.synchronize()
+def _run(case: Case, device: torch.device, site: Path) -> int:
+    """Returns the bytes of its inputs and outputs."""
+    inputs: list[torch.Tensor] = []
+
+    def candidate(*arguments: Any) -> Output:
+        inputs.extend(arguments[: len(arguments) - len(case.weights)])
+        return case.candidate(*arguments)
+
+    outputs = call_candidate(replace(case, candidate=candidate), device, site)
     tensors = [*inputs, *(outputs if isinstance(outputs, tuple | list) else [outputs])]
     return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor))
 
