@@ -107,6 +107,15 @@ gates:
     overrides:
       sm90: {model: *small, floor: 1.03}
 
+  sanitizer:
+    kind: sanitizer
+    targets: [sm70, sm90, sm100]
+    cases: [kernelgate.extension.fp8_screen:cases, kernelgate.extension.bf16_screen:cases]
+    cases_per_kernel: {racecheck: 2}  # it is by far the slowest tool
+    minutes: 3
+    overrides:
+      sm70: {cases: kernelgate.extension.fp8_screen:cases}
+
 # The keys that may vouch for each target. `kernelgate keygen` prints an entry.
 keys: {}
 
