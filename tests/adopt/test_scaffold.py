@@ -67,7 +67,7 @@ def test_nothing_is_overwritten(tmp_path):
     assert "kept   noxfile.py" in output
     assert "Add /evidence/" in output
     assert extension.git("diff") == ""
-    assert list(extension.project.policy.gates) == ["audit", "screen"]
+    assert list(extension.project.policy.gates) == ["audit", "screen", "sanitizer"]
     assert (tmp_path / "docker/Dockerfile").read_text() == (ROOT / "docker/Dockerfile").read_text()
 
     extension.commit()

@@ -45,6 +45,25 @@ def test_a_container_sees_only_what_it_is_given(pure, tmp_path, monkeypatch, eng
     assert "RUNNER_SECRET" not in seen["variables"]
 
 
+SOCKETS = """
+import multiprocessing.connection, os, socket, sys, tempfile, uuid
+multiprocessing.connection.Listener(family="AF_UNIX").close()
+socket.socket(socket.AF_UNIX).bind(f"{tempfile.gettempdir()}/{uuid.uuid4()}")
+assert os.path.samefile(tempfile.gettempdir(), os.environ["HOME"])
+open(sys.argv[1], "w").write(tempfile.gettempdir())
+"""
+
+
+@pytest.mark.parametrize("engine", ["host", "docker", "podman"])
+def test_sockets_fit_in_the_temporary_folder_however_long_the_caches_path(
+    pure, tmp_path, monkeypatch, engine
+):
+    environment = locked_environment(pure().project, LockId("build", PYTHON), ENGINES[engine])
+    monkeypatch.setenv("KERNELGATE_CACHE", str(tmp_path / ("long" * 30)))
+    assert environment.run(["python", "-c", SOCKETS, str(tmp_path / "name")], writable=[tmp_path]) == 0
+    assert not os.path.lexists((tmp_path / "name").read_text())
+
+
 def test_a_container_that_cannot_start_is_not_a_failed_command(pure, tmp_path):
     environment = locked_environment(pure().project, LockId("build", PYTHON), ENGINES["docker"])
     with pytest.raises(CannotRun, match="could not start a container"):

@@ -12,7 +12,7 @@ from kernelgate.errors import BadInput, CannotRun
 from kernelgate.files import sha256_file
 from kernelgate.project import Project
 from kernelgate.sandbox.engines import Engine, Mount
-from kernelgate.sandbox.folders import explaining_full_disk, scratch
+from kernelgate.sandbox.folders import explaining_full_disk, scratch, short_name
 from kernelgate.sandbox.lifeline import tethered
 from kernelgate.sandbox.locks import checked_gate_lock, current_lock
 
@@ -51,25 +51,26 @@ class InstalledEnvironment:
         Paths are mounted under their own names, and no variable is inherited. On the host nothing is mounted,
         so nothing is read-only and the network stays in reach.
         """
-        with scratch() as home:
+        with scratch() as home, short_name(home) as temporary:
             paths = dict.fromkeys(read_only, False) | dict.fromkeys([*writable, home], True)
             shared = [Mount(path.resolve(), path.absolute(), can_write) for path, can_write in paths.items()]
+            shared.append(Mount(home.resolve(), temporary, True))
             python = [*self.engine.entry(self.image, [*mounts, *shared], gpu, network), str(self.python)]
-            variables = self._defaults(home) | dict(variables or {})
+            variables = self._defaults(home, temporary) | dict(variables or {})
             with tethered(command, variables, cwd or home, output, umask=umask, python=python) as process:
                 status = process.wait(timeout)
         if problem := self.engine.start_problem(status, gpu):
             raise CannotRun(problem)
         return status
 
-    def _defaults(self, home: Path) -> dict[str, str]:
+    def _defaults(self, home: Path, temporary: Path) -> dict[str, str]:
         contained = self.engine.contained
         libraries = [str(self.prefix / "lib"), *(DRIVER_FOLDERS if contained else ())]
         return {
             "PATH": f"{self.prefix}/bin" + (":/usr/bin" if contained else ""),
             "LD_LIBRARY_PATH": ":".join(libraries),
             "HOME": str(home),
-            "TMPDIR": str(home),
+            "TMPDIR": str(temporary),
             "USER": "kernelgate",
             "PYTHONUTF8": "1",
         }

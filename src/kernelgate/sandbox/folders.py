@@ -13,6 +13,7 @@ from kernelgate.files import cache_dir
 from kernelgate.mutex import locked
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+SHORT_NAMES = Path("/tmp")
 
 
 @contextmanager
@@ -38,6 +39,21 @@ def scratch() -> Iterator[Path]:
             pass
     with claim(parent / uuid.uuid4().hex) as folder:
         yield folder
+
+
+@contextmanager
+def short_name(folder: Path) -> Iterator[Path]:
+    """A link to a scratch folder, for TMPDIR: the whole path of a socket in there may have only 107 bytes."""
+    for other in SHORT_NAMES.glob("kg-tmp-????????"):
+        with suppress(OSError):
+            if other.is_symlink() and not other.exists():  # its owner was killed
+                other.unlink()
+    link = SHORT_NAMES / f"kg-tmp-{folder.name[:8]}"
+    link.symlink_to(folder.absolute())
+    try:
+        yield link
+    finally:
+        link.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +11,10 @@ import pytest
 
 from kernelgate.gates.endpoints import answers, decode
 from kernelgate.gates.endpoints.client import Client
+from kernelgate.gates.endpoints.servers import Servers
+from kernelgate.gates.run import launch
+from kernelgate.sandbox.engines import HOST
+from kernelgate.sandbox.environments import InstalledEnvironment
 from kernelgate.sandbox.lifeline import tethered
 
 from ..toy import is_alive, job_for, outcomes
@@ -44,6 +49,26 @@ def test_servers_with_one_url_take_turns_and_only_the_candidate_finds_the_wheels
     assert outcomes(result)["binding"] == "pass"
     assert len(pids(toy)) == 4  # A, B B, A A, B
     assert not any(map(is_alive, pids(toy)))
+
+
+def test_a_server_finds_its_own_python_before_the_locked_one(tmp_path, monkeypatch):
+    for folder in ("locked", "callers", "venv"):
+        (tmp_path / folder / "bin").mkdir(parents=True)
+        (tmp_path / folder / "bin/python").touch(0o755)
+    (tmp_path / "venv/bin/serve").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "callers/bin"))
+    monkeypatch.setenv("LD_LIBRARY_PATH", "callers/lib")
+    own = arm(2) | {"command": [str(tmp_path / "venv/bin/serve")]}
+    job = job_for(DECODE | {"endpoints": {"control": arm(1), "candidate": own}}, tmp_path)
+    locked = InstalledEnvironment(HOST, tmp_path / "locked", None, "", {})
+    monkeypatch.setattr(
+        os, "environ", {"LD_LIBRARY_PATH": "locked/lib"} | launch._variables(job, job.gate, locked)
+    )
+    with Servers(job, job.gate.endpoints) as servers:
+        seen = [servers._variables(name, client.server) for name, client in servers.clients.items()]
+    pythons = [Path(shutil.which("python", path=variables["PATH"])) for variables in seen]
+    assert [python.parts[-3] for python in pythons] == ["callers", "venv"]
+    assert [variables["LD_LIBRARY_PATH"] for variables in seen] == ["callers/lib"] * 2
 
 
 def test_a_started_candidate_that_ignores_the_wheels_is_unbound(toy):

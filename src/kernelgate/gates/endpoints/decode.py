@@ -37,12 +37,12 @@ def run(job: Job, gate: DecodeGate) -> Result:
 
     with Servers(job, gate.endpoints) as servers:
         repeats = progress(range(gate.repeats), "repeats", gate.repeats)
-        times = interleave([partial(request, arm) for arm in batches], repeats)
+        control, candidate = interleave([partial(request, arm) for arm in batches], repeats)
     rates = {arm: [1 / seconds_a_token(batch) for batch in seen] for arm, seen in batches.items()}
     streams = {arm: [stream for batch in seen for stream in batch] for arm, seen in batches.items()}
     lengths = sorted({stream.usage.prompt_tokens for seen in streams.values() for stream in seen})
     result = with_checks(
-        judge(gate, paired_ratio(RATIO, *times), rates, lengths[0]),
+        judge(gate, paired_ratio(RATIO, control, candidate), rates, lengths[0]),
         precondition("same prompt", len(lengths) == 1, f"the servers read the prompt as {lengths} tokens"),
         chunks={arm: [stream.chunks for stream in seen] for arm, seen in streams.items()},
     )

@@ -1,6 +1,8 @@
 """Starts and stops the two servers, and finds out whether the candidate is running the wheels under test."""
 
+import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -14,7 +16,7 @@ from kernelgate.evidence.records import Result
 from kernelgate.gates.endpoints.client import Client
 from kernelgate.gates.endpoints.replies import Observed
 from kernelgate.gates.measure.checks import precondition, with_checks
-from kernelgate.gates.measure.job import Job
+from kernelgate.gates.measure.job import SERVER_VARIABLES, Job
 from kernelgate.gates.measure.provenance import mapped_files, native_libraries
 from kernelgate.sandbox.messages import say
 
@@ -116,12 +118,22 @@ class Servers:
             server.api_key_variable
         }
         variables = {name: value for name, value in os.environ.items() if name not in keys}
+        variables |= json.loads(variables.pop(SERVER_VARIABLES, "{}"))
+        variables["PATH"] = self._path(server, variables["PATH"])
         if arm == "control":
             for name in ("PATH", "PYTHONPATH"):
                 entries = variables.get(name, "").split(os.pathsep)
                 kept = (entry for entry in entries if not Path(entry).is_relative_to(self.job.site.parent))
                 variables[name] = os.pathsep.join(kept)
         return variables | server.env
+
+    def _path(self, server: Server, callers: str) -> str:
+        """A program from a virtual environment comes with that environment's `python`, as if it were activated."""
+        folders = [self.job.site.parent / "bin"]
+        program = shutil.which(server.command[0], path=callers)
+        if program and (Path(program).parent / "python").exists():
+            folders.append(Path(program).absolute().parent)
+        return os.pathsep.join([*map(str, folders), callers])
 
     def _stop(self, arm: str) -> None:
         process = self.running.pop(arm)

@@ -13,6 +13,8 @@ from kernelgate.errors import BadInput
 from kernelgate.evidence.records import Machine, Result
 from kernelgate.sandbox.engines import EngineName
 
+SERVER_VARIABLES = "KERNELGATE_SERVER_VARIABLES"  # JSON: where a started server's differ from the child's
+
 
 class Job(BaseModel):
     format: Literal[1] = 1

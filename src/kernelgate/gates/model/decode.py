@@ -32,7 +32,7 @@ def run(job: Job, gate: DecodeGate) -> Result:
     turns = gate.repeats * len(control.stretches)
     before = conditions(job.device)
     times = interleave(captures, progress(range(turns), "decode", turns))
-    timing, same = compare_captures(RATIO, times) if again else (paired_ratio(RATIO, *times), [])
+    timing, same = compare_captures(RATIO, times) if again else (paired_ratio(RATIO, times[0], times[1]), [])
     nodes = [capture.decoder.replay.nodes() for capture in captures]
     result = with_checks(
         judge(gate, timing, {"control": control.rates(), "candidate": candidate.rates()}, gate.prompt_tokens),
@@ -47,10 +47,10 @@ def run(job: Job, gate: DecodeGate) -> Result:
         graphs=capture_details(same, nodes),
     )
     if gate.first_token_floor:
-        samples = interleave(
+        theirs, ours = interleave(
             [control.first_token, candidate.first_token], range(FIRST_TOKEN_SAMPLES * gate.repeats)
         )
-        result = with_first_token(result, paired_ratio(FIRST_TOKEN, *samples), gate.first_token_floor)
+        result = with_first_token(result, paired_ratio(FIRST_TOKEN, theirs, ours), gate.first_token_floor)
     result = last_release.compare(
         job, result, gate.release_floor, {"decode": lambda: candidate}, Schedule(turns)
     )

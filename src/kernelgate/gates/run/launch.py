@@ -1,5 +1,6 @@
 """Starts a gate's child process and turns whatever becomes of it into a result."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.records import Machine, Result
 from kernelgate.gates.measure.checks import exit_check, only, precondition, with_checks
-from kernelgate.gates.measure.job import ChildReport, Job
+from kernelgate.gates.measure.job import SERVER_VARIABLES, ChildReport, Job
 from kernelgate.project import Project
 from kernelgate.sandbox.engines import Engine
 from kernelgate.sandbox.environments import InstalledEnvironment, gate_environment
@@ -92,6 +93,7 @@ def _variables(job: Job, gate: ProcessGate, environment: InstalledEnvironment) -
     if endpoints := gate.needs.servers:
         keys = (endpoints.control.api_key_variable, endpoints.candidate.api_key_variable)
         names += [*INHERITED_FOR_SERVERS, *filter(None, keys)]
+        variables[SERVER_VARIABLES] = json.dumps(_callers_paths(gate, environment))
     programs.append("/usr/bin" if environment.engine.contained else os.environ.get("PATH", os.defpath))
     fixed = {
         "PATH": os.pathsep.join(programs),
@@ -102,6 +104,15 @@ def _variables(job: Job, gate: ProcessGate, environment: InstalledEnvironment) -
         "KERNELGATE_TEST_TARGET": job.target,
     }
     return variables | {name: os.environ[name] for name in names if name in os.environ} | gate.env | fixed
+
+
+def _callers_paths(gate: ProcessGate, environment: InstalledEnvironment) -> dict[str, str]:
+    """A server has a Python and libraries of its own, which a locked environment must not get ahead of."""
+    path = [os.environ.get("PATH", os.defpath), str(environment.python.parent)]
+    if isinstance(environment, RunningInterpreter):
+        path.reverse()  # it is the caller's too, activated or not
+    libraries = gate.env.get("LD_LIBRARY_PATH", os.environ.get("LD_LIBRARY_PATH", ""))
+    return {"PATH": os.pathsep.join(path), "LD_LIBRARY_PATH": libraries}
 
 
 def _holds_packages(entry: Path, root: Path) -> bool:
