@@ -27,6 +27,7 @@ Level = Literal["ok", "warning", "problem"]
 
 OLDEST_DRIVER = 525  # for CUDA 12
 OLDEST_DRIVER_FOR_BLACKWELL = 570
+OLDEST_DRIVER_FOR_CUTE_DSL = 575  # what NVIDIA asks for its CUDA 12.9 build
 GPU_GIB_A_PYTHON, CPU_GIB_A_PYTHON = 16, 4  # a gate image, and the downloads that it is made from
 TORCH_PROBE = "import torch; x = torch.ones(64, 64, device='{}'); assert (x @ x).sum().item() == 64**3"
 
@@ -50,7 +51,8 @@ def likely_target(project: Project, gpu: Gpu | None) -> str:
 def examine(project: Project, target: str, gpu: Gpu | None, deep: bool) -> Iterator[Diagnosis]:
     device = project.matrix.device(target)
     if device.architecture:
-        yield from _gpu(device, device.architecture, gpu)
+        uses_dsl = "CUTE_DSL_ARCH" in project.matrix.targets[target].env
+        yield from _gpu(device, device.architecture, gpu, uses_dsl)
     engine, problems = first_working()
     yield _engine(project, target, engine, "; ".join(problems))
     yield _attempt("torch", lambda: _locked_torch(project, target))
@@ -68,8 +70,10 @@ def _attempt(topic: str, check: Callable[[], str], if_absent: Level = "problem")
         return Diagnosis(topic, if_absent if isinstance(error, CannotRun) else "problem", str(error))
 
 
-def _gpu(device: Device, wanted: Architecture, gpu: Gpu | None) -> Iterator[Diagnosis]:
+def _gpu(device: Device, wanted: Architecture, gpu: Gpu | None, uses_dsl: bool) -> Iterator[Diagnosis]:
     oldest = OLDEST_DRIVER_FOR_BLACKWELL if wanted.major >= 10 else OLDEST_DRIVER
+    if uses_dsl:
+        oldest = OLDEST_DRIVER_FOR_CUTE_DSL
     fix = f"Install NVIDIA's driver {oldest} or later"
     if wanted.capability == "7.0":
         fix += ", up to 580, with the proprietary kernel module: the open one cannot drive a V100"

@@ -109,7 +109,7 @@ class Table(NamedTuple):
 
 def stored_table(name: str) -> dict[str, Any]:
     path = files("kernelgate.ops") / "tables" / f"{name}.json"
-    empty = {"format": FORMAT, "measured": None, "entries": []}
+    empty: dict[str, Any] = {"format": FORMAT, "measured": None, "entries": []}
     return json.loads(path.read_bytes()) if path.is_file() else empty
 
 

@@ -50,7 +50,7 @@ class CallTimer:
             for arguments in copies:
                 function(*(copies[0] if warm else arguments))
 
-        self.replay = Replay(work, device, memory_of and memory_of.replay)
+        self.replay: Replay[None] = Replay(work, device, memory_of.replay if memory_of else None)
         self.calls, self.device, self.warm = len(copies), device, warm
         if device.type == "cuda":
             self.replay()  # the first launch also uploads the graph

@@ -70,4 +70,4 @@ def _driver(function: str, *arguments: object) -> list[Any]:
     status, *results = getattr(driver, function)(*arguments)
     if status != driver.CUresult.CUDA_SUCCESS:
         raise CannotRun(f"{function} returned {status.name}. Check the driver with `kernelgate doctor`.")
-    return results
+    return list(results)

@@ -15,7 +15,7 @@ def compare_captures(
     """A against B, with an interval that allows for whatever the A/A controls show, and those controls."""
     a1, b1, b2, a2 = samples
     same = [paired_ratio("control", a1, a2), paired_ratio("candidate", b1, b2)]
-    timing = paired_ratio(name, _means(a1, a2), _means(b1, b2), alpha)
+    timing = paired_ratio(name, _means(a1, a2), _means(b1, b2), alpha=alpha)
     return widened(timing, max(map(proven_bias, same))), same
 
 

@@ -61,7 +61,7 @@ def _until_decided(
             pair = [partial(_second_sample, timer) for timer in (partial(ask, name), make_timer())]
             for samples, more in zip((old, new), interleave(pair, rounds), strict=True):
                 samples[name] += more
-        timings = [paired_ratio(name, old[name], new[name], schedule.alpha) for name in timers]
+        timings = [paired_ratio(name, old[name], new[name], alpha=schedule.alpha) for name in timers]
         if at_least(_total(timings), floor).outcome != "inconclusive":
             break
     return timings

@@ -47,7 +47,7 @@ def smallest_detectable_loss(right: int, gained: int, alpha: float) -> int | Non
 
 
 def paired_ratio(
-    name: str, control: Sequence[float], candidate: Sequence[float], alpha: float = ERROR
+    name: str, control: Sequence[float], candidate: Sequence[float], *, alpha: float = ERROR
 ) -> Timing:
     """The trimmed mean of the pairs' log ratios, with Yuen's interval. Times are seconds."""
     logs = np.sort(np.log(np.divide(control, candidate)))
