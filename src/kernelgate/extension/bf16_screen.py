@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import linear
 
 from kernelgate import ops
+from kernelgate.extension.fp8_screen import LARGEST_ACTIVATION
 from kernelgate.extension.routes import expect_route
 from kernelgate.gates.screen import Case
 from kernelgate.ops.heuristic import admitted_shapes
@@ -71,6 +72,7 @@ def _case(
         candidate=lambda x, bias, weight: kernel(x, weight, bias),
         weights=(make(n, k),),
         tolerance=tolerance,
+        special_values=tolerance is not None and LARGEST_ACTIVATION,  # exact sums need small integers
         timed=False,
     )
 

@@ -1,7 +1,8 @@
 """The screen of the FP8 kernel."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ SHAPES = {
 }
 # M, N, K: batches, partial edge blocks, and K that ends inside a vector.
 EDGES = ((1, 200, 1000), (2, 576, 1536), (3, 130, 523), (5, 960, 320), (8, 264, 2064))
+LARGEST_ACTIVATION = 2.0**100  # that docs/kernels.md promises no overflow for
 
 
 class Layer(BaseModel):
@@ -58,6 +60,7 @@ def cases(
             yield _against_float64(
                 "edges", weight, dense, route, m, dtype, torch.randn(n, device=device).to(dtype)
             )
+    yield from _layout_cases(dtypes[0], device)
 
 
 def _activation_dtypes(device: torch.device) -> list[torch.dtype]:
@@ -94,6 +97,7 @@ def _layer_cases(
             reference=partial(ops.fp8_linear, backend="plain"),
             candidate=partial(ops.fp8_linear, backend="prescaled"),
             weights=(weight,),
+            special_values=LARGEST_ACTIVATION,
         )
     yield timed(
         claim="FP8 against dense",
@@ -110,6 +114,25 @@ def _activations(m: int, k: int, dtype: torch.dtype, device: torch.device) -> tu
     return (torch.randn(m, k, device=device).to(dtype),)
 
 
+def _layout_cases(dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
+    """Tensors that the op must copy, or must not write while it reads. K is whole, so padding copies nothing."""
+    m, n = 4, 512
+    weight, dense = _synthetic(n, n, device)
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=device).to(dtype)
+
+    layouts: dict[str, Callable[[], tuple[torch.Tensor, ...]]] = {
+        "rows with gaps": lambda: (normal(m, n + 64)[:, :n],),
+        "misaligned": lambda: (normal(m * n + 1)[1:].view(m, n),),
+        "transposed, into rows with gaps": lambda: (normal(n, m).t(), normal(m, n + 8)[:, :n]),
+        "into an argument": lambda: (normal(m, n), normal(m, n)),
+        "in place": lambda: (x := normal(m, n), x[:]),
+    }
+    for name, inputs in layouts.items():
+        yield replace(_against_float64(name, weight, dense, "prescaled", m, dtype, None), inputs=inputs)
+
+
 def _against_float64(
     name: str,
     weight: Any,
@@ -119,30 +142,40 @@ def _against_float64(
     dtype: torch.dtype,
     bias: torch.Tensor | None,
 ) -> Case:
-    """Both routes could be wrong together, so each is held to what FP32 accumulation must achieve."""
+    """Both routes could be wrong together, so each is held to what FP32 accumulation must achieve.
+
+    A second input, if `inputs` is replaced to give one, is the op's `out`.
+    """
     (n, k), exact = dense.shape, dense.double()
     inputs = partial(_activations, m, k, dtype, dense.device)
     expect_route(lambda: ops.fp8_linear(*inputs(), weight, bias, backend=route), route)
     row_sizes, number = exact.norm(dim=1), torch.finfo(dtype)
+    # Each product may round to a multiple of FP32's smallest subnormal before its block's scale multiplies it.
+    underflow = k * 2.0**-149 * max(1.0, float(exact.abs().max()))
 
-    def candidate(x: torch.Tensor) -> torch.Tensor:
-        poisoned = torch.full((m, n), torch.nan, dtype=dtype, device=x.device)
-        return ops.fp8_linear(x, weight, bias, backend=route, out=poisoned)
+    def reference(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+        *out, _, bias = arguments
+        y = torch.nn.functional.linear(x.double(), exact, None if bias is None else bias.double())
+        return out[0].copy_(y) if out else y
 
-    def tolerance(expected: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    def candidate(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+        *out, weight, bias = arguments
+        return ops.fp8_linear(x, weight, bias, backend=route, out=out[0] if out else None)
+
+    def tolerance(expected: torch.Tensor, x: torch.Tensor, *_: Any) -> torch.Tensor:
         # |x||w| bounds every partial sum. FP32 sums err by well under 2^-22 of it, FP16 sums by far more.
         summation = 2**-22 * x.double().norm(dim=1, keepdim=True) * row_sizes
         rounding = number.eps * (expected.abs() + number.smallest_normal)
-        return rounding + summation  # type: ignore[no-any-return]
+        return rounding + summation + underflow  # type: ignore[no-any-return]
 
     return Case(
         claim="against float64",
         name=f"{name} {m}×{n}×{k}, {route}, {str(dtype).removeprefix('torch.')}",
         inputs=inputs,
-        reference=lambda x: torch.nn.functional.linear(
-            x.double(), exact, None if bias is None else bias.double()
-        ),
+        reference=reference,
         candidate=candidate,
+        weights=(weight, bias),
         tolerance=tolerance,
+        special_values=LARGEST_ACTIVATION,
         timed=False,
     )

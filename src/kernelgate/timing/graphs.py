@@ -53,9 +53,11 @@ class Replay(Generic[T]):
         if self.graph is None:
             return {}
         graph = self.graph.raw_cuda_graph()
-        _, count = _driver("cuGraphGetNodes", graph)
-        nodes, _ = _driver("cuGraphGetNodes", graph, count)
-        kinds = Counter(_NODE_KINDS.get(int(*_driver("cuGraphNodeGetType", node)), "other") for node in nodes)
+        _, count = call_driver("cuGraphGetNodes", graph)
+        nodes, _ = call_driver("cuGraphGetNodes", graph, count)
+        kinds = Counter(
+            _NODE_KINDS.get(int(*call_driver("cuGraphNodeGetType", node)), "other") for node in nodes
+        )
         return dict(sorted(kinds.items()))
 
 
@@ -64,7 +66,7 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def _driver(function: str, *arguments: object) -> list[Any]:
+def call_driver(function: str, *arguments: object) -> list[Any]:
     from cuda.bindings import driver  # it comes with torch's CUDA builds, and not with its CPU ones
 
     status, *results = getattr(driver, function)(*arguments)

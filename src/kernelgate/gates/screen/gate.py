@@ -1,22 +1,21 @@
 """The screen gate: every case's results, then the speed of those that are timed."""
 
-from collections import Counter
 from functools import partial
 
 import torch
 
 from kernelgate.config.gates import ScreenGate
 from kernelgate.errors import BadInput
-from kernelgate.evidence.records import Check, Result
+from kernelgate.evidence.records import Result
 from kernelgate.gates.measure import last_release
-from kernelgate.gates.measure.checks import precondition, require
+from kernelgate.gates.measure.checks import precondition
 from kernelgate.gates.measure.conditions import conditions, with_conditions
-from kernelgate.gates.measure.job import Job, configured
-from kernelgate.gates.measure.progress import progress
+from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.statistics import Schedule
 from kernelgate.gates.screen import speed
 from kernelgate.gates.screen.case import Case
-from kernelgate.gates.screen.results import try_case
+from kernelgate.gates.screen.loading import load_cases
+from kernelgate.gates.screen.results import check_results
 
 
 def run(job: Job, gate: ScreenGate) -> Result:
@@ -28,7 +27,7 @@ def run(job: Job, gate: ScreenGate) -> Result:
     claims = sorted({case.claim for case in cases if case.timed})
     if unknown := [claim for claim in gate.speed if claim not in claims]:
         raise BadInput(f"The policy limits the speed of {unknown[0]!r}, but the timed claims are {claims}.")
-    result = _check_results(cases, gate, torch.device(job.device))
+    result = check_results(cases, gate.trials, torch.device(job.device), job.site)
     timed = [case for case in cases if case.timed]
     if result.outcome != "pass" or not timed:
         return result  # the speed of a wrong kernel is of no interest
@@ -48,34 +47,4 @@ def _timers(cases: list[Case], job: Job) -> last_release.Timers:
 
 
 def _load_cases(job: Job, gate: ScreenGate) -> list[Case]:
-    torch.manual_seed(gate.seed)
-    cases = list(configured(gate.cases, gate.options)(torch.device(job.device)))
-    if not all(isinstance(case, Case) for case in cases):
-        raise BadInput(f"{gate.cases} must yield kernelgate.gates.screen.Case objects.")
-    if twice := [title for title, count in Counter(case.title for case in cases).items() if count > 1]:
-        raise BadInput(f"{gate.cases} yields two cases called {twice[0]!r}. Give each its own name.")
-    return cases
-
-
-def _check_results(cases: list[Case], gate: ScreenGate, device: torch.device) -> Result:
-    checks: list[Check] = []
-    right: Counter[str] = Counter()
-    for case in progress(cases, "results", len(cases)):
-        tally = try_case(case, gate.trials, device)
-        right[case.claim] += tally.right
-        kind = "bitwise equal" if case.tolerance is None else "within tolerance"
-        reason = f"{tally.right} of {gate.trials} {kind}" + (
-            f"; {tally.first_fault}" if tally.first_fault else ""
-        )
-        checks.append(require(case.title, tally.right == gate.trials, reason))
-        if not tally.changed:
-            checks.append(
-                precondition(f"{case.title}: inputs", False, "the expected result never changed with them")
-            )
-    tried = Counter(case.claim for case in cases)
-    counts = {claim: f"{right[claim]} of {tried[claim] * gate.trials}" for claim in tried}
-    first = cases[0].claim
-    summary = f"{first}: {counts[first]} {'bitwise' if cases[0].tolerance is None else 'within tolerance'}"
-    if len(tried) > 1:
-        summary += f" ({right.total()} of {tried.total() * gate.trials} in all)"
-    return Result(summary=summary, checks=tuple(checks), details={"right": dict(counts)})
+    return load_cases(gate.cases, gate.options, gate.seed, torch.device(job.device), job.site)

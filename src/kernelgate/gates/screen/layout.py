@@ -41,7 +41,7 @@ def view_like(tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int) 
 def storage_of(room: torch.Tensor, start: int, size: int) -> torch.UntypedStorage:
     """Some of `room` as a storage in its own right, so that offsets count from `start`."""
     storage = room.untyped_storage()
-    return storage if size == storage.nbytes() else storage[start : start + size]  # type: ignore[no-any-return]
+    return storage if size == storage.nbytes() else storage[start : start + size]
 
 
 @dataclass(frozen=True)

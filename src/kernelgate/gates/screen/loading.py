@@ -63,11 +63,16 @@ def as_bad_input(what: str, site: Path, kinds: tuple[type[Exception], ...] = (Ex
         raise  # the gate's process tells these apart
     except kinds as error:
         files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if any(is_wheel_code(file, site) for file in files) or "allocate memory" in str(error):
+        if any(is_wheel_code(file, site) for file in files) or _is_from_the_machine(str(error)):
             raise
         traceback.print_exception(error)
         problem = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         raise BadInput(f"{what} raised {problem}. That is a mistake in the screen: correct it.") from None
+
+
+def _is_from_the_machine(message: str) -> bool:
+    """torch's own kernels meet bad arguments with an assertion, so another CUDA error is not a slip in a case."""
+    return "allocate memory" in message or ("CUDA error" in message and "device-side assert" not in message)
 
 
 def is_wheel_code(file: Path, site: Path) -> bool:

@@ -1,106 +1,100 @@
-"""Whether a case's candidate gives the right results."""
+"""The screen's verdict on its cases' results."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from kernelgate.errors import BadInput
-from kernelgate.gates.screen.case import Case, Output
-from kernelgate.timing.graphs import Replay
-
-_SAME_SIZED_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-@dataclass
-class Tally:
-    right: int = 0
-    first_fault: str | None = None
-    changed: bool = False  # whether the expected result ever moved with the input
+from kernelgate.evidence.records import Check, Result
+from kernelgate.gates.measure.checks import precondition, require
+from kernelgate.gates.measure.progress import progress
+from kernelgate.gates.screen.case import Case
+from kernelgate.gates.screen.guards import GuardedAllocations
+from kernelgate.gates.screen.trials import Trials, try_case
+from kernelgate.gates.screen.wheel_code import is_same_function
 
 
-def try_case(case: Case, trials: int, device: torch.device) -> Tally:
-    """The candidate is replayed from a graph. The reference is called afresh, so it cannot be stale too."""
-    static = [tensor.clone() for tensor in make_inputs(case, device)]
-    replay = Replay(lambda: _tensors(case, case.candidate(*static, *case.weights)), device)
-    tally, previous = Tally(), None
-    for trial in range(trials):
-        inputs = make_inputs(case, device)
-        # Before the reference, whose freed buffers could hand the answer to a kernel that writes nothing.
-        first, second = (_replay_poisoned(replay, static, inputs) for _ in range(2))
-        expected = _tensors(case, case.reference(*(tensor.clone() for tensor in inputs), *case.weights))
-        if fault := _fault(case, inputs, first, second, expected):
-            tally.first_fault = tally.first_fault or f"input {trial}: {fault}"
-        else:
-            tally.right += 1
-        if previous and not tally.changed:
-            tally.changed = not all(map(torch.equal, map(_bits, previous), map(_bits, expected)))
-        previous = expected
-    return tally
+def check_results(cases: Sequence[Case], count: int, device: torch.device, site: Path) -> Result:
+    """Each case on `count` inputs. `site` is where the wheels under test are installed."""
+    checks: list[Check] = []
+    right: Counter[str] = Counter()
+    largest: dict[str, Any] = {}
+    allocations = GuardedAllocations(device)  # one for all cases, which may share a workspace
+    for case in progress(cases, "results", len(cases)):
+        try:
+            trials = try_case(case, count, allocations, site)
+            checks += _verdicts(trials)
+            checks += _doubts(trials, site)
+        except Exception as error:
+            if all(check.outcome != "fail" for check in checks):
+                raise
+            # Raising would leave no trace of the failure.
+            checks.append(
+                precondition(case.title, False, f"the screen stopped here: {error}".partition("\n")[0])
+            )
+            break
+        right[case.claim] += trials.ordinary.right
+        if figures := trials.tolerance.largest():
+            largest[case.title] = figures
+
+    tried = Counter(case.claim for case in cases)
+    counts = {claim: f"{right[claim]} of {tried[claim] * count}" for claim in tried}
+    first = cases[0].claim
+    summary = f"{first}: {counts[first]} {'bitwise' if cases[0].tolerance is None else 'within tolerance'}"
+    if len(tried) > 1:
+        summary += f" ({right.total()} of {tried.total() * count} in all)"
+    details: dict[str, Any] = {"right": counts}
+    if largest:
+        worst = max(largest.values(), key=lambda figures: figures["share of allowed"])
+        summary += f"; errors up to {100 * worst['share of allowed']:.3g}% of the tolerance"
+        details["largest"] = largest
+    return Result(summary=summary, checks=tuple(checks), details=details)
 
 
-def make_inputs(case: Case, device: torch.device) -> Sequence[torch.Tensor]:
-    inputs = case.inputs()
-    if isinstance(inputs, tuple | list) and all(isinstance(x, torch.Tensor) for x in inputs):
-        return [tensor.to(device) for tensor in inputs]
-    raise BadInput(f"The inputs of {case.title} must be a tuple of tensors. Write one tensor as `(x,)`.")
+def _verdicts(trials: Trials) -> list[Check]:
+    case, checks = trials.case, []
+    kind = "bitwise equal" if case.tolerance is None else "within tolerance"
+    for name, tally, figures in (
+        (case.title, trials.ordinary, _figures(trials)),
+        (f"{case.title}: special values", trials.special, ""),
+    ):
+        if tally.tried:
+            fault = f"; {tally.first_fault}" if tally.first_fault else ""
+            checks.append(require(name, not fault, f"{tally.right} of {tally.tried} {kind}{figures}{fault}"))
+    return checks
 
 
-def _tensors(case: Case, output: Output) -> list[torch.Tensor]:
-    tensors = list(output) if isinstance(output, tuple | list) else [output]
-    if not tensors or not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
-        raise BadInput(f"Both functions of {case.title} must return a tensor or a tuple of tensors.")
-    return tensors  # type: ignore[return-value]
+def _figures(trials: Trials) -> str:
+    parts = [f"{trials.late} also with late inputs"] if trials.late else []
+    if largest := trials.tolerance.largest():
+        error = f"largest error {largest['error']:.3g}"
+        parts.append(
+            f"{_tolerance(trials)}; {error}, at most {100 * largest['share of allowed']:.3g}% of that"
+        )
+    return f" ({'; '.join(parts)})" if parts else ""
 
 
-def _replay_poisoned(
-    replay: Replay[list[torch.Tensor]], static: list[torch.Tensor], inputs: Sequence[torch.Tensor]
-) -> list[torch.Tensor]:
-    for output in replay.output:
-        output.fill_(torch.nan if output.is_floating_point() else 0x55)
-    for buffer, tensor in zip(static, inputs, strict=True):
-        buffer.copy_(tensor)
-    return [output.clone() for output in replay()]
+def _tolerance(trials: Trials) -> str:
+    setting = trials.case.tolerance
+    given = f"{setting:g} of the largest value" if isinstance(setting, int | float) else "a function"
+    return f"tolerance: {given}, allowing up to {trials.tolerance.largest()['allowed']:.3g}"
 
 
-def _fault(
-    case: Case,
-    inputs: Sequence[torch.Tensor],
-    first: list[torch.Tensor],
-    second: list[torch.Tensor],
-    expected: list[torch.Tensor],
-) -> str | None:
-    if (shapes := [tuple(y.shape) for y in first]) != (wanted := [tuple(y.shape) for y in expected]):
-        return f"the outputs have the shapes {shapes}, not {wanted}"
-    for seen, again, want in zip(first, second, expected, strict=True):
-        want = want.to(seen.device)
-        if case.tolerance is None and seen.dtype != want.dtype:
-            return f"the output is {seen.dtype}, not {want.dtype}"
-        for wrong, other, what in (
-            (seen.isnan(), want, "are NaN or were never written"),
-            (_bits(seen) != _bits(again), again, "change between two runs"),
-            (_beyond_tolerance(case, inputs, seen, want), want, "differ"),
-        ):
-            if wrong.any():
-                at = tuple(wrong.nonzero()[0].tolist())
-                where = f"first at {list(at)}: {seen[at].item()!r} against {other[at].item()!r}"
-                return f"{int(wrong.sum())} of {wrong.numel()} values {what}, {where}"
-    return None
-
-
-def _beyond_tolerance(
-    case: Case, inputs: Sequence[torch.Tensor], seen: torch.Tensor, want: torch.Tensor
-) -> torch.Tensor:
-    if case.tolerance is None:
-        return _bits(seen) != _bits(want)
-    seen, want = (y.to(torch.complex128 if y.is_complex() else torch.float64) for y in (seen, want))
-    if callable(case.tolerance):
-        allowed = case.tolerance(want, *inputs, *case.weights)
-    else:
-        allowed = case.tolerance * want.abs().nan_to_num(posinf=0).max()
-    return ~((seen == want) | (((seen - want).abs() <= allowed) & allowed.isfinite()))
-
-
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    integer = _SAME_SIZED_INTEGER.get(tensor.element_size())
-    return tensor.view(integer) if integer else tensor
+def _doubts(trials: Trials, site: Path) -> list[Check]:
+    """The reasons why this case could not have failed."""
+    case, doubts = trials.case, {}
+    if not trials.result_changed:
+        doubts["inputs"] = "the expected result never changed with them"
+    elif trials.unexplained_nan:
+        doubts["inputs"] = "the reference makes NaN of finite ones. If that is meant, set `special_values`"
+    if accepted := trials.tolerance.too_wide():
+        doubts["tolerance"] = f"it accepts {accepted} on every input ({_tolerance(trials)}). Tighten it"
+    if case.candidate is case.reference or (
+        site.exists() and is_same_function(case.candidate, case.reference)
+    ):
+        doubts["candidate"] = "it is the reference. Compare the kernel with something else"
+    elif site.exists() and not trials.runs_wheel_code():
+        doubts["candidate"] = "it ran no code of the wheels under test. Make it call the kernel"
+    return [precondition(f"{case.title}: {what}", False, reason) for what, reason in doubts.items()]

@@ -1,0 +1,218 @@
+"""One case's trials: the candidate against the reference, on one set of inputs after another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from kernelgate.errors import BadInput
+from kernelgate.gates.screen.case import Case
+from kernelgate.gates.screen.differences import Difference, bits_differ, first_fault, same_bits, widened
+from kernelgate.gates.screen.guards import GuardedAllocations, finite_poison, nan_poison
+from kernelgate.gates.screen.layout import copy_arguments, spans_in
+from kernelgate.gates.screen.loading import as_bad_input, make_inputs, wait_for
+from kernelgate.gates.screen.sides import (
+    Arguments,
+    Call,
+    Candidate,
+    GuardedArguments,
+    Reference,
+    Tensors,
+    changes,
+    inputs_alias_weights,
+)
+from kernelgate.gates.screen.special_values import Mixture, mixtures
+from kernelgate.gates.screen.tolerance import Tolerance
+from kernelgate.gates.screen.wheel_code import runs_wheel_code
+
+LATE_TRIALS = 4  # that are run once more, with inputs that the previous kernel is still writing
+
+
+@dataclass
+class Tally:
+    tried: int = 0
+    right: int = 0
+    first_fault: str | None = None
+
+    def count(self, trial: str, fault: str | None) -> None:
+        self.tried += 1
+        self.right += fault is None
+        if fault and not self.first_fault:
+            self.first_fault = f"{trial}: {fault}"
+
+
+class _WeightsVary(Exception):
+    """The reference changes a weight, or an input is a view of one, so they must be restored like inputs."""
+
+
+def try_case(case: Case, count: int, allocations: GuardedAllocations, site: Path) -> "Trials":
+    try:
+        return Trials(case, allocations, site, weights_vary=False).run(count)
+    except _WeightsVary:
+        return Trials(case, allocations, site, weights_vary=True).run(count)
+
+
+class Trials:
+    def __init__(self, case: Case, allocations: GuardedAllocations, site: Path, weights_vary: bool) -> None:
+        self.case, self.allocations, self.site, self.weights_vary = case, allocations, site, weights_vary
+        self.device = allocations.device
+        self.ordinary, self.special, self.tolerance = Tally(), Tally(), Tolerance(case, site)
+        self.late = 0
+        self.result_changed = False  # whether the expected result ever moved with the input
+        self.unexplained_nan = False  # whether the reference made a NaN of finite inputs
+        self.previous: Tensors = {}
+        self.candidates: dict[object, Candidate] = {}  # by the layout of the inputs, which is usually one
+        self.earlier: dict[object, list[torch.Tensor]] = {}
+
+        with as_bad_input(f"`inputs` of {case.title}", site):
+            self.first_inputs = make_inputs(case, self.device)
+        if unknown := set(case.scratch) - set(range(len(self.first_inputs) + len(case.weights))):
+            raise BadInput(f"`scratch` of {case.title} lists {unknown}. Give arguments' positions, from 0.")
+        arguments = Arguments.of(case, self.first_inputs, weights_vary)
+        if inputs_alias_weights(arguments):
+            raise _WeightsVary
+        self.reference = Reference(case, arguments.fixed, self.device, site)
+        self.fixed = GuardedArguments(case, arguments.fixed, self.device)
+
+    def run(self, count: int) -> "Trials":
+        for number in range(count):
+            inputs = self._new_inputs() if number else self.first_inputs
+            self.ordinary.count(f"input {number}", self._trial(number, inputs, last=number == count - 1))
+        special = self._mixtures()
+        for number, mixture in enumerate(special):
+            inputs = copy_arguments(self._new_inputs())  # the case may hand out the same tensor again
+            mixture.mix_into(inputs)
+            fault = self._trial(count + number, inputs, last=mixture is special[-1], special=True)
+            self.special.count(mixture.name, fault)
+        return self
+
+    def runs_wheel_code(self) -> bool:
+        varying = Arguments.of(self.case, self._new_inputs(), self.weights_vary).varying
+        arguments = [*copy_arguments(list(varying.values())), *self.fixed.values.values()]
+        ran = runs_wheel_code(self.case, arguments, self.site)
+        wait_for(self.device)
+        return ran
+
+    def _mixtures(self) -> list[Mixture]:
+        if not self.case.special_values:
+            return []
+        with as_bad_input(f"`special_values` of {self.case.title}", self.site):
+            special = list(mixtures(self.first_inputs, self.case.special_values))
+        if not special:
+            raise BadInput(f"{self.case.title} has no floating-point input. Leave `special_values` out.")
+        return special
+
+    def _new_inputs(self) -> list[torch.Tensor]:
+        with as_bad_input(f"`inputs` of {self.case.title}", self.site):
+            inputs = make_inputs(self.case, self.device)
+        first, now = ([list(x.shape) for x in group] for group in (self.first_inputs, inputs))
+        if first != now:
+            raise BadInput(
+                f"The inputs of {self.case.title} had the shapes {first}, then {now}. Make a case for each."
+            )
+        return inputs
+
+    def _trial(
+        self, number: int, inputs: Sequence[torch.Tensor], last: bool, special: bool = False
+    ) -> str | None:
+        varying = Arguments.of(self.case, inputs, self.weights_vary).varying
+        spans = spans_in(varying)
+        layout = tuple(span.layout for span in spans)
+        # They take turns to go first. After the candidate, the reference may read something of both that it has
+        # damaged. After the reference, a candidate that writes nothing may find the answer in freed memory.
+        expected = None if number % 2 else self._expected(varying, check_weights=last or not number)
+        found: list[Difference] = []
+        if layout not in self.candidates:
+            self.candidates[layout] = Candidate(self.case, varying, self.fixed, self.allocations, self.site)
+            found += self.candidates[layout].first_damage
+        candidate = self.candidates[layout]
+        first, second = (
+            candidate.call(varying, spans, poison) for poison in (nan_poison(), finite_poison(number))
+        )
+        late = None
+        if candidate.writer and layout in self.earlier and self.late < LATE_TRIALS:
+            late = candidate.call_with_late_inputs(varying, spans, self.earlier[layout])
+            self.late += 1
+        if candidate.writer and self.late < LATE_TRIALS:
+            self.earlier[layout] = [span.source.clone() for span in spans]
+        expected = expected or self._expected(varying, check_weights=last)
+
+        found += [*first.damage, *second.damage]
+        if last:
+            found += changes(self.fixed.before, self.fixed.watched)
+        for call in (first, second):
+            found += changes(
+                call.before, {name: t for name, t in call.after.items() if name not in expected.after}
+            )
+        return first_fault(found + self._results(inputs, expected, first, second, late, special))
+
+    def _expected(self, varying: dict[str, object], check_weights: bool) -> Call:
+        expected = self.reference.call(varying)
+        if check_weights and self.reference.changed_its_weights():
+            raise _WeightsVary
+        return expected
+
+    def _results(
+        self,
+        inputs: Sequence[torch.Tensor],
+        expected: Call,
+        first: Call,
+        second: Call,
+        late: Call | None,
+        special: bool,
+    ) -> list[Difference]:
+        """The results are the outputs, and the arguments that the reference changes."""
+        in_place = not (expected.outputs and first.outputs)
+        if in_place and (expected.returns_new or first.returns_new):
+            raise BadInput(
+                f"One function of {self.case.title} returns a new tensor and the other nothing. Return both."
+            )
+
+        def results(call: Call) -> Tensors:
+            written = {name: call.after[name] for name in expected.after if name in call.after}
+            return written if in_place else call.outputs | written
+
+        wanted, seen, again = results(expected), results(first), results(second)
+        for shapes in (_shapes(seen), _shapes(again)):
+            if shapes != _shapes(wanted):
+                return [Difference.certain(f"the results have the shapes {shapes}, not {_shapes(wanted)}")]
+        found = []
+        for name, want in wanted.items():
+            got, want = seen[name], want.to(seen[name].device)
+            if self.case.tolerance is None and got.dtype != want.dtype:
+                return [Difference.certain(f"{name} is {got.dtype}, not {want.dtype}")]
+            made_nan = f"in {name}, {{}} are NaN, or were never written, or come from outside the arguments"
+            unstable = f"in {name}, {{}} change between two runs"
+            wrong_answers = None if special else self._wrong_answers(name, expected)
+            found += [
+                Difference.of_values(got.isnan() & ~want.isnan(), got, want, made_nan),
+                Difference.of_values(bits_differ(got, again[name]), got, again[name], unstable),
+                self.tolerance.compare(name, got, want, inputs, wrong_answers),
+            ]
+        for name, got in (results(late) if late else {}).items():
+            early = f"it does not wait for the previous kernel (griddepcontrol.wait): in {name}, {{}} change"
+            found.append(Difference.of_values(bits_differ(got, seen[name]), got, seen[name], early))
+        if not special:
+            self._note_expected(inputs, wanted)
+        return found
+
+    def _wrong_answers(self, name: str, expected: Call) -> Tensors:
+        answers = {"zeros": torch.zeros(())}
+        if name in self.previous:
+            answers["the last input's result"] = self.previous[name]
+        if name in expected.before:
+            answers["no change at all"] = expected.before[name]
+        return answers
+
+    def _note_expected(self, inputs: Sequence[torch.Tensor], wanted: Tensors) -> None:
+        if self.previous and not self.result_changed:
+            common = wanted.keys() & self.previous.keys()
+            self.result_changed = not all(same_bits(wanted[name], self.previous[name]) for name in common)
+        if not self.case.special_values and any(want.isnan().any() for want in wanted.values()):
+            self.unexplained_nan |= all(widened(x.to_dense()).isfinite().all() for x in inputs)
+        self.previous = wanted
+
+
+def _shapes(results: Tensors) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in results.items()}
