@@ -6,10 +6,18 @@ from pathlib import Path
 import cpu
 import gpu
 import torch
+import unlisted
 import whole_model
 from report import plot, show
 
-SUITES = {"fp8": gpu.fp8, "bf16": gpu.bf16, "host": gpu.host, "model": whole_model.decode, "cpu": cpu.fp8}
+SUITES = {
+    "fp8": gpu.fp8,
+    "bf16": gpu.bf16,
+    "unlisted": unlisted.bf16,
+    "host": gpu.host,
+    "model": whole_model.decode,
+    "cpu": cpu.fp8,
+}
 
 
 def main() -> None:
