@@ -2,6 +2,9 @@ import json
 import subprocess
 import sys
 
+from kernelgate import progress
+from kernelgate.audit import audit
+
 
 def run(*arguments):
     done = subprocess.run(
@@ -33,3 +36,12 @@ def test_a_wheel_that_was_altered_fails_and_its_names_stay_text(wheel):
     status, output = run(wheel({"[bold]\x1b[2J": b""}, recorded={"other": b""}))
     assert status == 1
     assert "[bold]?[2J is not listed" in output
+
+
+def test_progress_goes_to_standard_error(compiled, wheel, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    audit(wheel({"\x1b[2J.so": (compiled / "mixed.so").read_bytes()}))
+    out, err = capsys.readouterr()
+    assert (out, "\x1b" in err) == ("", False)
+    assert ".so': 2 of 2" in err
+    assert ".whl: 3 of 3" in err

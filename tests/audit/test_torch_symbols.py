@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.metadata import version as installed_version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -83,8 +84,9 @@ def test_symbols_of_other_libraries_are_not_asked_of_torch(built):
 
 
 def test_the_installed_torch(built):
-    (library,) = audit(built / "real.so", against=Path(find_spec("torch").origin).parent).libraries
-    assert library.missing_from_torch == ("c10::Gone()",)
+    found = finding(built / "real.so", Path(find_spec("torch").origin).parents[1])
+    assert f"1 symbols that torch {installed_version('torch')}" in found.message
+    assert " lacks: c10::Gone()\n" in found.message
 
 
 def test_symbols_that_cannot_be_read_do_not_pass(built, compiled):

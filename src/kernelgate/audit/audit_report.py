@@ -26,7 +26,7 @@ class Kernel(Part):
     local_bytes: int = 0  # a thread's spilled registers and local arrays
 
 
-class Support(Part):
+class GpuSupport(Part):
     """Whether one library runs on one GPU."""
 
     answer: Answer
@@ -42,7 +42,7 @@ class Support(Part):
 class Library(Part):
     path: str
     architectures: tuple[str, ...] = ()
-    gpus: dict[str, Support] = {}
+    gpus: dict[str, GpuSupport] = {}
     kernels: tuple[Kernel, ...] = ()
     links: tuple[str, ...] = ()
     needs: dict[str, str] = {}  # GLIBC, GLIBCXX, CXXABI -> the newest version that a symbol asks for

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kernelgate.audit import drivers
-from kernelgate.audit.audit_report import Kernel, Support
-from kernelgate.audit.cubin import Image, Usage
+from kernelgate.audit.audit_report import GpuSupport, Kernel
+from kernelgate.audit.cubin import Image, KernelResources
 from kernelgate.audit.cuobjdump import demangle
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.matrix import LimitedKernels
@@ -36,7 +36,7 @@ class Coverage:
         self._gpus = {gpu: OnGpu() for gpu in gpus}
         self._code: dict[str, set[str]] = defaultdict(set)
         self._empty: dict[str, set[str]] = defaultdict(set)
-        self._usage: dict[str, Usage] = {}
+        self._usage: dict[str, KernelResources] = {}
 
     def add(self, images: Sequence[Image], loose: bool = False) -> None:
         """The driver loads one image of a fatbin. Loose cubins are loaded one by one, so any may serve."""
@@ -58,7 +58,7 @@ class Coverage:
                     state.toolkits.add(image.toolkit)
             state.missing |= names - served
 
-    def finish(self, limited: Sequence[LimitedKernels]) -> tuple[tuple[Kernel, ...], dict[str, Support]]:
+    def finish(self, limited: Sequence[LimitedKernels]) -> tuple[tuple[Kernel, ...], dict[str, GpuSupport]]:
         plain = demangle(self._code)
         kernels = sorted((self._kernel(name, plain[name]) for name in plain), key=lambda kernel: kernel.name)
         if not kernels:
@@ -75,7 +75,7 @@ class Coverage:
                 self._empty[name].add(label)
             if usage := image.kernels[name]:
                 most = self._usage.get(name, usage)
-                self._usage[name] = Usage(
+                self._usage[name] = KernelResources(
                     max(most.registers, usage.registers), max(most.local_bytes, usage.local_bytes)
                 )
 
@@ -91,7 +91,7 @@ class Coverage:
 
     def _support(
         self, gpu: Architecture, plain: dict[str, str], limited: Sequence[LimitedKernels]
-    ) -> Support:
+    ) -> GpuSupport:
         state = self._gpus[gpu]
         elsewhere = [rule.match for rule in limited if not _lists(rule, gpu)]
         excused = {
@@ -107,7 +107,7 @@ class Coverage:
         )
         toolkit = max(state.toolkits, default=None)
         runs_nothing = len(state.missing) == len(plain)
-        return Support(
+        return GpuSupport(
             answer="no" if runs_nothing else "partial" if missing else "ptx" if through_ptx else "native",
             missing=tuple(sorted(plain[name] for name in missing)),
             empty=tuple(sorted(plain[name] for name in state.empty - excused)),

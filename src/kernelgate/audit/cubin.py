@@ -36,7 +36,7 @@ READ_SECTIONS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
+class KernelResources:
     registers: int
     local_bytes: int
 
@@ -47,7 +47,7 @@ class Image:
 
     architecture: Architecture
     ptx_version: str | None = None  # None is a cubin
-    kernels: dict[str, Usage | None] = field(default_factory=dict)
+    kernels: dict[str, KernelResources | None] = field(default_factory=dict)
     toolkit: tuple[int, int] | None = None  # the CUDA release that made a cubin
     build_paths: set[str] = field(default_factory=set)
 
@@ -113,7 +113,7 @@ def _sections(data: bytes, table: int, count: int, names: int) -> dict[str, Sect
     return found
 
 
-def _kernels(sections: dict[str, Section]) -> Iterator[tuple[str, Usage]]:
+def _kernels(sections: dict[str, Section]) -> Iterator[tuple[str, KernelResources]]:
     counts = {
         (attribute, int.from_bytes(value[:4], "little")): int.from_bytes(value[4:8], "little")
         for attribute, value in _attributes(sections.get(".nv.info", ABSENT).data)
@@ -124,7 +124,7 @@ def _kernels(sections: dict[str, Section]) -> Iterator[tuple[str, Usage]]:
             registers = counts.get((REGISTER_COUNT, index), sections.get(f".text.{name}", ABSENT).info >> 24)
             stack = counts.get((STACK_SIZE, index), 0)
             local = sections.get(f".nv.local.{name}", ABSENT).size
-            yield name, Usage(registers, local + (0 if stack == UNKNOWN_STACK else stack))
+            yield name, KernelResources(registers, local + (0 if stack == UNKNOWN_STACK else stack))
 
 
 def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:

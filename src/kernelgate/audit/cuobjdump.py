@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from kernelgate.audit.build_paths import source_paths
-from kernelgate.audit.cubin import Image, Usage, read_cubin
+from kernelgate.audit.cubin import Image, KernelResources, read_cubin
 from kernelgate.audit.elf import read_elf
 from kernelgate.audit.fatbins import Span, in_section
 from kernelgate.config.architecture import Architecture
@@ -107,7 +107,7 @@ def main_architectures(library: Path) -> list[Architecture]:
 def _read(file: Path, name: str) -> Fatbin:
     fatbin, kind, function = Fatbin(), "", ""
     images = fatbin.images
-    usage: dict[str, Usage] = {}
+    usage: dict[str, KernelResources] = {}
     with _dump(file, name, "--dump-resource-usage", "--dump-elf-symbols", "--dump-ptx") as lines:
         for match in filter(None, map(LINE.match, lines)):
             if match["kind"]:
@@ -123,7 +123,7 @@ def _read(file: Path, name: str) -> Fatbin:
                 function = match["function"]
             elif match["registers"]:
                 stack = int(match["stack"]) if match["stack"].isdigit() else 0  # UNKNOWN under recursion
-                usage[function] = Usage(int(match["registers"]), stack + int(match["local"]))
+                usage[function] = KernelResources(int(match["registers"]), stack + int(match["local"]))
             elif match["string"]:
                 text = bytes(int(byte) % 256 for byte in re.findall(r"\d{1,3}", match["string"]))
                 images[-1].build_paths |= source_paths(text + b"\0")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from packaging.version import Version
 
-from kernelgate.audit.audit_report import Finding, Level, Library, Support, some
+from kernelgate.audit.audit_report import Finding, GpuSupport, Level, Library, some
 from kernelgate.audit.cuobjdump import demangle
 from kernelgate.audit.elf import Elf
 from kernelgate.config.architecture import Architecture
@@ -14,7 +14,7 @@ TORCH = re.compile(r"lib(torch|c10|caffe2)")
 CUDA = re.compile(r"lib(cuda|cublas|cudnn|cufft|cufile|cupti|curand|cusolver|cusparse|nccl|nv)")
 
 
-def describe(support: Support, total: int) -> str:
+def describe(support: GpuSupport, total: int) -> str:
     driver = (
         f"driver {support.driver} or later" if support.driver else f"a driver for PTX {support.ptx_version}"
     )
@@ -29,7 +29,7 @@ def describe(support: Support, total: int) -> str:
     return answer + (f"; {len(support.empty)} compiled with an empty body" if support.empty else "")
 
 
-def machine_code_needs(supports: Sequence[Support]) -> str:
+def machine_code_needs(supports: Sequence[GpuSupport]) -> str:
     """To end a sentence with. It is empty where no cubin names its CUDA release."""
     newest = max((it for it in supports if it.cuda), key=lambda it: Version(it.cuda or ""), default=None)
     if newest is None:
