@@ -65,6 +65,11 @@ def test_fatbins_are_found_in_any_native_file(compiled, wheel, name):
     assert "demo::common(float *)" in [kernel.name for kernel in library.kernels]
 
 
+def test_a_requirement_is_met_only_for_what_was_read(compiled, wheel):
+    report = audit(wheel({"m.so": (compiled / "mixed.so").read_bytes(), "more.ptx": b""}), ["sm90"])
+    assert report.findings[0].message.startswith("in what was read, every kernel")
+
+
 def test_a_wheel_that_was_read_whole_may_have_no_kernels(compiled, wheel):
     text = render(
         audit(wheel({"m.so": (compiled / "new_abi.so").read_bytes(), "notes": b"MZ is a text" * 9}))

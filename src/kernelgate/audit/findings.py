@@ -75,9 +75,9 @@ def check_required(libraries: Sequence[Library], gpu: Architecture) -> Finding:
     if problems:
         return Finding(check=f"require {gpu}", level="error", message="\n".join(problems))
     needs = machine_code_needs([library.gpus[str(gpu)] for library in with_kernels])
-    return Finding(
-        check=f"require {gpu}", level="ok", message=f"every kernel that {gpu} needs has machine code{needs}"
-    )
+    scope = "in what was read, " if any(library.unread for library in libraries) else ""
+    message = f"{scope}every kernel that {gpu} needs has machine code{needs}"
+    return Finding(check=f"require {gpu}", level="ok", message=message)
 
 
 def check_unread(libraries: Sequence[Library]) -> Iterator[Finding]:

@@ -41,7 +41,9 @@ def open_torch(path: Path) -> Iterator[Torch]:
         if not found:
             raise refusal
         lib = found[0].parent
-        version = re.search(rb"(?m)^__version__\b.*?['\"](.+?)['\"]", (lib.parent / "version.py").read_bytes())
+        version = re.search(
+            rb"(?m)^__version__\b.*?['\"](.+?)['\"]", (lib.parent / "version.py").read_bytes()
+        )
         name = f"torch {version[1].decode(errors='replace')}" if version else str(path)
         yield Torch(name, frozenset(it.name for it in lib.iterdir()), lambda it: read_exports(lib / it, it))
         return

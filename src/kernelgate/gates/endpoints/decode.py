@@ -10,8 +10,8 @@ from kernelgate.gates.endpoints.servers import Servers
 from kernelgate.gates.endpoints.streams import Streamed, seconds_a_token
 from kernelgate.gates.measure.checks import precondition, with_checks
 from kernelgate.gates.measure.job import Job
-from kernelgate.gates.measure.progress import progress
 from kernelgate.gates.measure.statistics import paired_ratio
+from kernelgate.progress import progress
 from kernelgate.timing.turns import interleave
 
 ENDLESS = "Count on. 1, 2, 3, 4, 5, 6, 7, 8, 9,"  # a text that a model is unlikely to end

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from kernelgate.files import write_atomic
-from kernelgate.gates.measure.progress import progress
+from kernelgate.progress import progress
 
 Answering = Callable[[list[int]], Iterable[tuple[int, str]]]
 

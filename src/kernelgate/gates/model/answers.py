@@ -16,10 +16,10 @@ from kernelgate.gates.gsm8k.reading import run_on
 from kernelgate.gates.measure.checks import with_checks
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.journal import Journal
-from kernelgate.gates.measure.progress import progress
 from kernelgate.gates.model.arms import RouteCounter, check_length, kernel_ran, load_arms
 from kernelgate.gates.model.decoder import Decoder
 from kernelgate.gates.model.packed import PackedDecoder, can_pack
+from kernelgate.progress import progress
 
 CONTROL_BATCHES = 4  # at once: torch's linear has no limit on rows, and is slow with few
 

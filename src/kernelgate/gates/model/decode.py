@@ -14,10 +14,10 @@ from kernelgate.gates.measure.captures import capture_details, captures_agree, c
 from kernelgate.gates.measure.checks import require, with_checks
 from kernelgate.gates.measure.conditions import conditions, with_conditions
 from kernelgate.gates.measure.job import Job
-from kernelgate.gates.measure.progress import progress
 from kernelgate.gates.measure.statistics import Schedule, paired_ratio
 from kernelgate.gates.model.arms import Arms, check_length, kernel_ran, load_arms
 from kernelgate.gates.model.decoder import Decoder
+from kernelgate.progress import progress
 from kernelgate.timing.clock import elapsed
 from kernelgate.timing.turns import Timer, interleave
 
