@@ -46,6 +46,12 @@ def test_overrides_apply_to_their_target_alone_however_it_is_spelled(policy):
         (f"kind: gsm8k, {LOCAL}, max_kl: inf", "max_kl"),
         ("kind: decode, model: {repo: a/b, revision: main}, arms: 'a:b', routes: [r]", "revision"),
         ("kind: decode, model: {folder: m}", "give either"),
+        ("kind: sanitizer", "give either"),
+        ("kind: sanitizer, cases: 'a:b', command: [c]", "give either"),
+        ("kind: sanitizer, command: [c], skip: ['*']", "`skip` is for `cases`"),
+        ("kind: sanitizer, cases: 'a:b', tools: []", "tools"),
+        ("kind: sanitizer, cases: 'a:b', kernels: ['ns::gemm']", "kernels"),
+        ("kind: sanitizer, cases: 'a:b', exempt: {racecheck: ['']}", "exempt"),
         (f"kind: decode, {LOCAL}, {served()}", "give either"),
         (f"kind: decode, release_floor: 1, {served()}", "serve the last release as the control"),
         (
@@ -59,6 +65,13 @@ def test_overrides_apply_to_their_target_alone_however_it_is_spelled(policy):
 def test_settings_that_would_mislead_are_refused(policy, gate, message):
     with pytest.raises(BadInput, match=message):
         policy(gate)
+
+
+def test_every_screen_of_a_gpu_target_is_also_sanitized():
+    ours = Project(Path(__file__).parents[2])
+    for target in ours.matrix.targets.keys() - {"cpu"}:
+        gates = ours.policy.gates_for(target)
+        assert set(gates["sanitizer"].screens) == {g.cases for g in gates.values() if g.kind == "screen"}
 
 
 def test_the_stable_channels_scores_mean_something():

@@ -11,6 +11,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.cache_utils import Cache, DynamicLayer
 
 from kernelgate.gates.model.arms import RouteCounter
@@ -101,7 +102,9 @@ class _Slots:
         call = self._place(
             [owner] * len(tokens), tokens, list(range(start, start + len(tokens))), all_slots=False
         )
-        return int(self._forward(call, keep=1)[0])
+        # Not cuDNN's attention, which takes longer to plan for each new length than the prefill does to run.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return int(self._forward(call, keep=1)[0])
 
     def step(
         self, owners: list[int], tokens: list[int], positions: list[int], static: bool

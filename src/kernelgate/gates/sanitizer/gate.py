@@ -86,7 +86,7 @@ def _there_is_something_to_check(gate: SanitizerGate, plain: Run, kernels: Colle
     elif filters := unmatched(gate, plain.trace):
         problem = f"{filters[0]}. Correct the policy"
     elif not launches:
-        problem = "no Python process launched a kernel, or compute-sanitizer does not support this device"
+        problem = "no Python process launched a kernel"
     elif not kernels:
         problem = (
             f"no file of the wheels names any of the {_count(launches, 'kernel')} launched. Set `kernels`"

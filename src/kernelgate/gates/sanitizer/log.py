@@ -30,8 +30,9 @@ class Fault:
         )
 
     def kernel(self, launched: Collection[str]) -> str:
-        """A report names the innermost function first, and racecheck names only that."""
-        return next((name for name in self.functions if name in launched), self.functions[-1])
+        """A report names the innermost function first, and one that is not inlined as `$kernel$function`."""
+        names = (name for function in self.functions for name in function.split("$"))
+        return next((name for name in names if name in launched), self.functions[-1])
 
     def text(self) -> str:
         return re.sub(r"\b_Z\w+", lambda name: demangled(name[0]), "; ".join(self.lines))

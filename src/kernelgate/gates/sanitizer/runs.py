@@ -45,7 +45,7 @@ class Runs:
     def plain(self) -> Run:
         variables = {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(LISTENER), os.environ.get("PYTHONPATH")])),
-            "KERNELGATE_SANITIZER_LIBRARY": str(self.toolkit.library),
+            "KERNELGATE_CUPTI": str(self.toolkit.cupti),
         }
         return self._run("plain", self.work, variables)
 

@@ -13,7 +13,7 @@ from typing import Self
 from kernelgate.config.gates import SanitizerTool
 from kernelgate.errors import CannotRun
 
-PROGRAM, LIBRARY = "compute-sanitizer", "libsanitizer-public.so"
+PROGRAM = "compute-sanitizer"
 _COMMON = (
     *("--demangle=no", "--show-backtrace=device", "--print-limit=1000"),
     "--target-processes=all",
@@ -31,7 +31,7 @@ _OPTIONS: dict[SanitizerTool, tuple[str, ...]] = {
 @dataclass(frozen=True)
 class Toolkit:
     program: Path
-    library: Path
+    cupti: Path  # the library that tells which kernels a process launches
     version: str
 
     @classmethod
@@ -46,14 +46,10 @@ class Toolkit:
                 f"{PROGRAM} is not installed. Add cuda-sanitizer-api to the gate environment's `conda` list, "
                 "or on the host put the CUDA toolkit's bin folder on PATH"
             )
-        folder = Path(found).resolve().parent
-        libraries = [path for path in (folder / LIBRARY, folder.parent / PROGRAM / LIBRARY) if path.exists()]
         banner = subprocess.run([found, "--version"], capture_output=True, text=True, check=False).stdout
-        version = re.search(r"^Version (\S+)", banner, re.MULTILINE)
-        if not (libraries and version):
-            problem = "does not start" if libraries else f"lacks its {LIBRARY}"
-            raise CannotRun(f"{found} {problem}. Install it again")
-        return cls(Path(found), libraries[0], version[1])
+        if not (version := re.search(r"^Version (\S+)", banner, re.MULTILINE)):
+            raise CannotRun(f"{found} does not start. Install it again")
+        return cls(Path(found), _find_cupti(Path(found).resolve().parents[1]), version[1])
 
     def command(self, tool: SanitizerTool, kernels: Collection[str], log: Path) -> list[str]:
         filters = (
@@ -68,6 +64,19 @@ class Toolkit:
             f"--log-file={log_file}",
             *filters,
         ]
+
+
+def _find_cupti(toolkit: Path) -> Path:
+    """torch's own comes first, since torch would be given the one that is already loaded."""
+    folders = [folder for entry in sys.path for folder in sorted(Path(entry).glob("nvidia/*/lib"))]
+    folders += [toolkit / name for name in ("lib", "lib64", "extras/CUPTI/lib64")]
+    for folder in folders:
+        for library in sorted(folder.glob("libcupti.so*")):
+            return library
+    raise CannotRun(
+        "CUPTI is not installed. It comes with torch's CUDA builds. "
+        "Otherwise add cuda-cupti to the gate environment's `conda` list"
+    )
 
 
 def watches_everything(tool: SanitizerTool) -> bool:

@@ -1,29 +1,27 @@
 """Notes each kernel that this Python process launches. The sanitizer gate puts this folder on PYTHONPATH.
 
 compute-sanitizer reports "0 errors" whether it checked a thousand kernels or none. So the gate first runs the
-work with this listener, which hears of launches through the library that the tools themselves are built on.
+work with this listener, which hears of launches from CUPTI. The two cannot watch one process together.
 """
 
+import atexit
 import ctypes
 import json
 import os
 
-# From sanitizer_callbacks.h.
-LAUNCH_BEGIN, GRAPH_NODE_LAUNCH_BEGIN = (5, 1), (10, 4)  # domain and callback
-KERNEL_NODE = 0
+# From cupti_callbacks.h and cupti_driver_cbid.h.
+DRIVER_API, ON_RETURN = 1, 1
+# cuLaunchKernel, cuLaunchCooperativeKernel and cuLaunchKernelEx, each also for per-thread streams.
+LAUNCH_FUNCTIONS = (307, 442, 477, 478, 652, 653)
 
 
-class Launch(ctypes.Structure):
-    _fields_ = (("handles", ctypes.c_void_p * 5), ("kernel", ctypes.c_char_p))
-
-
-class NodeLaunch(ctypes.Structure):
+class Call(ctypes.Structure):
     _fields_ = (
-        ("graph", ctypes.c_void_p),
-        ("launch_id", ctypes.c_uint32),
-        ("node", ctypes.c_void_p),
-        ("node_type", ctypes.c_int),
-        ("launch", Launch),
+        ("site", ctypes.c_int),
+        ("function", ctypes.c_char_p),
+        ("parameters", ctypes.c_void_p),
+        ("status", ctypes.POINTER(ctypes.c_int)),
+        ("kernel", ctypes.c_char_p),
     )
 
 
@@ -31,18 +29,19 @@ def note(**event: str) -> None:
     os.write(trace, json.dumps(event).encode() + b"\n")
 
 
-def on_launch(_: int, domain: int, callback: int, address: int) -> None:
-    if (domain, callback) == LAUNCH_BEGIN:
-        note(kernel=Launch.from_address(address).kernel.decode())
-    elif (node := NodeLaunch.from_address(address)).node_type == KERNEL_NODE:
-        note(kernel=node.launch.kernel.decode())
+def on_launch(_: int, domain: int, function: int, address: int) -> None:
+    call = Call.from_address(address)
+    if call.site == ON_RETURN and call.status[0] == 0 and call.kernel:
+        note(kernel=call.kernel.decode())
 
 
 trace = os.open(os.environ["KERNELGATE_TRACE"], os.O_WRONLY | os.O_APPEND)
 listener = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, ctypes.c_void_p)(on_launch)
-library, subscriber = ctypes.CDLL(os.environ["KERNELGATE_SANITIZER_LIBRARY"]), ctypes.c_void_p()
-status = library.sanitizerSubscribe(ctypes.byref(subscriber), listener, None)
-for wanted in (LAUNCH_BEGIN, GRAPH_NODE_LAUNCH_BEGIN):
-    status = status or library.sanitizerEnableCallback(1, subscriber, *wanted)
+cupti, subscriber = ctypes.CDLL(os.environ["KERNELGATE_CUPTI"]), ctypes.c_void_p()
+status = cupti.cuptiSubscribe(ctypes.byref(subscriber), listener, None)
+for launch_function in LAUNCH_FUNCTIONS:
+    status = status or cupti.cuptiEnableCallback(1, subscriber, DRIVER_API, launch_function)
 if status:
-    note(cannot_run=f"compute-sanitizer's library cannot list kernels on this machine (its error {status})")
+    note(cannot_run=f"CUPTI cannot list the kernels launched (its error {status}). Run `kernelgate doctor`")
+else:
+    atexit.register(cupti.cuptiUnsubscribe, subscriber)  # a callback after Python has ended would crash
