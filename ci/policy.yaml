@@ -45,6 +45,7 @@ gates:
           repo: HuggingFaceTB/SmolLM2-135M-Instruct
           revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
           sha256: 326d66cd386d0d10fb16cea2a6b5f95c9de0c6b470e58351a0f99c59715bfa7c
+        batch: 8
         min_score: 0
         max_kl: 1e-4
       cpu:
@@ -93,7 +94,7 @@ gates:
     max_kl: 1e-2
     min_top1: 0.9
     overrides:
-      sm90: {model: *small, min_score: 0, max_kl: 6e-3}
+      sm90: {model: *small, batch: 8, min_score: 0, max_kl: 6e-3}
 
   decode-bf16:
     kind: decode
