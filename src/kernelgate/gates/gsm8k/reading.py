@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from itertools import islice
 
 _NUMBER = re.compile(
     r"""(?:(?<![\w)%-])(?P<minus>-))?                 # a sign, but not the minus of 16-3
@@ -36,6 +37,7 @@ _CIRCUMSTANCE = re.compile(
 _QUESTION = re.compile(r"(?:(?P<own_line>^)[ \t#*]*|(?<=[.\d]) +\**)Question(?: \d+)?\**:\**", re.MULTILINE)
 _THEN_ITS_ANSWER = re.compile(r"\s*[^\n]*\n[\s#*]*Answer\**:")
 _STEP_NUMBER = re.compile(r"^[ \t#*]*(?:Step \d+|\d+[.)](?!\d))", re.MULTILINE)
+_MOST_HEADINGS = 16  # a broken model may repeat one without end, and each means reading the text again
 _END_OF_THOUGHT = "</think>"
 
 
@@ -57,7 +59,7 @@ def run_on(text: str) -> int | None:
     start = text.find(_END_OF_THOUGHT)
     if start < 0 and "<think>" in text:
         return None
-    for heading in _QUESTION.finditer(text, max(0, start)):
+    for heading in islice(_QUESTION.finditer(text, max(0, start)), _MOST_HEADINGS):
         before = _plain(text[max(0, start) : heading.start()])
         if _stated(before) or (_follows_working(heading) and _THEN_ITS_ANSWER.match(text, heading.end())):
             return heading.start()
