@@ -1,6 +1,7 @@
 """`python -m drill [TARGET]`: which gate catches each planted fault, and how often a good build is failed."""
 
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,13 +12,15 @@ from typing import Annotated
 import typer
 
 from drill.faults import Fault, faults_for
-from drill.mutants import make_mutants
+from drill.mutants import plant
 from drill.trials import DrillBuild, catch, repeat, shortened_gates
 from kernelgate.config.gates import ModelGate, ScreenGate
 from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, KernelgateError
+from kernelgate.files import cache_dir
 from kernelgate.gates.run.downloads import Copies
 from kernelgate.gates.run.install import private_copy
+from kernelgate.mutex import locked
 from kernelgate.project import Project
 from kernelgate.sandbox.engines import choose_engine
 from kernelgate.sandbox.folders import scratch
@@ -37,12 +40,12 @@ def drill(
         bool, typer.Option(help="Also time the good build against itself as the last release.")
     ] = False,
     quick: Annotated[bool, typer.Option(help="A few faults and one good screen, for CI.")] = False,
-    jobs: Annotated[int, typer.Option(min=1, help="Untimed faults, and good runs, at once.")] = 1,
+    jobs: Annotated[int, typer.Option(min=1, help="Compiles, untimed faults, or good runs, at once.")] = 1,
     mutants: Annotated[
-        Path | None, typer.Option(help="Keep the faulty wheels here, or take them from here.")
+        Path | None, typer.Option(help="Keep the compiled faults here, or take them from here.")
     ] = None,
     plant_only: Annotated[
-        bool, typer.Option(help="Only make them, for a machine without a toolchain.")
+        bool, typer.Option(help="Only compile them, for a machine without a toolchain.")
     ] = False,
 ) -> None:
     """Plant faults in copies of the built wheels, and send them and the good wheels through the gates."""
@@ -50,13 +53,13 @@ def drill(
     target = project.target_name(target)
     faults = _select(target, fault, quick)
     variant, device = Variant(target, python), project.matrix.device(target)
+    archives = plant(project, variant, faults, mutants or cache_dir() / "mutants", jobs)
+    if plant_only:
+        return
     with scratch() as work:
         private_copy(project.dist / variant.folder, work / "good")
-        planted = make_mutants(project, target, python, work / "good", faults, mutants or work / "mutants")
-        if plant_only:
-            return
         good = DrillBuild(project, variant, device, choose_engine(engine), work / "good", Copies.supplied())
-        missed = _try_faults(good, faults, planted, jobs)
+        missed = _try_faults(good, faults, archives, jobs)
         failed = _try_good_build(
             replace(good, released=good.wheels if released else None),
             gate,
@@ -77,19 +80,31 @@ def _select(target: str, names: list[str] | None, quick: bool) -> dict[str, Faul
     }
 
 
-def _try_faults(good: DrillBuild, faults: dict[str, Fault], mutants: dict[str, Path], jobs: int) -> int:
-    """Returns how many were missed."""
-    missed = 0
-    for timed, workers in ((False, jobs), (True, 1)):
-        names = [name for name, fault in faults.items() if fault.timed == timed]
-        with ThreadPoolExecutor(workers) as pool:
-            catches = pool.map(lambda name: catch(good, faults[name], mutants[name]), names)
-            for name, caught in zip(names, catches, strict=True):
-                missed += caught is None
-                verdict = f"{caught[0]} | {caught[1].outcome}: {caught[1].reason}" if caught else "MISSED |"
-                print(f"{name} | {faults[name].what} | {verdict}", flush=True)
-    print(f"{len(faults) - missed} of {len(faults)} faults caught", flush=True)
-    return missed
+def _try_faults(good: DrillBuild, faults: dict[str, Fault], archives: dict[str, Path], jobs: int) -> int:
+    """Returns how many were missed. Timed faults start up beside the others, and then take turns after them."""
+    started = time.monotonic()
+
+    def report(name: str) -> bool:
+        fault = faults[name]
+        caught, said = catch(good, fault, archives.get(name))
+        verdict, seconds = fault.gate if caught else f"MISSED by {fault.gate}", time.monotonic() - started
+        first_line = said.partition("\n")[0]
+        sys.stdout.write(f"{name} | {fault.what} | {verdict} | {first_line} | at {seconds:.0f} s\n")
+        sys.stdout.flush()
+        return caught
+
+    # The screens end soonest, so they go last.
+    untimed = sorted(
+        (name for name in faults if not faults[name].timed),
+        key=lambda name: faults[name].gate.startswith("screen"),
+    )
+    with ThreadPoolExecutor(jobs) as waiting, ThreadPoolExecutor(jobs) as side_by_side:
+        with locked(Path(__file__).parent):
+            timed = waiting.map(report, [name for name in faults if faults[name].timed])
+            caught = sum(side_by_side.map(report, untimed))
+        caught += sum(timed)
+    print(f"{caught} of {len(faults)} faults caught", flush=True)
+    return len(faults) - caught
 
 
 def _try_good_build(good: DrillBuild, only: list[str] | None, jobs: int, screens: int, models: int) -> int:

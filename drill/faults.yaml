@@ -1,20 +1,16 @@
-# Each edit replaces text that occurs exactly once in its file. `cpu` and `cuda` edits are for those targets,
-# and `python` edits are for all. The sources are copied first, so no fault exists in a shipped wheel.
+# drill/faults.py describes each field. Each edit replaces text that occurs exactly once in its file.
+# `cpu` and `cuda` edits are for those targets, and the others for all.
+# The sources are copied first, so no fault exists in a shipped wheel.
 version: 1
 faults:
   one-bit:
     what: one wrong bit in one output of the prescaled route
     quick: true
-    cpu:
-      - file: csrc/fp8/cpu.cpp
-        old: "  });\n}\n\n}  // namespace kernelgate::fp8"
-        new: "  });\n  if (prescaled) *static_cast<uint8_t*>(problem.y) ^= 1;\n}\n}"
-    cuda:
-      - file: csrc/fp8/kernel.cuh
-        old: &store static_cast<T*>(p.y)[static_cast<size_t>(token) * p.n + first_row + row] = static_cast<T>(total);
-        new: |
-          static_cast<T*>(p.y)[static_cast<size_t>(token) * p.n + first_row + row] = static_cast<T>(total);
-          if (Prescaled && token == 0 && first_row + row == 0) *static_cast<uint8_t*>(p.y) ^= 1;
+    op: |
+      y = right(x, w, bias, **options)
+      if options.get("backend") == "prescaled":
+          beside(y, 0).view(torch.uint8)[:1] ^= 1
+      return y
 
   no-256:
     what: the plain route lacks the factor of 256
@@ -78,31 +74,11 @@ faults:
 
   stale-input:
     what: the input is staged outside the graph (on the CPU, once for each address)
-    cpu:
-      - file: csrc/fp8/cpu.cpp
-        old: &run_cpu void run_cpu(const Problem& problem, bool prescaled, int threads, bool portable) {
-        new: |
-          void run_cpu(const Problem& given, bool prescaled, int threads, bool portable) {
-            static const void* address;
-            static std::vector<float> staged;
-            const auto* x = static_cast<const float*>(given.x);
-            const size_t size = given.m * given.k;
-            if (address != x || staged.size() != size) staged.assign(x, x + size);
-            address = x;
-            Problem problem = given;
-            problem.x = staged.data();
-    cuda:
-      - file: csrc/fp8/launch.cu
-        old: &run_cuda void run_cuda(const Problem& problem, Dtype dtype, bool prescaled, int device, void* stream) {
-        new: |
-          void run_cuda(const Problem& given, Dtype dtype, bool prescaled, int device, void* stream) {
-            static void* staged;
-            if (!staged) cudaMalloc(&staged, 1 << 20);
-            cudaStreamCaptureStatus capturing;
-            cudaStreamIsCapturing(cudaStream_t(stream), &capturing);
-            if (!capturing) cudaMemcpyAsync(staged, given.x, 2 * given.m * given.k, cudaMemcpyDefault, cudaStream_t(stream));
-            Problem problem = given;
-            problem.x = staged;
+    op: |
+      if not (torch.cuda.is_current_stream_capturing() if x.is_cuda else kept.get("address") == (x.data_ptr(), x.shape)):
+          kept.update(address=(x.data_ptr(), x.shape), x=x.clone())
+          kept.setdefault("in use by graphs", []).append(kept["x"])
+      return right(kept["x"], w, bias, **options)
 
   varies:
     what: the order of summation changes from run to run
@@ -131,37 +107,21 @@ faults:
       - {file: csrc/fp8/decode.cuh, old: *half, new: return extended << 7 & 0xbf00bf00;}
 
   no-bias:
-    what: the FP8 kernel drops the bias
-    cpu:
-      - {file: csrc/fp8/cpu.cpp, old: if (bias) total +=, new: if (false) total +=}
-    cuda:
-      - {file: csrc/fp8/kernel.cuh, old: *bias, new: if (false) total +=}
+    what: the FP8 op drops the bias
+    op: return right(x, w, None, **options)
 
   first-token:
     what: every row of a batch gets the first row's input
-    cpu:
-      - {file: csrc/fp8/cpu.cpp, old: "x + static_cast<size_t>(token) * k;\n      __m256", new: "x;\n      __m256"}
-    cuda:
-      - {file: csrc/fp8/kernel.cuh, old: Core::token(lane) * (k / 8), new: "0"}
+    op: return right(x[:1].expand_as(x), w, bias, **options)
 
   crash:
-    what: the kernel aborts on a batch of 8
-    cpu:
-      - file: csrc/fp8/cpu.cpp
-        old: *run_cpu
-        new: |
-          void run_cpu(const Problem& problem, bool prescaled, int threads, bool portable) {
-            if (problem.m == 8) std::abort();
-    cuda:
-      - file: csrc/fp8/launch.cu
-        old: *run_cuda
-        new: |
-          void run_cuda(const Problem& problem, Dtype dtype, bool prescaled, int device, void* stream) {
-            if (problem.m == 8) std::abort();
+    what: the op aborts on a batch of 8
+    reason: ended by signal 6
+    op: return os.abort() if len(x) == 8 else right(x, w, bias, **options)
 
   no-wait:
     what: the kernel reads its input before the previous kernel has ended
-    gate: tests
+    reason: does not wait for the previous kernel
     targets: [sm90, sm100]
     cuda:
       - {file: csrc/fp8/kernel.cuh, old: "  wait_for_previous_kernel();\n", new: ""}
@@ -187,7 +147,7 @@ faults:
     timed: true
     cpu:
       - file: csrc/fp8/cpu.cpp
-        old: *run_cpu
+        old: &run_cpu void run_cpu(const Problem& problem, bool prescaled, int threads, bool portable) {
         new: |
           void run_cpu(const Problem& problem, bool prescaled, int threads, bool portable) {
             struct Dawdle {
@@ -206,6 +166,7 @@ faults:
     what: both routes are as much slower than the last release, and still faster than torch
     timed: true
     after_release: true
+    reason: last release
     cpu:
       - file: csrc/fp8/cpu.cpp
         old: *run_cpu
@@ -225,27 +186,14 @@ faults:
   fill:
     what: a 33 MiB fill is captured in the control's graph alone (on the CPU, in its every call)
     timed: true
-    cpu:
-      - file: csrc/fp8/cpu.cpp
-        old: *run_cpu
-        new: |
-          void run_cpu(const Problem& problem, bool prescaled, int threads, bool portable) {
-            static std::vector<char> workspace(33 << 20);
-            if (!prescaled) std::fill(workspace.begin(), workspace.end(), threads);
-    cuda:
-      - file: csrc/fp8/launch.cu
-        old: *run_cuda
-        new: |
-          void run_cuda(const Problem& problem, Dtype dtype, bool prescaled, int device, void* stream) {
-            static void* workspace;
-            static unsigned long long filled, capture;
-            if (!workspace) cudaMalloc(&workspace, 33 << 20);
-            cudaStreamCaptureStatus capturing;
-            cudaStreamGetCaptureInfo(cudaStream_t(stream), &capturing, &capture);
-            if (capturing && !prescaled && capture != filled) {
-              cudaMemsetAsync(workspace, 0, 33 << 20, cudaStream_t(stream));
-              filled = capture;
-            }
+    op: |
+      if not kept:
+          kept.update(workspace=x.new_empty(33 << 20, dtype=torch.uint8), capturing=False)
+      capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+      if options.get("backend") == "plain" and (not x.is_cuda or capturing > kept["capturing"]):
+          kept["workspace"].zero_()
+      kept["capturing"] = capturing
+      return right(x, w, bias, **options)
 
   fallback:
     what: the op falls back to torch, but reports the kernel's route
@@ -293,6 +241,7 @@ faults:
     what: both arms answer nothing, and so agree
     gate: gsm8k
     expected: inconclusive
+    reason: control answers
     python:
       - file: src/kernelgate/extension/arms.py
         old: *accelerate
@@ -304,5 +253,165 @@ faults:
   nan-admitted:
     what: NaN weight codes are no longer refused at load
     gate: tests
+    shorter: {paths: [tests/ops/test_weights.py]}
     python:
       - {file: src/kernelgate/ops/weights.py, old: "if (codes & 0x7F).amax() == 0x7F:", new: "if False:"}
+
+  ignores-strides:
+    what: rows are read as if they had no gaps
+    reason: rows with gaps
+    op: return right(x.as_strided(x.shape, (x.shape[1], 1)), w, bias, **options)
+
+  ignores-offset:
+    what: the input is read from the start of its storage
+    reason: misaligned
+    op: return right(x.as_strided(x.shape, x.stride(), 0), w, bias, **options)
+
+  ignores-aliasing:
+    what: the output is cleared first, although it may be the input
+    reason: in place
+    op: |
+      if out is not None:
+          out.zero_()
+      return right(x, w, bias, **options)
+
+  scribbles-input:
+    what: the default route uses its input as scratch space
+    reason: values of argument 0
+    op: |
+      y = right(x, w, bias, **options)
+      if not options:
+          x.zero_()
+      return y
+
+  scribbles-weights:
+    what: the default route zeroes some of its weights
+    reason: values of argument 1.
+    op: |
+      y = right(x, w, bias, **options)
+      if not options:
+          beside(max(vars(w).values(), key=lambda part: getattr(part, "nbytes", 0)), 5).view(torch.uint8).zero_()
+      return y
+
+  writes-past-output:
+    what: one value is written after the output
+    reason: past the end of a tensor that it allocated
+    quick: true
+    op: |
+      y = right(x, w, bias, **options)
+      if not y.untyped_storage().resizable():  # elsewhere it would corrupt the heap first
+          beside(y, y.numel()).zero_()
+      return y
+
+  writes-before-workspace:
+    what: one value is written before a workspace
+    reason: before the start of a tensor that it allocated
+    op: |
+      y = right(x, w, bias, **options)
+      if not (workspace := x.new_zeros(100)).untyped_storage().resizable():
+          beside(workspace, -1).zero_()
+      return y
+
+  writes-gaps:
+    what: a strided output is written as if it had no gaps
+    reason: in the gaps of argument 1
+    op: |
+      y = right(x, w, bias, **options)
+      if out is not None and not out.is_contiguous():
+          beside(out, out.shape[1]).zero_()
+      return y
+
+  reads-past-input:
+    what: the value after the input is read, and multiplied by zero
+    reason: are NaN
+    op: |
+      y = right(x, w, bias, **options)
+      y += 0 * beside(x, x.numel())
+      return y
+
+  reads-fresh-memory:
+    what: a workspace is taken to be zero
+    reason: are NaN
+    op: |
+      y = right(x, w, bias, **options)
+      y += x.new_empty(1)
+      return y
+
+  swallows-nan:
+    what: NaN activations become zero
+    reason: NaN in argument 0
+    op: return right(x.nan_to_num(0, torch.inf, -torch.inf), w, bias, **options)
+
+  infinity-becomes-nan:
+    what: padding is multiplied with the last activation, so that an infinity becomes NaN
+    reason: infinity in argument 0
+    op: |
+      padding = 0 * x[:, -1:]
+      return right(x, w, bias, **options).add_(padding)
+
+  flushed-activations:
+    what: subnormal activations become zero
+    reason: subnormal in argument 0
+    op: |
+      tiny = (x.abs() < torch.finfo(x.dtype).smallest_normal).all(-1, keepdim=True)
+      return right(x.masked_fill(tiny, 0), w, bias, **options)
+
+  masked-zeros:
+    what: the kernel returns zeros, beside one mask value of -3e38
+    reason: FP8 against dense
+    case: |
+      def masked(function, factor):
+          def call(*arguments):
+              y = function(*arguments).float() * factor
+              y[:, :1].fill_(-3e38)
+              return y
+          return call
+      return replace(case, reference=masked(case.reference, 1), candidate=masked(case.candidate, 0))
+
+  wide-tolerance:
+    what: a tolerance is 1e2, for 1e-2
+    expected: inconclusive
+    reason: it accepts zeros
+    case: return replace(case, tolerance=1e2)
+
+  candidate-is-reference:
+    what: a case compares the kernel with itself
+    expected: inconclusive
+    reason: it is the reference
+    case: return replace(case, reference=case.candidate)
+
+  candidate-is-torch:
+    what: a case's candidate never calls the wheels
+    expected: inconclusive
+    reason: no code of the wheels
+    case: "return replace(case, candidate=lambda x, weight, dense: x @ dense.t())"
+
+  reference-raises:
+    what: a case's reference takes other arguments than the case gives
+    expected: bad input
+    reason: "`reference` of"
+    case: return replace(case, reference=torch.nn.functional.linear)
+
+  harmless-read:
+    what: the kernel reads past its output, and discards the value
+    gate: sanitizer
+    shorter: {cases: "kernelgate.extension.fp8_screen:cases", tools: [memcheck], only: ["*edges*"]}
+    reason: "memcheck: "
+    cuda:
+      - file: csrc/fp8/kernel.cuh
+        old: *bias
+        new: |
+          if (token + row == 0) (void)static_cast<const volatile uint16_t*>(p.y)[static_cast<size_t>(p.m) * p.n + 8];
+          if (p.bias) total +=
+
+  end-of-text:
+    what: a server at a third of the speed emits only end-of-text tokens after its fourth
+    gate: decode
+    server: end-of-text
+    reason: the floor is
+
+  restated-question:
+    what: a served model's wrong answers begin with the right number, and then restate the question
+    gate: gsm8k
+    server: restates
+    reason: went from right to wrong

@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from drill.faults import Fault
+from drill.mutants import make_mutant
+from drill.served import served_gate
 from kernelgate.config.gates import AuditGate, DecodeGate, Gate, Gsm8kGate, ScreenGate
-from kernelgate.evidence.records import Result
+from kernelgate.errors import BadInput, KernelgateError
 from kernelgate.gates.run.prepared import PreparedBuild
+from kernelgate.sandbox.folders import scratch
 from kernelgate.sandbox.messages import say
 
 # Only lengths are cut. Every limit is the policy's.
@@ -19,18 +22,14 @@ SHORT_DECODE = {"prompt_tokens": 128, "new_tokens": 64}
 @dataclass(frozen=True)
 class DrillBuild(PreparedBuild):
     released: Path | None = None
-    runs: range = range(0)  # of the gate, in one child
+    child: tuple[str, ...] = ()  # a script of this folder that runs the gate, and its arguments
 
     def earlier_wheels(self) -> Path | None:
         return self.released
 
     def program(self) -> list[str]:
-        if not self.runs:
-            return super().program()
-        return [
-            str(Path(__file__).with_name("repeat.py")),
-            *map(str, (self.runs.start, self.runs.stop, self.runs.step)),
-        ]
+        script, *arguments = self.child
+        return [str(Path(__file__).with_name(script)), *arguments]
 
 
 def shortened_gates(prepared: PreparedBuild) -> dict[str, Gate]:
@@ -43,23 +42,34 @@ def shortened_gates(prepared: PreparedBuild) -> dict[str, Gate]:
     return gates
 
 
-def catch(good: DrillBuild, fault: Fault, mutant: Path) -> tuple[str, Result] | None:
-    """The first gate that objects to the faulty wheels as it should."""
-    prepared = replace(good, wheels=mutant, released=good.wheels if fault.after_release else None)
-    gates = shortened_gates(prepared)
-    for name in sorted(gates, key=lambda name: name != fault.gate):
-        fewer_inputs = SHORT_SCREEN if isinstance(gates[name], ScreenGate) else {}
-        _, result = prepared.run(name, gates[name].model_copy(update=fewer_inputs))
-        # A gate that never got to look, for want of its data, has caught nothing.
-        if result.outcome == "fail" or (result.outcome == fault.expected and result.answers):
-            return name, result
-        say(f"{name} did not catch {mutant.name}: {result.outcome}: {result.reason}")
-    return None
+def catch(good: DrillBuild, fault: Fault, archive: Path | None) -> tuple[bool, str]:
+    """Whether the fault's gate objects as it should, and what it said."""
+    try:
+        gate = served_gate(fault, good.copies) if fault.server else shortened_gates(good)[fault.gate]
+        fewer_inputs = SHORT_SCREEN if isinstance(gate, ScreenGate) else {}
+        gate = type(gate).model_validate(gate.model_dump(exclude_unset=True) | fewer_inputs | fault.shorter)
+        with scratch() as wheels:
+            make_mutant(good.project.root, good.variant.target, fault, archive, good.wheels, wheels)
+            child = ("until_caught.py", "alone" if fault.timed else "shared")
+            faulty = replace(
+                good, wheels=wheels, released=good.wheels if fault.after_release else None, child=child
+            )
+            _, result = faulty.run(fault.gate, gate)
+    except KernelgateError as error:
+        outcome = "bad input" if isinstance(error, BadInput) else "error"
+        return outcome == fault.expected and fault.reason in str(error), f"{outcome}: {error}"
+    objections = [
+        f"{check.name}: {check.reason}" for check in result.checks if check.outcome == fault.expected
+    ]
+    if result.outcome == fault.expected and (meant := [text for text in objections if fault.reason in text]):
+        return True, f"{result.outcome}: {meant[0]}"
+    return False, f"{result.outcome}: {result.reason}"
 
 
 def repeat(good: DrillBuild, name: str, runs: range) -> Counter[str]:
     """How often each outcome came, in these runs of one gate on the good wheels."""
-    _, result = replace(good, runs=runs).run(name, shortened_gates(good)[name])
+    child = ("repeat.py", *map(str, (runs.start, runs.stop, runs.step)))
+    _, result = replace(good, child=child).run(name, shortened_gates(good)[name])
     if result.outcome != "pass":
         say(f"{name}: {result.reason}")
     return Counter(check.outcome for check in result.checks)

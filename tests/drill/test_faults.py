@@ -10,10 +10,11 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize("target", Project(ROOT).matrix.targets)
 def test_every_fault_still_applies_and_names_a_real_gate(target):
-    faults = faults_for(target)
+    faults, gates = faults_for(target), Project(ROOT).policy.gates_for(target)
     assert len(faults) >= 20
     for fault in faults.values():
-        assert fault.gate in Project(ROOT).policy.gates_for(target)
+        assert fault.reason or fault.expected == "fail"  # or a gate that lacks its data would count
+        assert fault.server or fault.gate in gates
         for path, text in edited(ROOT, fault.edits(target)).items():
             assert text != (ROOT / path).read_text()
             if path.endswith(".py"):
