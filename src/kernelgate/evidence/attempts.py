@@ -40,7 +40,7 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Log:
+class AttemptLog:
     path: str
     signers: frozenset[str]
     entries: dict[str, str]  # an attempt's path -> its digest
@@ -51,7 +51,7 @@ class TargetEvidence:
     """What one target's folder holds about the wheels that are built now."""
 
     attempts: tuple[Attempt, ...] = ()
-    logs: tuple[Log, ...] = ()
+    logs: tuple[AttemptLog, ...] = ()
     damaged: dict[str, str] = field(default_factory=dict)  # path -> what is wrong with the file
     superseded: frozenset[tuple[Variant, str]] = frozenset()  # the gates with evidence for other wheels
 
@@ -77,12 +77,12 @@ def read_attempt(folder: Path, path: str) -> Attempt:
     return Attempt(path, opened.digest, opened.signers, evidence)
 
 
-def read_log(folder: Path, path: str) -> Log:
+def read_log(folder: Path, path: str) -> AttemptLog:
     opened = _open(folder / path)
     statement = envelope.parse(opened.payload, Statement[LogOf], LOG_TYPE)
     if statement.predicate.target != folder.name:
         raise Unreadable(f"is for another target, {statement.predicate.target}")
-    return Log(path, opened.signers, statement.digests)
+    return AttemptLog(path, opened.signers, statement.digests)
 
 
 def read_evidence(folder: Path, current: Iterable[str]) -> TargetEvidence:

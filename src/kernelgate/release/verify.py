@@ -14,7 +14,7 @@ from kernelgate.release.sbom import build_locks
 from kernelgate.release.summary import SUMMARY, read_summary, released_wheels
 from kernelgate.report.table import one_line
 from kernelgate.sandbox.engines import choose_engine
-from kernelgate.verdict.candidate import Candidate, read_target
+from kernelgate.verdict.candidate import ReleaseCandidate, read_target
 from kernelgate.verdict.channels import Verdict, decide
 from kernelgate.verdict.tags import read_tags
 
@@ -46,7 +46,7 @@ def check_folder(folder: Path, policy: Policy) -> Verdict:
         raise refusal(headline, [f"the release knows no target {target}" for target in absent])
 
     states = {target: read_target(project, target) for target in targets}
-    verdict = decide(policy, release.channel, Candidate(Checkout(release.commit, ()), {}, states))
+    verdict = decide(policy, release.channel, ReleaseCandidate(Checkout(release.commit, ()), {}, states))
     problems = verdict.reasons or list(_disagreements(folder, verdict, release.tag, summary.digests))
     if problems or not verdict.passed:
         raise refusal(headline, problems)

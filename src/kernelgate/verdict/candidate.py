@@ -30,16 +30,16 @@ class TargetState:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class ReleaseCandidate:
     checkout: Checkout | None
     tags: dict[str, Tag]
     targets: dict[str, TargetState]
 
 
-def gather(project: Project, channels: Iterable[str]) -> Candidate:
+def gather(project: Project, channels: Iterable[str]) -> ReleaseCandidate:
     names = {target for channel in channels for target in project.policy.channels[channel].targets}
     targets = {name: read_target(project, name) for name in names}
-    return Candidate(checkout(project.root), read_tags(project.root), targets)
+    return ReleaseCandidate(checkout(project.root), read_tags(project.root), targets)
 
 
 def read_target(project: Project, target: str) -> TargetState:

@@ -8,7 +8,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from kernelgate.config.policy import Policy
 from kernelgate.config.variants import Variant
 from kernelgate.sandbox.engines import ENGINES
-from kernelgate.verdict.candidate import Built, Candidate
+from kernelgate.verdict.candidate import Built, ReleaseCandidate
 from kernelgate.verdict.cells import Cell, Judge
 from kernelgate.verdict.tags import earlier_name, tag_name
 
@@ -67,7 +67,7 @@ class Verdict:
         return lines
 
 
-def decide(policy: Policy, channel: str, candidate: Candidate) -> Verdict:
+def decide(policy: Policy, channel: str, candidate: ReleaseCandidate) -> Verdict:
     commit = candidate.checkout.commit if candidate.checkout else None
     rows = [
         row
@@ -94,7 +94,7 @@ def decide(policy: Policy, channel: str, candidate: Candidate) -> Verdict:
     return Verdict(channel, commit, policy.digest, signed, version, tuple(rows), tuple(blockers))
 
 
-def _judge(policy: Policy, channel: str, target: str, candidate: Candidate) -> Judge:
+def _judge(policy: Policy, channel: str, target: str, candidate: ReleaseCandidate) -> Judge:
     state = candidate.targets[target]
     commit = candidate.checkout.commit if candidate.checkout else None
     builds = [built for built in state.builds.values() if built.record and built.record.commit == commit]
@@ -159,7 +159,7 @@ def _version(wheel: str) -> str | None:
         return None
 
 
-def _tree_blockers(candidate: Candidate) -> Iterator[str]:
+def _tree_blockers(candidate: ReleaseCandidate) -> Iterator[str]:
     if candidate.checkout is None:
         yield "this is not a git checkout. Copy evidence/ back to one, and promote there"
     elif changes := candidate.checkout.changes:
@@ -167,7 +167,7 @@ def _tree_blockers(candidate: Candidate) -> Iterator[str]:
         yield f"the tree is dirty: {', '.join(changes[:3])}{more}. Commit or remove the changes"
 
 
-def _tag_blockers(name: str, candidate: Candidate) -> Iterator[str]:
+def _tag_blockers(name: str, candidate: ReleaseCandidate) -> Iterator[str]:
     tag = candidate.tags.get(name)
     if tag and candidate.checkout and tag.commit != candidate.checkout.commit:
         yield f"{name} is already tagged at another commit, {tag.commit[:10]}. Raise the version"

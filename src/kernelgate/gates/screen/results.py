@@ -9,11 +9,11 @@ import torch
 
 from kernelgate.evidence.records import Check, Result
 from kernelgate.gates.measure.checks import precondition, require
-from kernelgate.gates.measure.progress import progress
 from kernelgate.gates.screen.case import Case
 from kernelgate.gates.screen.guards import GuardedAllocations
 from kernelgate.gates.screen.trials import Trials, try_case
 from kernelgate.gates.screen.wheel_code import is_same_function
+from kernelgate.progress import progress
 
 
 def check_results(cases: Sequence[Case], count: int, device: torch.device, site: Path) -> Result:
