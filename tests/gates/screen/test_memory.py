@@ -167,6 +167,16 @@ def test_a_kernel_that_returns_nothing_is_judged_by_its_arguments(judge):
         judge(scale(2))
 
 
+def test_an_output_argument_needs_no_twin_in_the_reference(judge, device):
+    def kernel(x, out):
+        return torch.mul(x, 2, out=out)
+
+    case = {"reference": lambda x, out: x * 2}
+    assert judge(kernel, inputs=lambda: (torch.randn(9), torch.zeros(9)), **case).outcome == "pass"
+    assert judge(kernel, weights=(torch.zeros(3, 5, device=device),), **case).outcome == "pass"
+    assert_fails(judge(lambda x: x.mul_(2)), "it changed 15 of 15 values of argument 0")
+
+
 def test_a_weight_that_the_reference_writes_is_a_result(judge, device):
     def append(row):
         return lambda x, cache: (cache[row].add_(x[0]), x * 2)[1]

@@ -1,6 +1,7 @@
 """Whether the candidate is the wheels' code, and who is blamed for an error."""
 
 import ctypes
+import gc
 import importlib
 import sys
 from functools import partial
@@ -12,6 +13,7 @@ from kernelgate.errors import BadInput
 from kernelgate.gates.screen import Case
 from kernelgate.gates.screen.loading import call_candidate, load_cases
 from kernelgate.gates.screen.results import check_results
+from kernelgate.gates.screen.sides import Candidate
 
 OPERATORS = torch.library.Library("wheel_code_test", "DEF")
 OPERATORS.define("double(Tensor x) -> Tensor")
@@ -103,6 +105,17 @@ def test_a_later_mistake_does_not_erase_a_failure(wheel, device, tmp_path):
     case = partial(Case, inputs=lambda: (torch.randn(4),), candidate=wheel.double)
     cases = [case(name="wrong", reference=lambda x: x), case(name="slip", reference=lambda x: 1 / 0)]
     assert check_results(cases, 2, device, tmp_path / "site").incorrect
+
+
+def test_a_cases_memory_is_freed_without_the_collector(judge, wheel):
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(value) is Candidate for value in gc.get_objects())
+        assert judge(wheel.double, tolerance=1e-6).outcome == "pass"
+        assert sum(type(value) is Candidate for value in gc.get_objects()) == before
+    finally:
+        gc.enable()
 
 
 def test_a_plain_call_gets_the_very_tensors_that_the_case_made(device, tmp_path):

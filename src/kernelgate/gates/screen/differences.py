@@ -47,7 +47,8 @@ def first_fault(differences: Sequence[Difference]) -> str | None:
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     """A view as integers. A complex number becomes two, in a last dimension."""
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return tensor.resolve_neg().view(_SAME_SIZED_INTEGER[tensor.itemsize])
+    tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
+    return tensor.view(_SAME_SIZED_INTEGER[tensor.itemsize])
 
 
 def bits_differ(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

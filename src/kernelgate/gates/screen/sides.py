@@ -51,7 +51,10 @@ def _watched(case: Case, arguments: Mapping[str, Any]) -> Tensors:
 
 
 def _copies(tensors: Tensors) -> Tensors:
-    return {name: tensor.detach().to_dense().clone() for name, tensor in tensors.items()}
+    return {
+        name: t.detach().clone() if is_plain(t) else t.detach().to_dense().clone()
+        for name, t in tensors.items()
+    }
 
 
 def _outputs(case: Case, returned: object, name: str = "the output") -> Tensors:
@@ -188,7 +191,7 @@ class Candidate:
         self.writer = (
             LateWriter(len(self.varying.buffers), self.device) if kernels_can_overlap(self.device) else None
         )
-        self.graph: Replay[Tensors] | None = None
+        self.graph: torch.cuda.CUDAGraph | None = None
         self.in_graph: list[GuardedBuffer] = []
         self.outputs: Tensors = {}
         # The first call may take another path than later ones, to set something up.
@@ -197,11 +200,17 @@ class Candidate:
         if self.device.type == "cuda":
             self.varying.load(varying, spans_in(varying))
             self.outputs = {}
-            self.graph = Replay(self._work, self.device)
-            self.in_graph, self.outputs = allocations.captured, self.graph.output
+            # Keeping `replay` would make a cycle, and the collector might free its graph during another's capture.
+            replay = Replay(self._work, self.device)
+            self.graph, self.in_graph, self.outputs = replay.graph, allocations.captured, replay.output
 
     def arguments(self) -> list[Any]:
         return [*self.varying.values.values(), *self.fixed.values.values()]
+
+    def returned_arguments(self) -> list[int]:
+        """The positions of those that are also outputs."""
+        outputs = [y for y in self.outputs.values() if is_plain(y) and y.numel()]
+        return [at for at, x in enumerate(self.arguments()) if is_plain(x) and any(map(x.is_set_to, outputs))]
 
     def call(self, varying: Mapping[str, Any], spans: Sequence[Span], poison: Poison) -> Call:
         self.varying.load(varying, spans)
@@ -253,7 +262,7 @@ class Candidate:
 
     def _run(self) -> Call:
         if self.graph:
-            self.graph()
+            self.graph.replay()
         else:
             self.outputs = {}
             self.outputs = self._work()

@@ -77,7 +77,8 @@ class Tolerance:
         """What a number is a share of: the largest ordinary value, or the value itself where that is larger."""
         sizes = _finite(exact.abs())
         if not special:
-            scale = sizes.masked_fill(_masks(exact, sizes), 0).max()
+            if (scale := sizes.max()).item() >= -MASK_AT_MOST:
+                scale = sizes.masked_fill(_masks(exact, sizes), 0).max()
             self.scales[name] = torch.maximum(scale, self.scales.get(name, scale))
             return torch.maximum(sizes, scale)
         return sizes.clamp(min=self.scales.get(name, sizes.new_zeros(())))

@@ -1,7 +1,7 @@
 """One case's trials: the candidate against the reference, on one set of inputs after another."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -10,7 +10,7 @@ from kernelgate.errors import BadInput
 from kernelgate.gates.screen.case import Case
 from kernelgate.gates.screen.differences import Difference, bits_differ, first_fault, same_bits, widened
 from kernelgate.gates.screen.guards import GuardedAllocations, finite_poison, nan_poison
-from kernelgate.gates.screen.layout import copy_arguments, spans_in
+from kernelgate.gates.screen.layout import copy_arguments, copy_named, spans_in
 from kernelgate.gates.screen.loading import as_bad_input, make_inputs, wait_for
 from kernelgate.gates.screen.sides import (
     Arguments,
@@ -46,11 +46,20 @@ class _WeightsVary(Exception):
     """The reference changes a weight, or an input is a view of one, so they must be restored like inputs."""
 
 
+class _OutputArgument(Exception):
+    """The candidate returns its result in an argument that the reference neither reads nor writes."""
+
+
 def try_case(case: Case, count: int, allocations: GuardedAllocations, site: Path) -> "Trials":
-    try:
-        return Trials(case, allocations, site, weights_vary=False).run(count)
-    except _WeightsVary:
-        return Trials(case, allocations, site, weights_vary=True).run(count)
+    """Starts again whenever it learns that an argument has another role than it seemed to."""
+    weights_vary = False
+    while True:
+        try:
+            return Trials(case, allocations, site, weights_vary).run(count)
+        except _WeightsVary:
+            weights_vary = True
+        except _OutputArgument as found:
+            case = replace(case, scratch=(*case.scratch, *found.args))
 
 
 class Trials:
@@ -126,6 +135,13 @@ class Trials:
         if layout not in self.candidates:
             self.candidates[layout] = Candidate(self.case, varying, self.fixed, self.allocations, self.site)
             found += self.candidates[layout].first_damage
+            for position in self.candidates[layout].returned_arguments():
+                if (
+                    expected
+                    and position not in self.case.scratch
+                    and self._is_unused(position, inputs, expected)
+                ):
+                    raise _OutputArgument(position)
         candidate = self.candidates[layout]
         first, second = (
             candidate.call(varying, spans, poison) for poison in (nan_poison(), finite_poison(number))
@@ -146,6 +162,17 @@ class Trials:
                 call.before, {name: t for name, t in call.after.items() if name not in expected.after}
             )
         return first_fault(found + self._results(inputs, expected, first, second, late, special))
+
+    def _is_unused(self, position: int, inputs: Sequence[torch.Tensor], expected: Call) -> bool:
+        """Whether the reference leaves an argument alone, and gives the same with other values in it."""
+        name = f"argument {position}"
+        if name in expected.after:
+            return False
+        arguments = copy_named(Arguments.of(self.case, inputs, weights_vary=True).varying)
+        other = arguments[name].detach()
+        other.fill_(torch.nan if other.is_floating_point() else not other.any())
+        again = Reference(self.case, {}, self.device, self.site).call(arguments).outputs
+        return all(key in again and same_bits(y, again[key]) for key, y in expected.outputs.items())
 
     def _expected(self, varying: dict[str, object], check_weights: bool) -> Call:
         expected = self.reference.call(varying)

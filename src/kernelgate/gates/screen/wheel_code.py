@@ -63,9 +63,16 @@ def runs_wheel_code(case: Case, arguments: list[Any], site: Path) -> bool:
     sys.setprofile(note)
     try:
         case.candidate(*arguments)
+        sys.setprofile(earlier)
+        return _reached_the_wheels(case, frames, called, site)
     finally:
         sys.setprofile(earlier)
+        frames.clear()  # they lead back to this one, and would keep the case's memory and graphs alive
 
+
+def _reached_the_wheels(
+    case: Case, frames: dict[CodeType, FrameType], called: list[object], site: Path
+) -> bool:
     packages, inner = top_level_names(site), _without_partials(case.candidate)
     files = {code: Path(code.co_filename) for code in frames}
     # A screen may be shipped in a wheel, and its own lambda is not the code under test.
