@@ -77,6 +77,7 @@ gates:
     kind: screen
     targets: [sm90, sm100]
     cases: kernelgate.extension.bf16_screen:cases
+    trials: 32  # it has about 100 cases, which share ten kernels
     speed:
       admitted against cuBLAS: {each: 0.98}
     overrides:

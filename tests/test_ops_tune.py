@@ -139,6 +139,16 @@ def test_a_second_card_only_takes_away(tune_on):
     assert [table.entry(*shape).admitted for shape in shapes] == [False, True, False, False, False]
 
 
+def test_a_region_whose_middle_loses_is_not_kept(tune_on):
+    def hollow(m, n, k, launch):
+        return 0.98 if (m, n, k) == (9, *middle[1:]) else 1.2
+
+    *_, middle = Region((9, 16), (2120, 3168), (256, 16384)).samples()
+    table = tune_on(hollow)
+    assert not table.entry(12, middle[1] + 8, middle[2]).admitted
+    assert table.entry(12, middle[1], 512).admitted
+
+
 def test_a_table_of_format_1_can_be_confirmed(tune_on, tmp_path):
     (tmp_path / "sm90.json").write_text(FORMAT_1)
     table = tune_on(lambda m, *_: 1.04 if m == 1 else 1.5, "--confirm")

@@ -26,14 +26,16 @@ SHAPES = (
 kernel = partial(ops.bf16_linear, backend="cutedsl")
 
 
-def cases(device: torch.device) -> Iterator[Case]:
+def cases(device: torch.device, untimed_shapes: int = len(SHAPES)) -> Iterator[Case]:
+    """A shortened run takes fewer `untimed_shapes`, which the gate's seed picks. It still times every case."""
+
     def integers(*shape: int) -> torch.Tensor:
         return torch.randint(-4, 5, shape, device=device).bfloat16()
 
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device=device).bfloat16()
 
-    for m, n, k in SHAPES:
+    for m, n, k in (SHAPES[i] for i in sorted(torch.randperm(len(SHAPES))[:untimed_shapes].tolist())):
         expect_route(partial(kernel, normal(m, k), normal(n, k), normal(n)), "cutedsl")
         yield _case(
             "small integers", integers, m, n, k, lambda *arguments: _float64(*arguments).bfloat16(), None

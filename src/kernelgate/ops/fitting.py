@@ -5,19 +5,20 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations, product
 from typing import Any, NamedTuple
 
-from kernelgate.ops.heuristic import FORMAT, ROWS, Launch, Region, Shape, Span, default_launch
+from kernelgate.ops.heuristic import FORMAT, ROWS, Launch, Region, Shape, Span, default_launch, entry_rows
 
 MARGIN = 1.05  # back to back, on every card. Anything less is a tie, and ties go to cuBLAS.
 RULE_MARGIN = 1.02  # a shape that gains less is a sign that its unmeasured neighbours lose
 WORTH_AN_EXCEPTION = 1.03  # a tuned launch's speed-up over the default one
 
 # A region may lie in each band of M and N. The bands end where the default kernel changes.
+# Past the last band of M up to 16 the gain is erratic: on an H200, 12×5184×5824 lost amid corners that all won.
 BANDS: tuple[tuple[Span, Span], ...] = (
     *(
         ((1, 8), n)
         for n in ((64, 512), (520, 2112), (2120, 4224), (4232, 8448), (8456, 12672), (12680, 32768))
     ),
-    *(((9, 16), n) for n in ((64, 512), (520, 2112), (2120, 3168), (3176, 4224), (4232, 6336), (6344, 8448))),
+    *(((9, 16), n) for n in ((64, 512), (520, 2112), (2120, 3168), (3176, 4224))),
     ((17, 32), (64, 512)),
     ((33, 64), (64, 512)),
 )
@@ -73,6 +74,12 @@ def fit_rule(
         ]:
             rule.append(max(sound, key=lambda region: (region.k[1] / region.k[0], region.k[1])))
     return rule
+
+
+def unmeasured_samples(measurements: Sequence[Measurement]) -> set[Shape]:
+    """What the screen would time in the rule that these give, and the tuner has not."""
+    samples = (shape for region in fit_rule(measurements) for shape in region.samples())
+    return {(entry_rows(m), n, k) for m, n, k in samples} - {one.shape for one in measurements}
 
 
 def exceptions(measurements: Sequence[Measurement], rule: Sequence[Region]) -> Iterator[dict[str, Any]]:

@@ -24,6 +24,11 @@ Span = tuple[int, int]  # the least and the most
 _WAVE = 132 * 8
 
 
+def entry_rows(m: int) -> int:
+    """The M of the entry that stands for this batch."""
+    return next(rows for rows in ROWS if m <= rows)
+
+
 class Launch(NamedTuple):
     kernel: str
     prefetch: int  # KiB of weights that the grid asks into L2 while the last kernel ends
@@ -98,7 +103,7 @@ class Table(NamedTuple):
         return cls(name, stored["measured"] and stored["measured"]["card"], entries, rule)
 
     def entry(self, m: int, n: int, k: int) -> Entry:
-        listed = self.entries.get((next(rows for rows in ROWS if m <= rows), n, k))
+        listed = self.entries.get((entry_rows(m), n, k))
         return listed or Entry(default_launch(m, n, k), any(region.holds(m, n, k) for region in self.rule))
 
     def samples(self) -> list[Shape]:

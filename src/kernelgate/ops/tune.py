@@ -147,6 +147,8 @@ def main() -> int:
         measurements = confirm(fitting.stored_measurements(stored))
     else:
         measurements = tune(cubins, heuristic.stored_table(name), arguments.shape)
+    while unmeasured := fitting.unmeasured_samples(measurements):
+        measurements += _measure_each(unmeasured, lambda trial, shape: trial.measure(shape[0], None))
     arguments.output.write_text(fitting.render(fitting.fit_table(machine, measurements)))
     return 0
 
