@@ -1,4 +1,6 @@
+import logging
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -64,6 +66,14 @@ def test_an_object_with_a_clone_copies_itself():
     ([copied],) = copy_arguments([[packed]])
     assert copied.address == copied.data.data_ptr() != packed.address
     assert list(tensors_in(named("weight", [[packed]]))) == ["weight 0[0].data"]
+
+
+def test_a_weight_may_refer_to_itself_and_to_much_else():
+    layer = SimpleNamespace(w=torch.ones(2), log=logging.getLogger("torch.fx"))
+    layer.owner = [layer]
+    (copied,) = copy_arguments([layer])
+    assert copied.owner[0] is copied and copied.log is layer.log
+    assert copied.w.data_ptr() != layer.w.data_ptr()
 
 
 def test_gaps_are_the_bytes_of_no_tensor():

@@ -110,7 +110,7 @@ def _end(tensor: torch.Tensor) -> int:
 def spans_in(arguments: Mapping[str, Any]) -> list[Span]:
     """Without the tensors of objects that have a `clone()`, which copy themselves."""
     shared: dict[object, dict[str, torch.Tensor]] = defaultdict(dict)
-    for name, value in _walk(arguments, into_clonable=False):
+    for name, value in _walk(arguments, stop_at=_is_clonable):
         if is_plain(value):
             storage = value.untyped_storage()
             shared[(storage.data_ptr(), storage.nbytes()) if storage.nbytes() else name][name] = value
@@ -119,19 +119,19 @@ def spans_in(arguments: Mapping[str, Any]) -> list[Span]:
 
 def tensors_in(arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """Every tensor, however deep in containers and objects, under a name such as `weight 0.scales`."""
-    found = _walk(arguments, into_clonable=True)
+    found = _walk(arguments, stop_at=is_plain)
     return {name: value for name, value in found if isinstance(value, torch.Tensor)}
 
 
-def _walk(
-    values: Mapping[str, Any], into_clonable: bool, above: tuple[int, ...] = ()
-) -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if id(value) not in above:
-            yield name, value
-            if into_clonable or not _is_clonable(value):
-                parts = {name + step: part for step, part in _parts(value)}
-                yield from _walk(parts, into_clonable, (*above, id(value)))
+def _walk(values: Mapping[str, Any], stop_at: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+    """The values and all their parts. An object that is met again is not entered again."""
+    entered, waiting = set(), list(reversed(list(values.items())))
+    while waiting:
+        name, value = waiting.pop()
+        yield name, value
+        if id(value) not in entered and not stop_at(value):
+            entered.add(id(value))
+            waiting += reversed([(name + step, part) for step, part in _parts(value)])
 
 
 def _parts(value: Any) -> Iterable[tuple[str, Any]]:
@@ -158,12 +158,12 @@ def rebuilt(
     if all(id(value) in views for value in arguments.values()):
         return {name: views[id(value)] for name, value in arguments.items()}
     memo: dict[int, Any] = dict(views)
-    for name, value in _walk(arguments, into_clonable=False):
+    for name, value in _walk(arguments, stop_at=lambda value: id(value) in memo):
         if id(value) in memo:
             continue
         if _is_clonable(value):
             memo[id(value)] = clone(name, value)
-        elif not any(is_plain(part) or _is_clonable(part) for _, part in _walk({name: value}, False)):
+        elif not any(is_plain(part) or _is_clonable(part) for _, part in _walk({name: value}, _is_clonable)):
             memo[id(value)] = value
     try:
         return copy.deepcopy(dict(arguments), memo)
