@@ -28,6 +28,10 @@ COMPILE = """
 echo 'int twice(int x) { return 2 * x; }' | gcc -shared -fPIC -xc - -o "$OUT/native.so"
 echo 'import ctypes; native = ctypes.CDLL(__path__[0] + "/native.so")' >"$OUT/__init__.py"
 """
+CUDA = """
+nvcc -w -c -Xcompiler -fPIC -arch=sm_70 kernel.cu -o "$TMPDIR/k.o"
+g++ -shared "$TMPDIR/k.o" -o "$OUT/libtiny.so"
+"""
 SCREENS = """import torch, tiny
 from kernelgate.gates.screen import Case
 
@@ -105,6 +109,17 @@ def release(work, out):
     (out / "tiny-status.json").write_text(extension.run("status", "--json"))
 
 
+def audited(work, out):
+    """A CUDA wheel, and what `audit --json` said when asked for a GPU that it has code for, and one that it lacks."""
+    extension = Extension.scripted(work / "audited", CUDA, targets={"sm70": {"ptx": True}})
+    extension.run("build", "sm70", "--engine", "host")
+    (out / "audit").mkdir()
+    wheel = shutil.copy(next(extension.dist("sm70").glob("*.whl")), out / "audit")
+    for gpu, code in (("sm_70", 0), ("sm_100", 1)):
+        report = extension.run("audit", wheel, "--json", "--require", gpu, expect=code)
+        (out / "audit" / f"{gpu}.json").write_text(report)
+
+
 def weights(out):
     torch.manual_seed(0)
     x = torch.randn(2, 160, dtype=torch.bfloat16)
@@ -132,6 +147,7 @@ if __name__ == "__main__":
         adopted(checkout, Path(work), out)
         config(checkout, out)
         release(Path(work), out)
+        audited(Path(work), out)
     weights(out)
     for wheel in checkout.glob("dist/cpu/py3.11/*.whl"):
         shutil.copyfile(wheel, out / wheel.name)

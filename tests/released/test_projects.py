@@ -15,6 +15,7 @@ from kernelgate.project import Project
 from kernelgate.release.previous import earlier_release
 from kernelgate.sandbox.locks import checked_gate_lock, current_lock
 from tests.extensions import Extension
+from tests.released.compare import includes
 
 
 def test_a_project_as_init_wrote_it(unpack, monkeypatch):
@@ -50,15 +51,6 @@ def tagged(stored, unpack, tmp_path):
     """A clone at a signed release's tag, with its dist/, evidence/ and releases/."""
     git(tmp_path, "clone", "--quiet", str(stored / "tiny.bundle"), "project")
     return Extension(unpack("tiny-outputs.tar.xz"))
-
-
-def includes(now, then):
-    """Later versions may add keys."""
-    if isinstance(then, dict):
-        return all(key in now and includes(now[key], value) for key, value in then.items())
-    if isinstance(then, list):
-        return len(now) == len(then) and all(map(includes, now, then))
-    return now == then
 
 
 def test_evidence_gives_the_status_that_it_gave(stored, tagged):

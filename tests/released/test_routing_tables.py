@@ -1,0 +1,40 @@
+"""A routing table that was tuned with a release routes the same way today."""
+
+import json
+import runpy
+import zipfile
+
+import pytest
+
+from kernelgate.ops import fitting
+from kernelgate.ops.heuristic import Table
+from tests.extensions import ROOT
+
+
+@pytest.fixture(params=["sm90", "sm100"])
+def tuned(stored, request):
+    """The release's own tables, which its tuner wrote."""
+    with zipfile.ZipFile(next(stored.glob("kernelgate-*.whl"))) as wheel:
+        return json.loads(wheel.read(f"kernelgate/ops/tables/{request.param}.json"))
+
+
+def test_each_listed_shape_keeps_its_route_and_its_launch(tuned):
+    table, compiled = Table.of("stored", tuned), runpy.run_path(str(ROOT / "csrc/bf16/compile.py"))["KERNELS"]
+    assert table.card == (tuned["measured"] and tuned["measured"]["card"])
+    assert any(row["admitted"] for row in tuned["entries"])
+    for row in tuned["entries"]:
+        launch, admitted = table.entry(row["m"], row["n"], row["k"])
+        assert admitted == row["admitted"] and launch.kernel in compiled
+        assert launch == (row["kernel"], row["prefetch"], row.get("spread", 1))
+
+
+def test_a_table_without_a_rule_admits_only_what_it_lists(tuned):
+    table = Table.of("stored", {key: value for key, value in tuned.items() if key != "rule"})
+    listed = {(row["m"], row["n"], row["k"]) for row in tuned["entries"] if row["admitted"]}
+    assert set(table.samples()) == listed
+    assert not any(table.entry(m, n + 8, k).admitted for m, n, k in listed)
+
+
+def test_the_tuner_keeps_every_listed_shape(tuned):
+    kept = {one.shape for one in fitting.stored_measurements(tuned) if one.tuned}
+    assert kept >= {(row["m"], row["n"], row["k"]) for row in tuned["entries"]}
