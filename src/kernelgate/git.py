@@ -1,10 +1,16 @@
 """Questions for git."""
 
+import os
 import subprocess
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from kernelgate.errors import CannotRun
+
+SUBMODULE = "160000"  # its mode in a tree
+# The pipeline reads these from the working tree, so they are compared with the commit even if git ignores them.
+SETTINGS = ("ci/matrix.yaml", "ci/policy.yaml", "ci/locks/*.json", "docker/Dockerfile")
 
 
 @dataclass(frozen=True)
@@ -13,11 +19,13 @@ class Checkout:
     changes: tuple[str, ...]  # paths that differ from the commit, untracked ones included
 
 
-def git(root: Path, *arguments: str, stdin: str | None = None) -> str:
+def git(root: Path, *arguments: str, stdin: str | None = None, env: Mapping[str, str] | None = None) -> str:
     # Without optional locks, a killed `git status` leaves no index.lock behind.
-    command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
+    command = ["git", "--no-optional-locks", "--no-replace-objects", "-C", str(root), *arguments]
     try:
-        done = subprocess.run(command, input=stdin, capture_output=True, errors="replace", check=False)
+        done = subprocess.run(
+            command, input=stdin, env=env, capture_output=True, errors="surrogateescape", check=False
+        )
     except FileNotFoundError:
         raise CannotRun("git is not installed. Install it, and put it on PATH.") from None
     if done.returncode:
@@ -25,10 +33,40 @@ def git(root: Path, *arguments: str, stdin: str | None = None) -> str:
     return done.stdout
 
 
+def listing(root: Path, command: str, *arguments: str, env: Mapping[str, str] | None = None) -> list[str]:
+    """The entries that a command prints, with file names as they are."""
+    return git(root, command, "-z", *arguments, env=env).split("\0")[:-1]
+
+
 def checkout(root: Path) -> Checkout | None:
     """The state of the repository at `root`, or None where the project was copied without one."""
     if not (root / ".git").exists():
         return None
-    status = git(root, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=normal")
-    changes = tuple(entry[3:] for entry in status.split("\0") if entry)
-    return Checkout(git(root, "rev-parse", "HEAD").strip(), changes)
+    options = ("--porcelain", "--no-renames", "--untracked-files=normal", "--ignore-submodules=none")
+    changes = [entry[3:] for entry in listing(root, "status", *options)]
+    changes = list(dict.fromkeys([*changes, *_hidden_changes(root)]))
+    return Checkout(git(root, "rev-parse", "HEAD").strip(), tuple(changes))
+
+
+def _hidden_changes(root: Path) -> Iterator[str]:
+    """Edits that `git status` was told to overlook, here or in a submodule, and settings that git ignores."""
+    blobs, suspects = {}, [str(path.relative_to(root)) for name in SETTINGS for path in root.glob(name)]
+    for entry in listing(root, "ls-files", "-v", "--stage"):
+        facts, _, name = entry.partition("\t")
+        flag, mode, blobs[name], _ = facts.split()
+        if mode == SUBMODULE and (inner := checkout(root / name)) and inner.changes:
+            yield name
+        elif flag != "H":  # assume-unchanged or skip-worktree
+            suspects.append(name)
+    # A sparse checkout leaves files out, which is no edit.
+    present = [name for name in suspects if (root / name).is_file() and not (root / name).is_symlink()]
+    if present:
+        found = git(root, "hash-object", "--", *present).split()
+        yield from (name for name, blob in zip(present, found, strict=True) if blobs.get(name) != blob)
+
+
+def without_configuration() -> dict[str, str]:
+    """Variables under which git reads no configuration or attributes of this user or this machine."""
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    homes = dict.fromkeys(("HOME", "XDG_CONFIG_HOME"), os.devnull)
+    return variables | homes | {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}

@@ -4,7 +4,8 @@ import pytest
 
 from kernelgate.build.sources import list_sources, stage, template_values
 from kernelgate.config.matrix import Package
-from kernelgate.errors import BadInput
+from kernelgate.errors import BadInput, CannotRun
+from kernelgate.sandbox.snapshot import snapshot
 from tests.extensions import Extension
 
 
@@ -17,8 +18,14 @@ def extension(tmp_path):
 
 def staged(extension, folder, **settings):
     package = Package(**settings)
-    values = template_values(extension.root, package, "sm70")
-    return stage(extension.root, list_sources(extension.root, package), folder, package, values)
+    with snapshot(extension.root) as files:
+        values = template_values(files.root, package, "sm70")
+        return stage(files.root, list_sources(files, package), folder, package, values)
+
+
+def listed(extension, package):
+    with snapshot(extension.root) as files:
+        return list_sources(files, package)
 
 
 def test_new_files_count_and_ignored_deleted_or_pipeline_files_do_not(extension):
@@ -26,7 +33,7 @@ def test_new_files_count_and_ignored_deleted_or_pipeline_files_do_not(extension)
         {".gitignore": "*.so", "stale.so": "", "new.cu": "", "dist/x.whl": "", "ci/policy.yaml": ""}
     )
     (extension.root / "src/a.cu").unlink()
-    assert list_sources(extension.root, Package()) == [
+    assert listed(extension, Package()) == [
         Path(".gitignore"),
         Path("new.cu"),
         Path("pyproject.toml"),
@@ -35,7 +42,7 @@ def test_new_files_count_and_ignored_deleted_or_pipeline_files_do_not(extension)
 
 def test_a_missing_source_folder_is_an_error(extension):
     with pytest.raises(BadInput, match="kernels, which is missing"):
-        list_sources(extension.root, Package(sources=["pyproject.toml", "kernels"]))
+        listed(extension, Package(sources=["pyproject.toml", "kernels"]))
 
 
 def test_submodules_are_included_and_must_be_checked_out(extension, tmp_path):
@@ -44,10 +51,10 @@ def test_submodules_are_included_and_must_be_checked_out(extension, tmp_path):
         "-c", "protocol.file.allow=always", "submodule", "--quiet", "add", str(tmp_path / "cutlass")
     )
     extension.commit()
-    assert Path("cutlass/gemm.h") in list_sources(extension.root, Package())
+    assert Path("cutlass/gemm.h") in listed(extension, Package())
     extension.git("submodule", "--quiet", "deinit", "--all")
-    with pytest.raises(BadInput, match="submodule cutlass is empty"):
-        list_sources(extension.root, Package())
+    with pytest.raises(CannotRun, match="submodule cutlass is empty"):
+        listed(extension, Package())
 
 
 def test_the_digest_follows_content_and_the_executable_bit_alone(extension, tmp_path):

@@ -1,28 +1,27 @@
-"""Copies a package's sources out of the checkout, leaving behind everything that differs between clones."""
+"""Copies a package's sources out of a snapshot, leaving behind everything that differs between clones."""
 
 import hashlib
 import os
 import shutil
 import tomllib
-from collections.abc import Iterator
 from pathlib import Path
 
 from kernelgate.config.matrix import Package
 from kernelgate.errors import BadInput
 from kernelgate.files import sha256_file
-from kernelgate.git import git
 from kernelgate.project import MATRIX
 from kernelgate.sandbox.folders import umask
+from kernelgate.sandbox.snapshot import Snapshot
 
 EPOCH = 946_684_800  # 2000-01-01. A commit's own time would change the bytes of sources that did not change.
 PIPELINE = ("ci", "dist", "evidence", "releases", ".github", ".nox", ".venv")  # not sources, unless named
 
 
-def list_sources(root: Path, package: Package) -> list[Path]:
-    """The files that git tracks or would add, in submodules too. Ignored files never reach a build."""
+def list_sources(project: Snapshot, package: Package) -> list[Path]:
     files: set[Path] = set()
     for source in package.sources or (package.path,):
-        found = [path for path in _git_files(root, source) if source != "." or path.parts[0] not in PIPELINE]
+        project.require([source])
+        found = [path for path in project.files(source) if source != "." or path.parts[0] not in PIPELINE]
         if not found:
             raise BadInput(f"{MATRIX} builds from {source}, which is missing or ignored by git. Restore it.")
         files.update(found)
@@ -76,15 +75,3 @@ def template_values(root: Path, package: Package, target: str) -> dict[str, str]
             return {"TARGET": target, "VERSION": tomllib.load(file)["project"]["version"]}
     except (OSError, ValueError, KeyError) as error:
         raise BadInput(f"Templates need `version` under [project] in pyproject.toml ({error}).") from None
-
-
-def _git_files(root: Path, source: str) -> Iterator[Path]:
-    listing = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard", f":(literal){source}")
-    for name in filter(None, listing.split("\0")):
-        path = root / name
-        if path.is_symlink() or path.is_file():
-            yield Path(name)
-        elif (path / ".git").exists():
-            yield from (name / inner for inner in _git_files(path, "."))
-        elif path.is_dir():
-            raise BadInput(f"The submodule {name} is empty. Run `git submodule update --init --recursive`.")

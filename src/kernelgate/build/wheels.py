@@ -13,18 +13,19 @@ from packaging.utils import parse_wheel_filename
 
 from kernelgate.build import sources
 from kernelgate.build.compile import INSIDE, TOOLS, Conditions, build_variables, compile_wheel
+from kernelgate.build.manifest import MANIFEST, Manifest
 from kernelgate.build.record import RECORD, Build, read_build, wheel_digests
 from kernelgate.config.matrix import Package
 from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun, Failed
 from kernelgate.files import cache_dir, sha256_file, write_atomic
-from kernelgate.git import checkout
 from kernelgate.mutex import locked
 from kernelgate.project import MATRIX, Project
 from kernelgate.sandbox.engines import Engine
 from kernelgate.sandbox.environments import InstalledEnvironment, locked_environment, recipe
 from kernelgate.sandbox.folders import claim, explaining_full_disk, scratch, umask
 from kernelgate.sandbox.messages import say
+from kernelgate.sandbox.snapshot import Snapshot, snapshot
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,12 @@ def build(project: Project, variant: Variant, engine: Engine, verify: bool = Fal
     builder, folder = Builder(project, variant, engine), project.dist / variant.folder
     turn = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
     with explaining_full_disk(), locked(cache_dir() / "building" / turn), scratch() as work:
-        state = checkout(project.root)
-        if state is None:
-            raise CannotRun(f"{project.root} is not the root of a git checkout. Build from a clone.")
-        staged = [
-            _stage(builder, package, work / f"sources-{n}")
-            for n, package in enumerate(project.matrix.packages)
-        ]
-        dirty = bool(state.changes) or checkout(project.root) != state
+        with snapshot(project.root) as state:
+            staged = [
+                _stage(builder, state, package, work / f"sources-{n}")
+                for n, package in enumerate(project.matrix.packages)
+            ]
+            manifest = Manifest.of(state)
         earlier = _earlier_build(folder)
         wheels = [
             _reuse(earlier, folder, item, work / "wheels") or _compile(builder, item, work) for item in staged
@@ -86,20 +85,20 @@ def build(project: Project, variant: Variant, engine: Engine, verify: bool = Fal
             python=variant.python,
             version=parse_wheel_filename(wheels[0].name)[1].public,
             commit=state.commit,
-            dirty=dirty,
+            dirty=bool(state.changes),
             engine=engine.name,
             locks=builder.locks,
             wheels=digests,
             inputs=inputs,
             verified=verify or bool(unchanged and earlier and earlier.verified),
         )
-        _publish(record, None if unchanged else work / "wheels", folder)
+        _publish(record, manifest, None if unchanged else work / "wheels", folder)
     return record
 
 
-def _stage(builder: Builder, package: Package, folder: Path) -> StagedPackage:
-    root, matrix = builder.project.root, builder.project.matrix
-    files = sources.list_sources(root, package)
+def _stage(builder: Builder, state: Snapshot, package: Package, folder: Path) -> StagedPackage:
+    root, matrix = state.root, builder.project.matrix
+    files = sources.list_sources(state, package)
     inputs = [
         sources.stage(
             root, files, folder, package, sources.template_values(root, package, builder.variant.target)
@@ -168,17 +167,19 @@ def _verify(builder: Builder, staged: StagedPackage, first: Path) -> None:
             )
 
 
-def _publish(record: Build, wheels: Path | None, folder: Path) -> None:
+def _publish(record: Build, manifest: Manifest, wheels: Path | None, folder: Path) -> None:
     """dist/ holds the whole earlier build, the whole new one, or for an instant neither."""
-    text = (record.model_dump_json(indent=2) + "\n").encode()
+    texts = {MANIFEST: manifest.model_dump_json(indent=2), RECORD: record.model_dump_json(indent=2)}
     with claim(folder.with_name(f".{folder.name}.partial")) as partial:
         if wheels is None:
-            (partial / RECORD).write_bytes(text)
-            (partial / RECORD).replace(folder / RECORD)
+            for name, text in texts.items():
+                (partial / name).write_bytes(f"{text}\n".encode())
+                (partial / name).replace(folder / name)
             return
         for wheel in wheels.iterdir():
             write_atomic(partial / "new" / wheel.name, wheel.read_bytes())
-        write_atomic(partial / "new" / RECORD, text)
+        for name, text in texts.items():
+            write_atomic(partial / "new" / name, f"{text}\n".encode())
         with suppress(FileNotFoundError):
             folder.rename(partial / "old")
         (partial / "new").rename(folder)

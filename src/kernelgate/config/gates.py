@@ -32,6 +32,9 @@ class Needs:
     # The child itself imports the wheels, and is checked for that. If not, the programs that it starts do.
     imports_wheels: bool = False
     no_grad: bool = False  # torch is imported first, and autograd turned off
+    paths: tuple[
+        str, ...
+    ] = ()  # in the project. A partial copy of it must hold all that the commit has there
     model: Model | None = None
     gsm8k: bool = False  # the data set
     servers: Endpoints | None = None  # these are not in the gate's image, so the gate runs on the host
@@ -107,7 +110,7 @@ class ProcessGate(BaseGate):
     env: dict[str, str] = Field(default_factory=dict)
     """Variables for the child, which inherits few."""
     mounts: tuple[str, ...] = ()
-    """Paths outside the project that the gate reads, such as a checkpoint."""
+    """Paths that the gate reads and that are not in the commit, such as a checkpoint."""
 
 
 class CommandGate(ProcessGate):
@@ -138,7 +141,7 @@ class PytestGate(ProcessGate):
 
     @property
     def needs(self) -> Needs:
-        return Needs(imports_wheels=True)
+        return Needs(imports_wheels=True, paths=tuple(path.partition("::")[0] for path in self.paths))
 
 
 class SpeedLimits(Settings):

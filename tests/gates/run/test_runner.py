@@ -1,5 +1,4 @@
 import shutil
-import subprocess
 
 import pytest
 
@@ -21,15 +20,6 @@ def test_an_offline_copy_takes_its_commit_from_the_build(toy):
     assert (evidence.commit, evidence.dirty) == (COMMIT, False)
     assert evidence.wheels == wheel_digests(toy.wheel.parent)
     assert (evidence.machine.engine, evidence.machine.capability) == ("host", None)
-
-
-def test_a_tree_that_changes_during_the_gate_is_dirty(toy):
-    toy.set_gates(clean=PASSES, messy={"kind": "command", "command": ["touch", "new"]})
-    toy.write(".gitignore", "/evidence/\n")
-    for arguments in ("init -q", "add -A", "-c user.name=t -c user.email=t@localhost commit -qm first"):
-        subprocess.run(["git", *arguments.split()], cwd=toy.root, check=True)
-    toy.run()
-    assert [(e.gate, e.dirty) for e in toy.evidence()] == [("clean", False), ("messy", True)]
 
 
 def test_it_goes_on_after_a_gate_that_did_not_pass_and_a_failure_decides_the_exit_code(toy):

@@ -13,13 +13,13 @@ from kernelgate.config.devices import Device
 from kernelgate.config.gates import Gate, ProcessGate
 from kernelgate.config.policy import digest_of
 from kernelgate.config.variants import Variant
-from kernelgate.errors import BadInput, CannotRun
+from kernelgate.errors import CannotRun
 from kernelgate.evidence.records import Machine, Result
 from kernelgate.files import cache_dir, sha256_file
 from kernelgate.gates.measure.conditions import describe_machine
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.kinds import module_of
-from kernelgate.gates.run import downloads
+from kernelgate.gates.run import downloads, project_files
 from kernelgate.gates.run.install import install_wheels
 from kernelgate.gates.run.launch import choose_environment, run_child
 from kernelgate.gpu import first_gpu
@@ -28,6 +28,7 @@ from kernelgate.release.previous import earlier_wheels
 from kernelgate.sandbox.engines import HOST, Engine
 from kernelgate.sandbox.environments import InstalledEnvironment
 from kernelgate.sandbox.folders import scratch
+from kernelgate.sandbox.snapshot import Snapshot
 
 
 @dataclass
@@ -47,6 +48,7 @@ class PreparedBuild:
     engine: Engine
     wheels: Path  # a private copy
     copies: downloads.Copies
+    files: Snapshot | None = None  # None: gates run in the project's own folder
 
     def run(self, name: str, gate: Gate) -> tuple[Machine, Result]:
         if not gate.needs.device:
@@ -62,7 +64,9 @@ class PreparedBuild:
         environment = choose_environment(self.project, self.variant, engine)
         with scratch() as private:
             (work := private / "work").mkdir()
-            given, unavailable = _Given(), None
+            root = self._project_for(gate, private)
+            given = _Given(read_only=project_files.mount_into(root, self.project.root, gate.mounts))
+            unavailable = None
             try:
                 self._stage(gate, private, environment, given)
             except CannotRun as error:
@@ -74,7 +78,7 @@ class PreparedBuild:
                 target=self.variant.target,
                 device=self.device.torch_type,
                 engine=engine.name,
-                root=self.project.root,
+                root=root,
                 site=site,
                 work=work,
                 unavailable=unavailable,
@@ -84,6 +88,8 @@ class PreparedBuild:
         if job.journal and result.answers:
             shutil.rmtree(job.journal, ignore_errors=True)  # the next run must answer for itself
         details = result.details | {"locks": dict(environment.locks)}
+        if doubt := project_files.doubt(self.files):
+            details["unchecked files"] = doubt
         return machine, result.model_copy(update={"inputs": given.inputs | result.inputs, "details": details})
 
     def program(self) -> list[str]:
@@ -92,15 +98,15 @@ class PreparedBuild:
     def earlier_wheels(self) -> Path | None:
         return earlier_wheels(self.project, self.variant)
 
+    def _project_for(self, gate: ProcessGate, private: Path) -> Path:
+        if self.files is None or self.files.root == self.project.root:
+            return self.project.root
+        self.files.require(["ci", *gate.needs.paths])
+        return project_files.working_copy(self.files, gate.mounts, private)
+
     def _stage(
         self, gate: ProcessGate, private: Path, environment: InstalledEnvironment, given: _Given
     ) -> None:
-        for mount in gate.mounts:
-            if not (path := self.project.root / mount).exists():
-                raise BadInput(
-                    f"The gate reads {path}, which is not there. Copy it here, or correct `mounts`."
-                )
-            given.read_only.append(path)
         needs = gate.needs
         if needs.gsm8k:
             self._stage_dataset(private / "gsm8k", given)
@@ -136,16 +142,17 @@ class PreparedBuild:
 
     def _journal(self, gate: ProcessGate, environment: InstalledEnvironment) -> Path:
         """Answers are reused only with the same wheels, settings, project code and environment."""
-        code = [(str(path), sha256_file(path)) for path in self._project_code(gate)]
+        root = self.files.root if self.files else self.project.root
+        code = [(os.path.relpath(path, root), sha256_file(path)) for path in self._project_code(gate, root)]
         settings = digest_of(gate.model_copy(update={"minutes": 1}))  # a run that timed out needs more
         facts = (wheel_digests(self.wheels), settings, code, environment, platform.node())
         folder = cache_dir() / "resume" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def _project_code(self, gate: ProcessGate) -> list[Path]:
+    def _project_code(self, gate: ProcessGate, root: Path) -> list[Path]:
         """ci/, which is on the child's path, and the files that the servers' commands name."""
-        root, servers = self.project.root, gate.needs.servers
+        servers = gate.needs.servers
         words = [*servers.control.command, *servers.candidate.command] if servers else []
         paths = {*(root / "ci").rglob("*.py"), *(root / word for word in words)}
         return sorted(filter(os.path.isfile, paths))  # Path.is_file raises on a word too long for a name

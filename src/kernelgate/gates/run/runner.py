@@ -13,7 +13,7 @@ from kernelgate.evidence.records import Evidence
 from kernelgate.gates.run.downloads import Copies
 from kernelgate.gates.run.install import private_copy
 from kernelgate.gates.run.prepared import PreparedBuild
-from kernelgate.git import checkout
+from kernelgate.gates.run.project_files import files_to_gate
 from kernelgate.project import POLICY, Project
 from kernelgate.sandbox.engines import choose_engine
 from kernelgate.sandbox.folders import scratch
@@ -45,8 +45,9 @@ def gate_target(
     for variant in variants:
         with scratch() as private:
             build = private_copy(project.dist / variant.folder, private / "wheels")
-            prepared = PreparedBuild(project, variant, device, chosen, private / "wheels", copies)
-            codes |= {_run_and_record(prepared, build, name, gate) for name, gate in gates.items()}
+            with files_to_gate(project, build) as files:
+                prepared = PreparedBuild(project, variant, device, chosen, private / "wheels", copies, files)
+                codes |= {_run_and_record(prepared, build, name, gate) for name, gate in gates.items()}
     return min(codes, key=_WORST_FIRST.index)
 
 
@@ -62,20 +63,19 @@ def _select(project: Project, target: str, names: Sequence[str]) -> dict[str, Ga
 def _run_and_record(prepared: PreparedBuild, build: Build, name: str, gate: Gate) -> int:
     label = f"{prepared.variant} {name}"
     say(f"Running {label}")
-    before, started = checkout(prepared.project.root), datetime.now(UTC)
+    files, started = prepared.files, datetime.now(UTC)
     try:
         machine, result = prepared.run(name, gate)
     except KernelgateError as error:
         say(f"error: {label}: {error}")
         return error.exit_code
-    unchanged = before is None or (not before.changes and before == checkout(prepared.project.root))
     evidence = Evidence(
         gate=name,
         target=prepared.variant.target,
         python=prepared.variant.python,
         wheels=build.wheels,
-        commit=before.commit if before else build.commit,
-        dirty=build.dirty or not unchanged,
+        commit=files.commit if files else build.commit,
+        dirty=build.dirty or bool(files and files.changes),
         policy=prepared.project.policy.digest,
         machine=machine,
         started=started,
@@ -94,6 +94,8 @@ def _show(label: str, evidence: Evidence, device: Device) -> None:
     seconds = (evidence.finished - evidence.started).total_seconds()
     print(f"{label}: {result.outcome} ({machine.device}{stand_in}, {machine.engine}, {seconds:.0f} s)")
     print(f"  {result.summary}")
+    if doubt := result.details.get("unchecked files"):
+        print(f"  note: {doubt}")
     problems = [
         check for check in result.checks if check.outcome != "pass" and check.reason != result.summary
     ]
