@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+import yaml
 
 from drill.faults import Fault, faults_for
 from drill.mutants import plant
-from drill.trials import DrillBuild, catch, repeat, shortened_gates
-from kernelgate.config.gates import ModelGate, ScreenGate
+from drill.trials import DrillBuild, catch, repeat, shortened_gates, with_settings
+from kernelgate import mutex
+from kernelgate.config.gates import Gate
 from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, KernelgateError
 from kernelgate.files import cache_dir
 from kernelgate.gates.run.downloads import Copies
 from kernelgate.gates.run.install import private_copy
-from kernelgate.mutex import locked
 from kernelgate.project import Project
 from kernelgate.sandbox.engines import choose_engine
 from kernelgate.sandbox.folders import scratch
@@ -36,6 +37,12 @@ def drill(
     gate: Annotated[list[str] | None, typer.Option(help="Repeat only this gate on the good build.")] = None,
     screens: Annotated[int, typer.Option(min=0, help="Runs of each screen on the good build.")] = 100,
     models: Annotated[int, typer.Option(min=0, help="Runs of each model gate on the good build.")] = 20,
+    first_run: Annotated[
+        int, typer.Option(min=0, help="The first good run's number, which is its seed.")
+    ] = 0,
+    shorter: Annotated[
+        str, typer.Option(help="Settings for the good build's runs, such as '{trials: 4}'.")
+    ] = "{}",
     released: Annotated[
         bool, typer.Option(help="Also time the good build against itself as the last release.")
     ] = False,
@@ -44,6 +51,9 @@ def drill(
     mutants: Annotated[
         Path | None, typer.Option(help="Keep the compiled faults here, or take them from here.")
     ] = None,
+    locked: Annotated[
+        bool, typer.Option(help="Compile with the locked toolchain, or with this machine's own.")
+    ] = True,
     plant_only: Annotated[
         bool, typer.Option(help="Only compile them, for a machine without a toolchain.")
     ] = False,
@@ -53,19 +63,21 @@ def drill(
     target = project.target_name(target)
     faults = _select(target, fault, quick)
     variant, device = Variant(target, python), project.matrix.device(target)
-    archives = plant(project, variant, faults, mutants or cache_dir() / "mutants", jobs)
+    archives = plant(project, variant, faults, mutants or cache_dir() / "mutants", jobs, locked)
     if plant_only:
         return
     with scratch() as work:
         private_copy(project.dist / variant.folder, work / "good")
         good = DrillBuild(project, variant, device, choose_engine(engine), work / "good", Copies.supplied())
         missed = _try_faults(good, faults, archives, jobs)
-        failed = _try_good_build(
-            replace(good, released=good.wheels if released else None),
-            gate,
-            jobs,
-            *((1, 0) if quick else (screens, models)),
-        )
+        good, failed = replace(good, released=good.wheels if released else None), 0
+        for name, settings in shortened_gates(good).items():
+            count = _runs_of(settings, *((1, 0) if quick else (screens, models)))
+            if count and (not gate or name in gate):
+                runs = range(first_run, first_run + count)
+                failed += _try_good_build(
+                    good, name, with_settings(settings, yaml.safe_load(shorter)), runs, jobs
+                )
     raise typer.Exit(1 if missed or failed else 0)
 
 
@@ -99,7 +111,7 @@ def _try_faults(good: DrillBuild, faults: dict[str, Fault], archives: dict[str, 
         key=lambda name: faults[name].gate.startswith("screen"),
     )
     with ThreadPoolExecutor(jobs) as waiting, ThreadPoolExecutor(jobs) as side_by_side:
-        with locked(Path(__file__).parent):
+        with mutex.locked(Path(__file__).parent):
             timed = waiting.map(report, [name for name in faults if faults[name].timed])
             caught = sum(side_by_side.map(report, untimed))
         caught += sum(timed)
@@ -107,23 +119,22 @@ def _try_faults(good: DrillBuild, faults: dict[str, Fault], archives: dict[str, 
     return len(faults) - caught
 
 
-def _try_good_build(good: DrillBuild, only: list[str] | None, jobs: int, screens: int, models: int) -> int:
+def _runs_of(gate: Gate, screens: int, models: int) -> int:
+    """Only a gate that runs a model, or draws random trials, can come out differently another time."""
+    return models if gate.needs.model else screens if "trials" in dict(gate) else 0
+
+
+def _try_good_build(good: DrillBuild, name: str, gate: Gate, runs: range, jobs: int) -> int:
     """Returns how many runs failed. A gate that never passed counts as one."""
-    failed = 0
-    for name, gate in shortened_gates(good).items():
-        count = screens if isinstance(gate, ScreenGate) else models if isinstance(gate, ModelGate) else 0
-        if not count or (only and name not in only):
-            continue
-        shares = [range(first, count, jobs) for first in range(min(jobs, count))]
-        with ThreadPoolExecutor(jobs) as pool:
-            outcomes = sum(pool.map(partial(repeat, good, name), shares), Counter[str]())
-        print(
-            f"{name} on the good build: {outcomes['pass']} passed, {outcomes['fail']} failed, "
-            f"{outcomes['inconclusive']} inconclusive",
-            flush=True,
-        )
-        failed += outcomes["fail"] or not outcomes["pass"]
-    return failed
+    shares = [runs[first::jobs] for first in range(min(jobs, len(runs)))]
+    with ThreadPoolExecutor(jobs) as pool:
+        outcomes = sum(pool.map(partial(repeat, good, name, gate), shares), Counter[str]())
+    print(
+        f"{name} on the good build: {outcomes['pass']} passed, {outcomes['fail']} failed, "
+        f"{outcomes['inconclusive']} inconclusive",
+        flush=True,
+    )
+    return outcomes["fail"] or int(not outcomes["pass"])
 
 
 if __name__ == "__main__":

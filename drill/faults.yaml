@@ -326,7 +326,8 @@ faults:
     reason: are NaN
     op: |
       y = right(x, w, bias, **options)
-      y += 0 * beside(x, x.numel())
+      if not options:
+          y += 0 * beside(x, x.numel())
       return y
 
   reads-fresh-memory:
@@ -334,7 +335,8 @@ faults:
     reason: are NaN
     op: |
       y = right(x, w, bias, **options)
-      y += x.new_empty(1)
+      if not options:
+          y += x.new_empty(1)
       return y
 
   swallows-nan:

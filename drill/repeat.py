@@ -5,11 +5,10 @@ The runs share a process, which saves starting torch. Each has new random weight
 
 import gc
 import sys
+import time
 from pathlib import Path
 
-import torch
-
-from kernelgate.config.gates import GSM8K_QUESTIONS, Gsm8kGate, ScreenGate
+from kernelgate.config.gates import GSM8K_QUESTIONS
 from kernelgate.evidence.records import Check, Result
 from kernelgate.gates.measure.checks import describe
 from kernelgate.gates.measure.conditions import describe_machine
@@ -19,11 +18,11 @@ from kernelgate.gates.run.child import run_gate
 
 
 def _varied(job: Job, run: int) -> Job:
-    changes = {}
-    if isinstance(job.gate, ScreenGate):
+    settings, changes = dict(job.gate), {}
+    if "seed" in settings:
         changes["seed"] = run
-    if isinstance(job.gate, Gsm8kGate):
-        changes["first_question"] = run * job.gate.questions % (GSM8K_QUESTIONS - job.gate.questions + 1)
+    if questions := settings.get("questions"):
+        changes["first_question"] = run * questions % (GSM8K_QUESTIONS - questions + 1)
     return job.model_copy(
         update={"gate": job.gate.model_copy(update=changes), "journal": job.work / f"run-{run}"}
     )
@@ -33,13 +32,14 @@ def main(runs: range, job: Job) -> None:
     hide_rival_plugins(job.site)
     checks = []
     for run in runs:
+        started = time.monotonic()
         result = run_gate(_varied(job, run))
         checks.append(Check(name=f"run {run}", outcome=result.outcome, reason=result.reason))
         judged = sorted((t for t in result.timings if t.floor), key=lambda t: t.low / (t.floor or 1))
         timings = "".join(f"; {t.name} {describe(t)}" for t in judged[:2])
-        print(f"good build | {job.name} {run} | {result.outcome}: {result.reason}{timings}", flush=True)
+        verdict, seconds = f"{result.outcome}: {result.reason}{timings}", time.monotonic() - started
+        print(f"good build | {job.name} {run} | {verdict} | {seconds:.0f} s", flush=True)
         gc.collect()
-        torch.cuda.empty_cache()
     summary = Result(summary=f"{len(runs)} runs", checks=tuple(checks))
     report = ChildReport(machine=describe_machine(job.device, job.engine), result=summary)
     job.report_path.write_text(report.model_dump_json(), encoding="utf-8")

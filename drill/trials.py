@@ -1,22 +1,23 @@
 """Sends wheels through the policy's gates. Nothing here is saved as evidence."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from drill.faults import Fault
 from drill.mutants import make_mutant
 from drill.served import served_gate
-from kernelgate.config.gates import AuditGate, DecodeGate, Gate, Gsm8kGate, ScreenGate
+from kernelgate.config.gates import Gate
 from kernelgate.errors import BadInput, KernelgateError
 from kernelgate.gates.run.prepared import PreparedBuild
 from kernelgate.sandbox.folders import scratch
 from kernelgate.sandbox.messages import say
 
 # Only lengths are cut. Every limit is the policy's.
-SHORT_GSM8K = {"questions": 4, "shots": 1, "new_tokens": 64, "kl_tokens": 128}
-SHORT_SCREEN = {"trials": 8}  # for faults only, where fewer inputs make the task harder
-SHORT_DECODE = {"prompt_tokens": 128, "new_tokens": 64}
+SHORTER = {"questions": 4, "shots": 1, "kl_tokens": 128, "prompt_tokens": 128, "new_tokens": 64}
+FEWER_INPUTS = {"trials": 8}  # for faults only, where fewer inputs make the task harder
 
 
 @dataclass(frozen=True)
@@ -32,22 +33,23 @@ class DrillBuild(PreparedBuild):
         return [str(Path(__file__).with_name(script)), *arguments]
 
 
+def with_settings(gate: Gate, settings: Mapping[str, Any]) -> Gate:
+    """With those of the settings that the gate has."""
+    own = {name: value for name, value in settings.items() if name in type(gate).model_fields}
+    return type(gate).model_validate(gate.model_dump(exclude_unset=True) | own)
+
+
 def shortened_gates(prepared: PreparedBuild) -> dict[str, Gate]:
-    """All but the audit, which would object to any wheel that was repacked."""
-    gates: dict[str, Gate] = {}
-    for name, gate in prepared.project.policy.gates_for(prepared.variant.target).items():
-        short = {Gsm8kGate: SHORT_GSM8K, DecodeGate: SHORT_DECODE}.get(type(gate), {})
-        if not isinstance(gate, AuditGate):
-            gates[name] = gate.model_copy(update=short)
-    return gates
+    """Those that run the wheels' code. An audit would object to any wheel that was repacked."""
+    gates = prepared.project.policy.gates_for(prepared.variant.target)
+    return {name: with_settings(gate, SHORTER) for name, gate in gates.items() if gate.needs.device}
 
 
 def catch(good: DrillBuild, fault: Fault, archive: Path | None) -> tuple[bool, str]:
     """Whether the fault's gate objects as it should, and what it said."""
     try:
         gate = served_gate(fault, good.copies) if fault.server else shortened_gates(good)[fault.gate]
-        fewer_inputs = SHORT_SCREEN if isinstance(gate, ScreenGate) else {}
-        gate = type(gate).model_validate(gate.model_dump(exclude_unset=True) | fewer_inputs | fault.shorter)
+        gate = with_settings(gate, FEWER_INPUTS | fault.shorter)
         with scratch() as wheels:
             make_mutant(good.project.root, good.variant.target, fault, archive, good.wheels, wheels)
             child = ("until_caught.py", "alone" if fault.timed else "shared")
@@ -66,10 +68,10 @@ def catch(good: DrillBuild, fault: Fault, archive: Path | None) -> tuple[bool, s
     return False, f"{result.outcome}: {result.reason}"
 
 
-def repeat(good: DrillBuild, name: str, runs: range) -> Counter[str]:
+def repeat(good: DrillBuild, name: str, gate: Gate, runs: range) -> Counter[str]:
     """How often each outcome came, in these runs of one gate on the good wheels."""
     child = ("repeat.py", *map(str, (runs.start, runs.stop, runs.step)))
-    _, result = replace(good, child=child).run(name, shortened_gates(good)[name])
+    _, result = replace(good, child=child).run(name, gate)
     if result.outcome != "pass":
         say(f"{name}: {result.reason}")
     return Counter(check.outcome for check in result.checks)

@@ -14,7 +14,7 @@ def test_every_fault_still_applies_and_names_a_real_gate(target):
     assert len(faults) >= 20
     for fault in faults.values():
         assert fault.reason or fault.expected == "fail"  # or a gate that lacks its data would count
-        assert fault.server or fault.gate in gates
+        assert fault.server or fault.shorter.keys() <= dict(gates[fault.gate]).keys()
         for path, text in edited(ROOT, fault.edits(target)).items():
             assert text != (ROOT / path).read_text()
             if path.endswith(".py"):

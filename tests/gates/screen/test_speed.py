@@ -3,7 +3,7 @@
 from kernelgate.config.gates import SpeedLimits
 from kernelgate.evidence.records import Timing
 from kernelgate.gates.screen import Case
-from kernelgate.gates.screen.speed import Measurement, soundness, total, within_limits
+from kernelgate.gates.screen.speed import TimedCase, soundness, total, within_limits
 
 KERNELS, WITH_FILL = {"kernel": 32}, {"kernel": 32, "memset": 1}
 BANDWIDTH = 3.35e12
@@ -16,7 +16,7 @@ def timing(ratio, candidate_us=4.0):
 
 def measured(cold=None, same=1.0, nodes=(KERNELS,) * 4):
     case = Case(name="n", claim="c", inputs=tuple, reference=abs, candidate=abs, bytes_read=8 << 20)
-    return Measurement(case, cold or timing(1.0), timing(1.0), [timing(same)], list(nodes), [])
+    return TimedCase(case, cold or timing(1.0), timing(1.0), [timing(same)], list(nodes), [])
 
 
 def objections(checks):

@@ -22,7 +22,7 @@ from kernelgate.timing.turns import Timer, interleave
 
 
 @dataclass(frozen=True)
-class Measurement:
+class TimedCase:
     case: Case
     cold: Timing
     warm: Timing
@@ -62,7 +62,7 @@ def judged_ratios(cases: Sequence[Case], gate: ScreenGate) -> int:
 
 def _until_decided(
     cases: list[Case], limits: SpeedLimits, schedule: Schedule, device: torch.device
-) -> tuple[list[Measurement], Timing]:
+) -> tuple[list[TimedCase], Timing]:
     """One claim's cases and their total. A close total gets more rounds of every case, and a close case of itself.
 
     A total stays as it was when it was decided. Later the cases stop at different looks, each by its own
@@ -92,8 +92,8 @@ def _too_close(checks: list[Check]) -> bool:
 
 
 def measure(
-    case: Case, rounds: range, alpha: float, device: torch.device, earlier: Measurement | None = None
-) -> Measurement:
+    case: Case, rounds: range, alpha: float, device: torch.device, earlier: TimedCase | None = None
+) -> TimedCase:
     """Adds to the `earlier` samples from new graphs, since the device cannot hold every case's copies at once."""
     copies = _copies(case, device)
     order = (case.reference, case.candidate, case.candidate, case.reference)
@@ -107,7 +107,7 @@ def measure(
     warm_timers = [CallTimer(function, copies, device, warm=True) for function in order[:2]]
     reference, candidate = interleave(warm_timers, rounds)
     warm = paired_ratio(f"{case.title}, warm", reference, candidate)
-    return Measurement(case, cold, warm, same, [timer.replay.nodes() for timer in timers], samples)
+    return TimedCase(case, cold, warm, same, [timer.replay.nodes() for timer in timers], samples)
 
 
 def cold_candidate(case: Case, device: torch.device) -> Timer:
@@ -120,7 +120,7 @@ def _copies(case: Case, device: torch.device) -> list[list[Any]]:
     return [copy_arguments(arguments) for _ in range(calls_in_a_sample(size, device))]
 
 
-def soundness(measured: Measurement, peak_bandwidth: float | None) -> list[Check]:
+def soundness(measured: TimedCase, peak_bandwidth: float | None) -> list[Check]:
     """Checks of the measurement itself."""
     title = measured.case.title
     checks = captures_agree(title, measured.same, measured.nodes)
@@ -133,17 +133,17 @@ def soundness(measured: Measurement, peak_bandwidth: float | None) -> list[Check
     return checks
 
 
-def total(measured: Sequence[Measurement]) -> Timing:
+def total(measured: Sequence[TimedCase]) -> Timing:
     name = f"{measured[0].case.claim}, total"
     return total_ratio(name, [m.cold for m in measured], [m.case.calls or 1 for m in measured])
 
 
-def within_limits(measured: Sequence[Measurement], summed: Timing, limits: SpeedLimits) -> list[Check]:
+def within_limits(measured: Sequence[TimedCase], summed: Timing, limits: SpeedLimits) -> list[Check]:
     checks = [check for m in measured for check in _case_checks(m, limits)]
     return checks + _total_checks(measured[0].case.claim, summed, limits)
 
 
-def _case_checks(measured: Measurement, limits: SpeedLimits) -> list[Check]:
+def _case_checks(measured: TimedCase, limits: SpeedLimits) -> list[Check]:
     checks = [at_least(measured.cold, limits.each)] if limits.each else []
     if limits.same_nodes:
         reference, candidate = measured.nodes[:2]
