@@ -69,15 +69,27 @@ class Project:
             )
         return name
 
-    def variants(self, target: str, pythons: Sequence[str]) -> list[Variant]:
-        """The variants that the user named."""
-        name = self.target_name(target)
-        for python in pythons:
-            if python not in self.matrix.python:
-                raise BadInput(
-                    f"No Python {python!r} in {MATRIX}. Choose from: {', '.join(self.matrix.python)}."
-                )
-        return [Variant(name, python) for python in pythons]
+    def variants(
+        self, target: str, pythons: Sequence[str] = (), torches: Sequence[str] = ()
+    ) -> list[Variant]:
+        """The target's variants, narrowed to the Pythons and the builds of torch that the user named."""
+        name, torches = self.target_name(target), [torch.lower() for torch in torches]
+        for axis, named, known in (
+            ("Python", pythons, self.matrix.python),
+            ("torch", torches, self.matrix.torch),
+        ):
+            for value in named:
+                if value not in known:
+                    choices = f"Choose from: {', '.join(known)}" if known else "It has no `torch` list"
+                    raise BadInput(f"No {axis} {value!r} in {MATRIX}. {choices}.")
+        variants = [
+            variant
+            for variant in self.matrix.variants(name)
+            if (not pythons or variant.python in pythons) and (not torches or variant.torch in torches)
+        ]
+        if not variants:
+            raise BadInput(f"`exclude` in {MATRIX} removes {name} for {' and '.join([*pythons, *torches])}.")
+        return variants
 
 
 def _named_targets(policy: dict[str, Any]) -> Iterator[tuple[Location, str]]:

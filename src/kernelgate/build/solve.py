@@ -49,10 +49,16 @@ def check(project: Project, environments: Sequence[str] = ()) -> None:
 def _locks(project: Project, environments: Sequence[str]) -> list[LockId]:
     """Those environments' locks, or else all that a variant uses."""
     matrix = project.matrix
-    if environments:
-        return [LockId(name, python) for name in environments for python in matrix.python]
     variants = [variant for target in matrix.targets for variant in matrix.variants(target)]
-    return sorted({*map(matrix.build_lock, variants), *map(matrix.gate_lock, variants)})
+    used = sorted(
+        {*map(matrix.build_lock, variants), *map(matrix.gate_lock, variants)}, key=lambda it: it.path
+    )
+    return [
+        which
+        for name in environments
+        for which in [it for it in used if it.environment == name]
+        or [LockId(name, python, torch) for python in matrix.python for torch in matrix.torch or [None]]
+    ] or used
 
 
 def _solve(project: Project, which: LockId) -> Lock:

@@ -20,6 +20,12 @@ def build(
         list[str] | None,
         typer.Option(metavar="X.Y", help="Only this Python. All of the matrix's by default."),
     ] = None,
+    torch: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="2.11.0+cu130", help="Only this build of torch. All of the matrix's by default."
+        ),
+    ] = None,
     engine: Annotated[str, typer.Option(metavar="|".join(CHOICES), help="Where to build.")] = "auto",
     verify: Annotated[bool, typer.Option("--verify", help="Build twice and compare the bytes.")] = False,
 ) -> None:
@@ -27,7 +33,7 @@ def build(
     from kernelgate.build import wheels
 
     project = Project.find()
-    variants = project.variants(target, python or project.matrix.python)
+    variants = project.variants(target, python or (), torch or ())
     chosen = choose_engine(engine)
     for variant in variants:
         record = wheels.build(project, variant, chosen, verify)

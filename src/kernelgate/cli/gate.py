@@ -22,6 +22,12 @@ def gate(
         list[str] | None,
         typer.Option(metavar="X.Y", help="Only this Python. All that were built by default."),
     ] = None,
+    torch: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="2.11.0+cu130", help="Only this build of torch. All that were built by default."
+        ),
+    ] = None,
     engine: Annotated[str, typer.Option(metavar="|".join(CHOICES), help="Where to run.")] = "auto",
     model: Annotated[
         list[Path] | None,
@@ -37,7 +43,7 @@ def gate(
 
     project = Project.find()
     name = project.target_name(target)
-    variants = project.variants(name, python or ())
+    variants = project.variants(name, python or (), torch or ()) if python or torch else []
     raise typer.Exit(
         gate_target(project, name, gates or (), variants, engine, Copies.supplied(model or (), data))
     )

@@ -33,6 +33,11 @@ class Architecture:
     def capability(self) -> str:
         return f"{self.major}.{self.minor}"
 
+    @property
+    def device_name(self) -> str:
+        """What the GPUs that it is for are called, whatever the suffix."""
+        return f"sm{self.major}{self.minor}"
+
     def cubin_runs_on(self, gpu: "Architecture") -> bool:
         """Machine code runs on later chips of its own major version, unless it is for one chip alone."""
         if self.suffix == "a" or (self.major, self.minor) in ALONE or (gpu.major, gpu.minor) in ALONE:

@@ -13,6 +13,12 @@ class Device:
     name: str  # under which the policy gives it keys
     architecture: Architecture | None  # None is the CPU
     runner: tuple[str, ...] = ()  # the labels of its self-hosted runner
+    target: str | None = None  # the one that it gates, if that has `architectures` and so another name
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What the policy may call it, the most particular first."""
+        return (self.name, self.target) if self.target else (self.name,)
 
     @property
     def is_gpu(self) -> bool:

@@ -1,6 +1,7 @@
 """ci/matrix.yaml: what is built, for which chips, with which tools."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Self
 
@@ -17,7 +18,8 @@ from kernelgate.config.architecture import (
 )
 from kernelgate.config.devices import Device
 from kernelgate.config.reader import Mistake, Settings, read, suggest
-from kernelgate.config.variants import LockId, Variant
+from kernelgate.config.torch_builds import TorchBuild, TorchName
+from kernelgate.config.variants import LockId, Reach, Variant
 
 
 def _matching(pattern: str, expected: str) -> AfterValidator:
@@ -64,7 +66,7 @@ Variables = dict[
 
 
 class Environment(Settings):
-    """Packages to lock, once for each Python. Python itself and a minimal system are always added."""
+    """Packages to lock, once for each Python and torch. Python itself and a minimal system are always added."""
 
     conda: tuple[str, ...] = ()
     """Match specs of conda-forge packages, such as `cuda-nvcc-impl 12.9.*`."""
@@ -100,10 +102,16 @@ class Target(Settings):
     A target named after an architecture has that one."""
     suffix: Annotated[str, _matching("[af]?", "a suffix: a (this chip alone) or f (its family)")] = ""
     """Build code for this chip alone (a) or for its family (f), as in sm_90a."""
+    architectures: tuple[ArchitectureName, ...] = ()
+    """In place of `capability`: one wheel holds code for all of these, and a GPU of each kind gates it."""
     ptx: bool = False
-    """Embed PTX too, which newer GPUs can run."""
+    """Embed PTX too, which newer GPUs can run. Of several architectures, the newest gets it."""
     runner: tuple[str, ...] = ()
     """Labels of the self-hosted runner that gates this target."""
+    runners: dict[TargetName, tuple[str, ...]] = Field(default_factory=dict)
+    """In place of `runner`: the labels for each of `architectures`."""
+    minutes: int | None = Field(default=None, gt=0)
+    """The time limit of a workflow's job that builds one variant."""
     build: EnvironmentName = "build"
     """The environment that builds the wheels."""
     gate: EnvironmentName = "gate"
@@ -123,9 +131,55 @@ class Target(Settings):
             )
         return architecture.capability
 
+    @model_validator(mode="after")
+    def _check_architectures(self) -> Self:
+        for key, instead in (
+            ("capability", ""),
+            ("suffix", ", and write sm90a"),
+            ("runner", ", and use `runners`"),
+        ):
+            if self.architectures and getattr(self, key):
+                raise Mistake(f"a target with `architectures` has no `{key}`. Remove it{instead}.", key)
+        names = [chip.device_name for chip in self.chips] if self.architectures else []
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise Mistake(f"{twice[0]} is here twice. Keep one spelling of it.", "architectures")
+        for name in self.runners:
+            if name not in names:
+                raise Mistake(
+                    f"not among the target's `architectures`. {suggest(name, names)}", "runners", name
+                )
+        return self
+
     @property
     def architecture(self) -> Architecture | None:
+        """Of a target with a `capability`. See `chips` for any target."""
         return None if self.capability is None else Architecture.parse(self.capability + self.suffix)
+
+    @property
+    def chips(self) -> tuple[Architecture, ...]:
+        """All that its wheels hold code for, the oldest first."""
+        if self.architecture:
+            return (self.architecture,)
+        return tuple(sorted(map(Architecture.parse, self.architectures)))
+
+
+class Exclusion(Settings):
+    """A combination that is neither built nor gated. A key that is left out matches every value."""
+
+    target: TargetName | None = None
+    python: PythonVersion | None = None
+    torch: TorchName | None = None
+    architecture: ArchitectureName | None = None
+    """Leave only this architecture out of the wheel."""
+
+    def removes(self, variant: Variant, chip: Architecture | None) -> bool:
+        wanted = self.architecture and Architecture.parse(self.architecture).capability
+        return (
+            self.target in (None, variant.target)
+            and self.python in (None, variant.python)
+            and self.torch in (None, variant.torch)
+            and wanted in (None, chip and chip.capability)
+        )
 
 
 class LimitedKernels(Settings):
@@ -143,12 +197,18 @@ class Matrix(Settings):
     version: int = Field(ge=1, le=1)
     python: tuple[PythonVersion, ...] = Field(min_length=1)
     """The CPython versions that get a wheel."""
+    torch: tuple[TorchName, ...] = ()
+    """The builds of torch that get a wheel, such as 2.11.0+cu130. The environments follow from them."""
+    exclude: tuple[Exclusion, ...] = ()
+    one_build_for: tuple[Reach, ...] = ()
+    """What one build serves, so that the workflows need not run a job for each: `python` for an abi3 wheel,
+    `torch` for one that links no libtorch or only its stable ABI. A build checks that it is true."""
     packages: tuple[Package, ...] = Field(default=(Package(),), min_length=1)
     targets: dict[TargetName, Target] = Field(min_length=1)
     environments: dict[EnvironmentName, Environment] = Field(default_factory=dict)
     kernels: tuple[LimitedKernels, ...] = ()
 
-    @field_validator("python")
+    @field_validator("python", "torch")
     @classmethod
     def _each_once(cls, versions: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(versions))
@@ -171,11 +231,16 @@ class Matrix(Settings):
     @model_validator(mode="after")
     def _check_targets(self) -> Self:
         for name, target in self.targets.items():
+            if target.architectures and (SPELLING.fullmatch(name) or name == "cpu"):
+                problem = f"{name} is the name of one device. Call a target with `architectures` gpu, say."
+                raise Mistake(problem, "targets", name, "architectures")
             if SPELLING.fullmatch(name) and target.capability != Architecture.parse(name).capability:
                 problem = f"does not agree with the name {name}. Remove it, or rename the target."
                 raise Mistake(problem, "targets", name, "capability")
-            if target.capability is None and name != "cpu":
-                problem = "needs a `capability`, such as 9.0. Only the target called cpu has none."
+            if not target.chips and name != "cpu":
+                problem = (
+                    "needs a `capability`, such as 9.0, or `architectures`. Only the target cpu has none."
+                )
                 raise Mistake(problem, "targets", name)
             for role in sorted({"build", "gate"} & target.model_fields_set):
                 if (wanted := getattr(target, role)) not in self.environments:
@@ -183,19 +248,106 @@ class Matrix(Settings):
                     raise Mistake(problem, "targets", name, role)
         return self
 
-    def variants(self, target: str) -> list[Variant]:
-        return [Variant(target, python) for python in self.python]
+    @model_validator(mode="after")
+    def _check_exclusions(self) -> Self:
+        chips = [str(chip).rstrip("af") for target in self.targets.values() for chip in target.chips]
+        known = {"target": self.targets, "python": self.python, "torch": self.torch, "architecture": chips}
+        for index, exclusion in enumerate(self.exclude):
+            for key, value in exclusion.model_dump(exclude_none=True).items():
+                if (value.rstrip("af") if key == "architecture" else value) not in known[key]:
+                    problem = f"the matrix has no {key} {value!r}. {suggest(value, known[key])}"
+                    raise Mistake(problem, "exclude", index, key)
+        for name in self.targets:
+            if not self.variants(name):
+                raise Mistake(
+                    f"nothing is left of the target {name}. Narrow an entry, or remove it.", "exclude"
+                )
+        return self
 
-    def device(self, target: str) -> Device:
-        """The one that must gate the target's wheels."""
+    @model_validator(mode="after")
+    def _check_torch_is_named_once(self) -> Self:
+        for name, environment in self.environments.items() if self.torch else ():
+            for index, requirement in enumerate(map(Requirement, environment.pip)):
+                if requirement.name.lower() == "torch" and requirement.specifier:
+                    problem = "the matrix's `torch` list chooses the torch of every environment. Remove this."
+                    raise Mistake(problem, "environments", name, "pip", index)
+        return self
+
+    def variants(self, target: str) -> list[Variant]:
+        every = (Variant(target, python, torch) for python in self.python for torch in self.torch or [None])
+        return [variant for variant in every if self.devices_of(variant)]
+
+    def settings(self, variant: Variant) -> Target:
+        """The variant's target, without the architectures that `exclude` takes from it."""
+        target = self.targets[variant.target]
+        if not target.architectures:
+            return target
+        kept = tuple(str(device.architecture) for device in self.devices_of(variant))
+        return target.model_copy(update={"architectures": kept})
+
+    def devices(self, target: str) -> list[Device]:
+        """Those that gate the target's wheels."""
         settings = self.targets[target]
-        return Device(target, settings.architecture, settings.runner)
+        if not settings.architectures:
+            return [Device(target, settings.architecture, settings.runner)]
+        return [
+            Device(chip.device_name, chip, settings.runners.get(chip.device_name, ()), target)
+            for chip in settings.chips
+        ]
+
+    def devices_of(self, variant: Variant) -> list[Device]:
+        return [
+            device
+            for device in self.devices(variant.target)
+            if not any(exclusion.removes(variant, device.architecture) for exclusion in self.exclude)
+        ]
+
+    def device(self, target: str, capability: str | None = None) -> Device:
+        """The target's device that a machine of this capability is, or else the first, for a stand-in."""
+        devices = self.devices(target)
+        return next((device for device in devices if device.matches(capability)), devices[0])
+
+    def for_an_index(self, target: str) -> bool:
+        """Whether the target's wheels get manylinux tags, torch labels and sdists.
+
+        A target with one architecture and no torch axis keeps the file names that it always had.
+        """
+        return bool(self.torch or self.targets[target].architectures)
+
+    def maker(self, variant: Variant, reach: Collection[Reach]) -> Variant:
+        """The variant that compiles this one's wheels, if they reach so far.
+
+        It has the oldest Python and torch, because what they build also loads in newer ones.
+        """
+
+        def torch_of(it: Variant) -> TorchBuild | None:
+            return TorchBuild.parse(it.torch) if it.torch else None
+
+        def cuda_major(it: Variant) -> int | None:
+            return torch.cuda[0] if (torch := torch_of(it)) and torch.cuda else None
+
+        def serves(other: Variant) -> bool:
+            same_cuda = "torch-of-its-cuda" in reach and cuda_major(other) == cuda_major(variant)
+            return (other.python == variant.python or "python" in reach) and (
+                other.torch == variant.torch or "torch" in reach or same_cuda
+            )
+
+        group = [other for other in self.variants(variant.target) if serves(other)]
+        return min(group or [variant], key=lambda it: ((torch := torch_of(it)) and torch.age, it.python))
+
+    def build_jobs(self, target: str) -> list[list[Variant]]:
+        """The target's variants, grouped by the build that serves them. The one that compiles is first."""
+        jobs: dict[Variant, list[Variant]] = {}
+        for variant in self.variants(target):
+            maker = self.maker(variant, self.one_build_for)
+            jobs.setdefault(maker, [maker]).extend([variant] if variant != maker else [])
+        return list(jobs.values())
 
     def build_lock(self, variant: Variant) -> LockId:
-        return LockId(self.targets[variant.target].build, variant.python)
+        return LockId(self.targets[variant.target].build, variant.python, variant.torch)
 
     def gate_lock(self, variant: Variant) -> LockId:
-        return LockId(self.targets[variant.target].gate, variant.python)
+        return LockId(self.targets[variant.target].gate, variant.python, variant.torch)
 
 
 class _KernelsAlone(Settings):
@@ -210,7 +362,7 @@ def read_kernels(path: Path) -> tuple[LimitedKernels, ...]:
 
 
 def _implied_by(name: str, settings: Any) -> Any:
-    if not (SPELLING.fullmatch(name) and isinstance(settings, dict)):
+    if not (SPELLING.fullmatch(name) and isinstance(settings, dict)) or "architectures" in settings:
         return settings
     architecture = Architecture.parse(name)
     return {"capability": architecture.capability, "suffix": architecture.suffix} | settings

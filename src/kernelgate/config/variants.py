@@ -2,28 +2,37 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 LOCKS = Path("ci/locks")
 LABELS = "py*"  # a glob for the labels of variants
 LOCK_FILES = "*-py3.*.json"
 
+# What one build can serve: every Python, every torch, or every torch that has its major version of CUDA.
+Reach = Literal["python", "torch", "torch-of-its-cuda"]
 
-@dataclass(frozen=True, order=True)
+
+def _label(python: str, torch: str | None) -> str:
+    return f"py{python}-torch{torch.replace('+', '-')}" if torch else f"py{python}"
+
+
+@dataclass(frozen=True)
 class Variant:
-    """One build: a target's wheels for one Python."""
+    """A target's wheels for one Python and, where the matrix lists them, one build of torch."""
 
     target: str
     python: str
+    torch: str | None = None  # such as 2.11.0+cu130
 
     @classmethod
     def parse(cls, target: str, label: str) -> Self:
-        return cls(target, label.removeprefix("py"))
+        python, _, torch = label.removeprefix("py").partition("-torch")
+        return cls(target, python, torch.replace("-", "+") or None)
 
     @property
     def label(self) -> str:
         """Tells it from the target's other variants, in dist/ and evidence/ and in messages."""
-        return f"py{self.python}"
+        return _label(self.python, self.torch)
 
     @property
     def folder(self) -> Path:
@@ -33,17 +42,21 @@ class Variant:
     def __str__(self) -> str:
         return f"{self.target} {self.label}"
 
+    def __lt__(self, other: "Variant") -> bool:
+        return (self.target, self.label) < (other.target, other.label)
 
-@dataclass(frozen=True, order=True)
+
+@dataclass(frozen=True)
 class LockId:
-    """An environment of the matrix for one Python. Variants of several targets may share it."""
+    """An environment of the matrix for one Python and torch. Variants of several targets may share it."""
 
     environment: str
     python: str
+    torch: str | None = None
 
     @property
     def label(self) -> str:
-        return f"py{self.python}"
+        return _label(self.python, self.torch)
 
     @property
     def path(self) -> Path:
