@@ -1,5 +1,8 @@
 """Each of these builds succeeds and makes a wheel that would fail its users."""
 
+from pathlib import Path
+
+from kernelgate.files import sha256_file
 from tests.extensions import KERNEL, LINK, NVCC, Extension
 
 FOR_AMPERE = (
@@ -49,11 +52,30 @@ def test_one_kernel_that_the_preprocessor_kept_out_of_the_device_code(tmp_path):
 def test_one_kernel_with_no_body_unless_it_is_meant_for_other_chips(tmp_path):
     extension = Extension.scripted(tmp_path, NVCC + LINK)
     extension.commit({"kernel.cu": KERNEL + NO_BODY})
-    assert "wide(float *)" in refusal(extension)
+    output = refusal(extension)
+    assert "wide(float *)" in output
+    entries, _, kept = output[output.index("\nkernels:") :].partition("The wheels are kept in ")
+    assert entries == '\nkernels:\n  - {match: "wide(*", only: [sm90]}\n'
+    (wheel,) = Path(kept.strip().removesuffix(".")).glob("*.whl")
+    digest = sha256_file(wheel)
 
     matrix = (tmp_path / "ci/matrix.yaml").read_text()
-    extension.commit({"ci/matrix.yaml": matrix + "kernels: [{match: wide*, only: [sm90]}]\n"})
-    extension.run("build", "sm70", "--engine", "host")
+    extension.commit({"ci/matrix.yaml": matrix + entries})
+    assert "Building" not in extension.run("build", "sm70", "--engine", "host")
+    assert extension.record("sm70")["wheels"] == {wheel.name: digest}
+
+    extension.commit({"ci/matrix.yaml": matrix})
+    assert "Building" not in extension.run("build", "sm70", "--engine", "host", expect=1)
+
+
+def test_the_entries_excuse_only_the_instances_of_a_template_that_failed(tmp_path):
+    template = "template <int N> __global__ void tile(float* x) {\n"
+    template += "#if __CUDA_ARCH__ < 800\nif (N > 1) return;\n#endif\n"
+    instances = "".join(f"template __global__ void tile<{n}>(float*);" for n in (1, 2))
+    extension = Extension.scripted(tmp_path)
+    extension.commit({"kernel.cu": template + "x[threadIdx.x] *= x[9]; }" + instances})
+    (entry,) = refusal(extension).partition("\nkernels:\n")[2].splitlines()[:-1]
+    assert entry == '  - {match: "void tile<(int)2>(float [*])", only: [sm90]}'
 
 
 def test_a_library_with_no_kernels(tmp_path):

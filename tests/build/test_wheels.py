@@ -58,7 +58,8 @@ def test_every_engine_gives_the_same_pure_wheel(pure):
 
 @pytest.mark.parametrize("leak", ["date +%F", "umask", "echo $MAX_JOBS"])
 def test_verify_varies(pure, leak):
-    output = pure(f'{leak} >"$OUT/leak"').run("build", "cpu", *HOST, "--verify", expect=1)
+    extension = pure(f'{leak} >"$OUT/leak"')
+    output = extension.run("build", "cpu", *HOST, "--verify", env=os.environ | {"MAX_JOBS": "2"}, expect=1)
     assert "tiny/leak: from byte" in output
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernelgate.audit import AuditReport, Finding, audit
+from kernelgate.build.excuses import kernels_entries
+from kernelgate.config.architecture import Architecture
 from kernelgate.config.matrix import Matrix, Target
 from kernelgate.errors import Failed
 from kernelgate.project import MATRIX, Project
@@ -28,19 +30,33 @@ def audit_build(project: Project, target: str, folder: Path) -> list[AuditReport
 
 
 def require_sound(project: Project, target: str, folder: Path) -> None:
-    errors = []
-    for report in audit_build(project, target, folder):
+    errors, reports = [], audit_build(project, target, folder)
+    for report in reports:
         for finding in report.findings:
             if finding.level == "error":
                 errors.append(f"  {report.file}: {finding.check}: {finding.message}")
             elif finding.level == "warning":
                 say(f"warning: {report.file}: {finding.check}: {finding.message}")
     if errors:
-        raise Failed(
-            "\n".join([f"The wheels for {target} failed their audit, and dist/ was left as it was:", *errors])
-            + f"\nIn {MATRIX}, `force_architectures` overrides hard-coded -gencode flags, and `kernels` "
-            "lists kernels that are meant for only some chips."
-        )
+        lines = [f"The wheels for {target} failed their audit, and dist/ was left as it was:", *errors]
+        if any(
+            finding.check == "declared" and finding.level == "error"
+            for it in reports
+            for finding in it.findings
+        ):
+            lines.append(f"In {MATRIX}, `force_architectures` overrides hard-coded -gencode flags.")
+        elif entries := kernels_entries(reports, _chips(project.matrix, target), _chips(project.matrix)):
+            lines.append(
+                f"If those kernels are meant for other chips, add this to {MATRIX}. Nothing will be compiled again."
+            )
+            lines += ["kernels:", *entries]
+        raise Failed("\n".join(lines))
+
+
+def _chips(matrix: Matrix, target: str | None = None) -> list[Architecture]:
+    """Of one target, or of all."""
+    targets = [matrix.targets[target]] if target else matrix.targets.values()
+    return [Architecture.parse(it.capability) for it in targets if it.capability]
 
 
 def _with(report: AuditReport, *findings: Finding) -> AuditReport:

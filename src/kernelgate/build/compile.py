@@ -1,11 +1,12 @@
 """Builds one wheel from staged sources, at a fixed path, with everything that could vary pinned down."""
 
-import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kernelgate.build.jobs import job_count
 from kernelgate.build.sources import EPOCH
+from kernelgate.build.watch import watching
 from kernelgate.config.matrix import Package, Target
 from kernelgate.errors import CannotRun, Failed, KernelgateError
 from kernelgate.files import cache_dir
@@ -16,7 +17,9 @@ from kernelgate.sandbox.images import SYSROOT
 from kernelgate.sandbox.messages import failure
 
 INSIDE = Path(__file__).parent / "inside"
-TOOLS = ("make_wheel.py", "nvcc", "real-ld", "toolchain.cmake")
+TOOLS = ("cached_compile.py", "compiler", "make_wheel.py", "nvcc", "real-ld", "toolchain.cmake")
+GCC_NAMES = ("cc", "c++", "gcc", "g++")
+OUT_OF_MEMORY = ("Killed", "signal 9", "out of memory", "Cannot allocate memory")
 NEARLY_FULL = 1 << 20
 
 
@@ -24,13 +27,14 @@ NEARLY_FULL = 1 << 20
 class Conditions:
     """What must not matter to the bytes."""
 
-    jobs: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
+    jobs: int = field(default_factory=lambda: job_count({}))
     umask: int = 0o022
     zone: str = "UTC+12"
+    objects: Path | None = None  # the compile cache's folder
 
     def varied(self) -> "Conditions":
-        """The two time zones are 26 hours apart, so the local date always differs."""
-        return Conditions(self.jobs // 2 or 2, 0o077, "UTC-14")
+        """The two time zones are 26 hours apart, so the local date always differs. Nothing is cached."""
+        return Conditions(self.jobs // 2 or 1, 0o077, "UTC-14")
 
 
 def build_variables(name: str, target: Target, package: Package) -> dict[str, str]:
@@ -76,15 +80,20 @@ def compile_wheel(
         variables = _toolchain_variables(environment.prefix, fixed, conditions)
         for key, value in build_variables(name, target, package).items():
             variables[key] = f"{variables[key]} {value}" if key in ("CFLAGS", "CXXFLAGS") else value
+        variables["MAX_JOBS"] = str(conditions.jobs)  # which has taken the matrix's into account
+        mounts = [
+            Mount(workspace, fixed, writable=True),
+            Mount(workspace / "src", fixed / "src", package.writes_sources),
+        ]
+        if conditions.objects:
+            variables["KERNELGATE_OBJECTS"] = str(conditions.objects)
         log = workspace / "log"
-        with log.open("wb") as output:
+        with log.open("wb") as output, watching(log, workspace / "tally"):
             try:
                 status = environment.run(
                     command,
-                    mounts=[
-                        Mount(workspace, fixed, writable=True),
-                        Mount(workspace / "src", fixed / "src", package.writes_sources),
-                    ],
+                    mounts=mounts,
+                    writable=[conditions.objects] if conditions.objects else [],
                     variables=variables,
                     cwd=fixed / "src" / package.path,
                     output=output,
@@ -106,6 +115,8 @@ def _lay_out(workspace: Path, fixed: Path, staged: Path) -> None:
     for tool in TOOLS:
         shutil.copyfile(INSIDE / tool, workspace / "tools" / tool)
         (workspace / "tools" / tool).chmod(0o755)
+    for name in GCC_NAMES:
+        (workspace / "tools" / name).hardlink_to(workspace / "tools" / "compiler")
     outside_sources = f"[build]\nbuild_base = {fixed}/build\n[egg_info]\negg_base = {fixed}/build\n"
     (workspace / "tools" / "setuptools.cfg").write_text(outside_sources)
 
@@ -122,6 +133,7 @@ def _toolchain_variables(prefix: Path, fixed: Path, conditions: Conditions) -> d
         "SOURCE_DATE_EPOCH": str(EPOCH),
         "PYTHONHASHSEED": "0",
         "KERNELGATE_PREFIX": str(prefix),
+        "KERNELGATE_WORKSPACE": str(fixed),
         "KERNELGATE_PATH_MAPS": ",".join(maps),
         "COMPILER_PATH": str(tools),
         "CC": "gcc",
@@ -141,7 +153,6 @@ def _toolchain_variables(prefix: Path, fixed: Path, conditions: Conditions) -> d
         "PYTORCH_NVCC": f"{tools}/nvcc",
         "LDSHARED": "gcc -shared",
         "LDCXXSHARED": "g++ -shared",
-        "MAX_JOBS": str(conditions.jobs),
         "DIST_EXTRA_CONFIG": f"{tools}/setuptools.cfg",
     }
 
@@ -159,5 +170,9 @@ def _explain(log: Path, package: Package, target: str) -> KernelgateError:
         fix += " If the build must write among its sources, give its package `writes_sources: true`."
     if "Missing dependencies" in output or "ModuleNotFoundError" in output:
         fix += " Add what is missing to the build environment's `pip` list, and run `kernelgate lock`."
+    if any(sign in output for sign in OUT_OF_MEMORY):
+        fix += (
+            " If memory ran out, set MAX_JOBS to fewer jobs. The files that were compiled are in the cache."
+        )
     first_errors = [line for line in output.splitlines() if " error" in line or "Error " in line][:10]
     return failure(what, "\n".join([*output.splitlines()[-30:], *first_errors]), fix, Failed)

@@ -26,6 +26,7 @@ class Build(BaseModel):
     locks: dict[str, str]  # path in the project -> sha256
     wheels: dict[str, str]  # file name -> sha256
     inputs: dict[str, str] = {}  # digest of all that decides a wheel's bytes -> its file name
+    audited: str = ""  # digest of the matrix's `kernels` when the wheels passed their audit
     verified: bool = False  # built twice, with equal bytes
 
     @property

@@ -5,14 +5,15 @@ import json
 import shutil
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
 
-from kernelgate.build import sources
+from kernelgate.build import cache, sources
 from kernelgate.build.compile import INSIDE, TOOLS, Conditions, build_variables, compile_wheel
+from kernelgate.build.jobs import job_count
 from kernelgate.build.manifest import MANIFEST, Manifest
 from kernelgate.build.record import RECORD, Build, read_build, wheel_digests
 from kernelgate.config.matrix import Package
@@ -42,6 +43,9 @@ class Builder:
     def environment(self) -> InstalledEnvironment:
         return locked_environment(self.project, self.project.matrix.build_lock(self.variant), self.engine)
 
+    def conditions(self, package: Package) -> Conditions:
+        return Conditions(job_count(package.env | self.project.matrix.targets[self.variant.target].env))
+
     def compile(self, package: Package, staged: Path, conditions: Conditions, into: Path) -> Path:
         name = self.variant.target
         settings = self.project.matrix.targets[name]
@@ -66,20 +70,18 @@ def build(project: Project, variant: Variant, engine: Engine, verify: bool = Fal
                 for n, package in enumerate(project.matrix.packages)
             ]
             manifest = Manifest.of(state)
-        earlier = _earlier_build(folder)
+        earlier, aside = _earlier_build(folder), cache_dir() / "refused" / turn
         wheels = [
-            _reuse(earlier, folder, item, work / "wheels") or _compile(builder, item, work) for item in staged
+            _reuse(earlier, folder, item, work / "wheels")
+            or _reuse(_earlier_build(aside), aside, item, work / "wheels")
+            or _compile(builder, item, work)
+            for item in staged
         ]
         digests = wheel_digests(work / "wheels")
         if len(digests) != len(wheels):
             raise BadInput(f"Two packages in {MATRIX} make a wheel of the same name. Remove one.")
         inputs = {item.inputs: wheel.name for item, wheel in zip(staged, wheels, strict=True)}
         unchanged = earlier is not None and (earlier.inputs, earlier.wheels) == (inputs, digests)
-        if not unchanged:
-            _check(builder, work / "wheels")
-        if verify:
-            for item, wheel in zip(staged, wheels, strict=True):
-                _verify(builder, item, wheel)
         record = Build(
             target=variant.target,
             python=variant.python,
@@ -90,9 +92,16 @@ def build(project: Project, variant: Variant, engine: Engine, verify: bool = Fal
             locks=builder.locks,
             wheels=digests,
             inputs=inputs,
+            audited=hashlib.sha256(project.matrix.model_dump_json(include={"kernels"}).encode()).hexdigest(),
             verified=verify or bool(unchanged and earlier and earlier.verified),
         )
+        if not (unchanged and earlier and earlier.audited == record.audited):
+            _check(builder, work / "wheels", record, manifest, aside)
+        if verify:
+            for item, wheel in zip(staged, wheels, strict=True):
+                _verify(builder, item, wheel)
         _publish(record, manifest, None if unchanged else work / "wheels", folder)
+        shutil.rmtree(aside, ignore_errors=True)
     return record
 
 
@@ -105,7 +114,6 @@ def _stage(builder: Builder, state: Snapshot, package: Package, folder: Path) ->
         ),
         package.model_dump(mode="json"),
         build_variables(builder.variant.target, matrix.targets[builder.variant.target], package),
-        [limit.model_dump(mode="json") for limit in matrix.kernels],
         [builder.engine.name, builder.locks],
         [sha256_file(path) for path in (INSIDE.parent / "compile.py", *(INSIDE / tool for tool in TOOLS))],
     ]
@@ -131,26 +139,34 @@ def _reuse(earlier: Build | None, folder: Path, staged: StagedPackage, into: Pat
 
 def _compile(builder: Builder, staged: StagedPackage, work: Path) -> Path:
     where = f"in {builder.engine}" if builder.environment.engine.contained else "on the host"
-    say(
-        f"Building {staged.package.path} for {builder.variant.target} and Python {builder.variant.python} {where}"
-    )
+    variant, conditions = builder.variant, builder.conditions(staged.package)
+    jobs = "" if staged.package.pure else f", {conditions.jobs} at a time"
+    say(f"Building {staged.package.path} for {variant.target} and Python {variant.python} {where}{jobs}")
     started = time.monotonic()
-    wheel = builder.compile(staged.package, staged.folder, Conditions(), work / "wheels")
+    sharing = (builder.engine.name, variant.target, builder.environment.digest[:8], staged.package.path)
+    with cache.using(cache.cache_folder(builder.project.root, *sharing)) as objects:
+        conditions = replace(conditions, objects=objects)
+        wheel = builder.compile(staged.package, staged.folder, conditions, work / "wheels")
     say(f"Built {wheel.name} in {time.monotonic() - started:.0f} s")
     return wheel
 
 
-def _check(builder: Builder, folder: Path) -> None:
+def _check(builder: Builder, folder: Path, record: Build, manifest: Manifest, aside: Path) -> None:
+    """Wheels that fail are kept `aside`, where the next build finds them."""
     from kernelgate.build.check import require_sound  # slow to import, and an unchanged rebuild is not
 
-    require_sound(builder.project, builder.variant.target, folder)
+    try:
+        require_sound(builder.project, builder.variant.target, folder)
+    except Failed as error:
+        _publish(record.model_copy(update={"audited": "", "verified": False}), manifest, folder, aside)
+        raise Failed(f"{error}\nThe wheels are kept in {aside}.") from None
 
 
 def _verify(builder: Builder, staged: StagedPackage, first: Path) -> None:
     from kernelgate.build.compare import differences
 
     say(f"Building {first.name} again, from another path, with another time, umask and job count")
-    package, conditions = staged.package, Conditions().varied()
+    package, conditions = staged.package, builder.conditions(staged.package).varied()
     with scratch() as work:
         with umask(conditions.umask):
             sources.copy_files(staged.folder, staged.files, work / "another checkout")
