@@ -39,6 +39,8 @@ def test_the_gpu_and_its_driver(machine):
     assert wrong["GPU"].startswith("problem: NVIDIA H100, capability 9.0, is only a stand-in")
     assert wrong["driver"].startswith("problem: 550.54 is too old. Install NVIDIA's driver 575")
     assert "driver 575 or later" in machine("sm90", Gpu("NVIDIA H100", "9.0", "570.86.15"))["driver"]
+    sliced = machine("sm90", Gpu("NVIDIA H100", "9.0", "580.65", mig=True))
+    assert sliced["GPU"].startswith("problem: NVIDIA H100 is split by MIG")
     assert machine("sm70", gpu=None)["driver"].startswith("problem: It is missing, or finds no GPU")
 
 

@@ -17,7 +17,7 @@ from kernelgate.evidence import keys
 from kernelgate.evidence.store import ARCHIVE_VARIABLE
 from kernelgate.files import cache_dir
 from kernelgate.gates.run.downloads import Copies, find_gsm8k, find_model
-from kernelgate.gpu import Gpu
+from kernelgate.gpu import MIG_REFUSAL, Gpu
 from kernelgate.project import POLICY, Project
 from kernelgate.sandbox.engines import Engine, first_working
 from kernelgate.sandbox.environments import gate_environment
@@ -85,7 +85,9 @@ def _gpu(device: Device, wanted: Architecture, gpu: Gpu | None, uses_dsl: bool) 
     else:
         yield Diagnosis("driver", "ok", gpu.driver)
     found = f"{gpu.name}, capability {gpu.capability}"
-    if device.matches(gpu.capability):
+    if gpu.mig:
+        yield Diagnosis("GPU", "problem", f"{gpu.name} {MIG_REFUSAL}")
+    elif device.matches(gpu.capability):
         yield Diagnosis("GPU", "ok", found)
     else:
         fix = f"Use a machine whose first GPU has capability {wanted.capability}."

@@ -1,4 +1,5 @@
 import json
+import os
 
 import yaml
 
@@ -41,3 +42,15 @@ def test_keygen_prints_an_entry_for_the_policy(staged, tmp_path):
     done = staged.run("keygen", tmp_path / "new.pem", "7.0")
     (entry,) = yaml.safe_load(done.stdout)["keys"].values()
     assert Key(**entry) == Key(public=keys.load(tmp_path / "new.pem").public_key.keyid, targets=["sm70"])
+
+
+def test_a_report_in_the_project_leaves_the_tree_clean(ready):
+    for _ in range(2):
+        assert ready.run("status", "stable", "--report", "out/stable").returncode == 0
+    assert (ready.root / "out/stable/report.html").is_file()
+    assert ready.git("status", "--porcelain") == ""
+
+
+def test_a_file_name_that_is_not_utf8_is_shown_as_a_change(ready):
+    (ready.root / os.fsdecode(b"caf\xe9")).touch()
+    assert "caf\\udce9" in ready.run("status", "stable", "--report", "out").stdout

@@ -75,13 +75,15 @@ def test_an_error_gives_file_line_key_and_a_suggestion(load, old, new, message):
     ("text", "message"),
     [
         (BOMB, "expands past the limit"),
+        (f"a: [&a {'x' * 200_000}{', *a' * 13_000}]", "1 MiB of text"),
+        (f"a: [&a {'x' * 200_000}{', {*a : 1}' * 10}]", "1 MiB of text"),
         ("a: &a [*a]", "expands past the limit"),
         ("a: &a {<<: *a}", "expands past the limit"),
         ("[" * 100_000, "nested deeper than 20"),
         ("#" * 300_000, "larger than 256 KiB"),
         ("gpu: caf\xe9".encode("cp1252"), "Save it as UTF-8"),
     ],
-    ids=["bomb", "cycle", "merge cycle", "deep", "large", "encoding"],
+    ids=["bomb", "long values", "long keys", "cycle", "merge cycle", "deep", "large", "encoding"],
 )
 def test_input_past_a_limit(load, text, message):
     with pytest.raises(BadInput, match=message):

@@ -37,9 +37,11 @@ def status(
     verdicts = [decide(project.policy, name, candidate) for name in channels]
     passed = all(verdict.passed for verdict in verdicts)
     if report:
-        from kernelgate.report.pages import write_reports
+        from kernelgate.report.pages import hide_from_git, write_reports
 
         write_reports(verdicts[0], report)
+        if report.resolve().is_relative_to(project.root.resolve()):
+            hide_from_git(report)
     if as_json:
         each = {verdict.channel: table.as_json(verdict) for verdict in verdicts}
         print(json.dumps({"format": 1, "passed": passed, "channels": each}, indent=2))

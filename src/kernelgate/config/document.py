@@ -12,6 +12,7 @@ from kernelgate.errors import BadInput
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 20_000  # counted with aliases expanded
+MAX_CHARACTERS = 1 << 20  # likewise
 NULLS = ("", "~", "null", "Null", "NULL")
 
 Location = tuple[str | int, ...]
@@ -25,6 +26,7 @@ class Document:
     data: Any = None
     lines: dict[Location, int] = field(default_factory=lambda: {(): 1})
     values: int = 0
+    characters: int = 0
 
     @classmethod
     def load(cls, path: Path) -> "Document":
@@ -63,8 +65,9 @@ class Document:
 
     def _convert(self, node: yaml.Node, location: Location, depth: int = 0) -> Any:
         self.values += 1
-        if self.values > MAX_VALUES or depth > MAX_DEPTH:
-            limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
+        self.characters += _own_characters(node)
+        if self.values > MAX_VALUES or self.characters > MAX_CHARACTERS or depth > MAX_DEPTH:
+            limits = f"{MAX_VALUES:,} values, {MAX_CHARACTERS >> 20} MiB of text or {MAX_DEPTH} levels"
             raise BadInput(
                 self.describe(location[:1], f"expands past the limit of {limits}. Check its aliases.")
             )
@@ -98,6 +101,12 @@ class Document:
                     raise BadInput(self.describe(here, "only mappings can be merged."))
                 merged = self._convert(source, here, depth) | merged
         return merged | own
+
+
+def _own_characters(node: yaml.Node) -> int:
+    """Those of a scalar, or of a mapping's keys."""
+    texts = [key for key, _ in node.value] if isinstance(node, yaml.MappingNode) else [node]
+    return sum(len(text.value) for text in texts if isinstance(text, yaml.ScalarNode))
 
 
 def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> str:

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 from kernelgate.evidence.records import Answer, Result
 from kernelgate.report.plot import Axis
 from kernelgate.report.table import gate_names, one_line
+from kernelgate.text import visible
 from kernelgate.verdict.channels import Verdict
 
 REPORTS = ("report.md", "report.html")
@@ -17,6 +18,12 @@ def write_reports(verdict: Verdict, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name in REPORTS:
         (folder / name).write_text(render(verdict, name), encoding="utf-8")
+
+
+def hide_from_git(folder: Path) -> None:
+    """Reports in the project would otherwise make its tree dirty, and so block the release that they describe."""
+    if not (ignore := folder / ".gitignore").exists():
+        ignore.write_text("".join(f"/{name}\n" for name in (*REPORTS, ignore.name)), encoding="utf-8")
 
 
 def render(verdict: Verdict, name: str) -> str:
@@ -30,7 +37,7 @@ def render(verdict: Verdict, name: str) -> str:
     )
     templates.filters |= {"code": _code, "cell": _table_cell, "fenced": _fenced, "changed": _changed}
     template = templates.get_template(f"{name}.j2")
-    return template.render(verdict=verdict, gates=gate_names(verdict), axis_around=Axis.around)
+    return visible(template.render(verdict=verdict, gates=gate_names(verdict), axis_around=Axis.around))
 
 
 def _changed(result: Result) -> list[Answer]:

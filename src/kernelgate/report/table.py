@@ -11,6 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from kernelgate.text import visible
 from kernelgate.verdict.cells import Cell
 from kernelgate.verdict.channels import Row, Verdict
 
@@ -20,7 +21,7 @@ CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 
 
 def one_line(text: str) -> str:
-    return CONTROL.sub(" ", text)
+    return visible(CONTROL.sub(" ", text))
 
 
 def gate_names(verdict: Verdict) -> list[str]:

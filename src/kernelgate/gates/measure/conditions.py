@@ -14,6 +14,7 @@ import pynvml
 from kernelgate.errors import CannotRun
 from kernelgate.evidence.records import Machine, Result
 from kernelgate.gates.measure.checks import precondition, with_checks
+from kernelgate.gpu import MIG_REFUSAL
 
 MAX_QUEUED = 0.25  # of the time that a gate's threads ran
 
@@ -45,6 +46,9 @@ def describe_machine(device: str, engine: str) -> Machine:
         raise CannotRun(
             f"This target needs a GPU, and torch {torch.__version__} sees none. Try `kernelgate doctor`."
         )
+    card, sliced, _ = torch.cuda.get_device_name().partition(" MIG ")  # as in "NVIDIA H200 MIG 1g.18gb"
+    if sliced:
+        raise CannotRun(f"{card} {MIG_REFUSAL}")
     major, minor = torch.cuda.get_device_capability()
     software["driver"] = _nvml()[0].nvmlSystemGetDriverVersion()
     return Machine(

@@ -22,7 +22,7 @@ from kernelgate.gates.measure.kinds import module_of
 from kernelgate.gates.run import downloads, project_files
 from kernelgate.gates.run.install import install_wheels
 from kernelgate.gates.run.launch import choose_environment, run_child
-from kernelgate.gpu import first_gpu
+from kernelgate.gpu import MIG_REFUSAL, first_gpu
 from kernelgate.project import Project
 from kernelgate.release.previous import earlier_wheels
 from kernelgate.sandbox.engines import HOST, Engine
@@ -56,7 +56,10 @@ class PreparedBuild:
                 self.project, self.variant.target, self.wheels
             )
         assert isinstance(gate, ProcessGate)
-        if self.device.is_gpu and first_gpu() is None:
+        gpu = first_gpu() if self.device.is_gpu else None
+        if gpu and gpu.mig:
+            raise CannotRun(f"{gpu.name} {MIG_REFUSAL}")
+        if self.device.is_gpu and gpu is None:
             raise CannotRun(
                 f"{self.variant.target} is gated on its GPU, and this machine has none. See docs/gates.md."
             )

@@ -45,7 +45,7 @@ def first_working() -> tuple[Engine, list[str]]:
     problems: list[str] = []
     for engine in ENGINES.values():
         if engine.automatic:
-            if (problem := engine.problem()) is None:
+            if (problem := engine.problem() or engine.trial_problem()) is None:
                 return engine, problems
             problems.append(problem)
     return HOST, problems

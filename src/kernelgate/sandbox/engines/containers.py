@@ -14,14 +14,20 @@ from functools import cache
 from pathlib import Path
 
 from kernelgate.config.variants import LockId
+from kernelgate.errors import CannotRun
+from kernelgate.files import cache_dir, write_atomic
 from kernelgate.sandbox.engines.engine import Engine, Mount
+from kernelgate.sandbox.engines.probe import PROGRAM, lay_out_probe
 from kernelgate.sandbox.folders import scratch
 from kernelgate.sandbox.images import DOCKERFILE, IMAGE_PREFIX, LAYOUT, UNUSED, lay_out, one_at_a_time
 from kernelgate.sandbox.locks import Lock
 from kernelgate.sandbox.messages import failure, say
 
 ANSWER_SECONDS = 30
+START_SECONDS = 120
 ENGINE_FAILED = 125
+PROBE_IMAGE = "localhost/kernelgate-probe:1"
+BOOT = Path("/proc/sys/kernel/random/boot_id")
 CHUNK = 1 << 16
 RUN_OPTIONS = (
     *("--rm", "--interactive", "--pull=never", "--label=kernelgate", "--log-driver=none"),
@@ -50,6 +56,33 @@ class DockerLike(Engine):
             return f"{self} does not work: {done.stderr.strip().partition(chr(10))[0].rstrip('.')}"
         return None
 
+    def trial_problem(self) -> str | None:
+        """`info` succeeds even where no container can start. A start that worked is remembered until a reboot."""
+        with suppress(OSError):
+            if self._started.read_bytes() == BOOT.read_bytes():
+                return None
+        command = [*self.entry(PROBE_IMAGE, (), gpu=False, network=False), PROGRAM]
+        try:
+            _import_probe(self.name)
+            done = subprocess.run(
+                command, input="", capture_output=True, errors="replace", timeout=START_SECONDS, check=False
+            )
+        except CannotRun:
+            return f"{self} cannot import an image"
+        except subprocess.TimeoutExpired:
+            return f"{self} did not start a container in {START_SECONDS} s"
+        if done.returncode:
+            return (
+                f"{self} cannot start a container: {done.stderr.strip().rpartition(chr(10))[2].rstrip('.')}"
+            )
+        with suppress(OSError):
+            write_atomic(self._started, BOOT.read_bytes())
+        return None
+
+    @property
+    def _started(self) -> Path:
+        return cache_dir() / "engines" / f"{self.name}-started"
+
     def gpu_problem(self) -> str | None:
         if shutil.which("nvidia-ctk"):
             return None
@@ -76,6 +109,7 @@ class DockerLike(Engine):
     def start_problem(self, status: int, gpu: bool) -> str | None:
         if status != ENGINE_FAILED:
             return None
+        self._started.unlink(missing_ok=True)
         hint = " For the GPU it needs NVIDIA's container toolkit." if gpu else ""
         return f"{self} could not start a container.{hint} Mend it, or use `--engine host`."
 
@@ -132,6 +166,13 @@ def _exists(program: str, tag: str) -> bool:
     return (
         subprocess.run([program, "image", "inspect", tag], capture_output=True, check=False).returncode == 0
     )
+
+
+def _import_probe(program: str) -> None:
+    if not _exists(program, PROBE_IMAGE):
+        with scratch() as folder:
+            lay_out_probe(folder / "rootfs")
+            _ask([program, "import", "-", PROBE_IMAGE], folder / "log", folder / "rootfs")
 
 
 def _build(program: str, tag: str, folder: Path, dockerfile: bytes) -> None:

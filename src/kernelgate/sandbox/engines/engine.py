@@ -29,6 +29,10 @@ class Engine(ABC):
         """Why it cannot be used on this machine, as a sentence with no full stop."""
         return None
 
+    def trial_problem(self) -> str | None:
+        """Like `problem`, found by starting something. It costs more, so only `auto` asks."""
+        return None
+
     def gpu_problem(self) -> str | None:
         """Why its commands cannot reach a GPU, and the fix."""
         return None
