@@ -56,6 +56,8 @@ def rehearse(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Build and install the cpu wheel, then run pytest. `-- -n0` keeps it to one process."""
     install_native(session, "cpu")
+    # The tests start Python hundreds of times, and a gate's child may not write bytecode.
+    python(session, "-m", "compileall", "-q", "src")
     python(session, "-m", "pytest", "--numprocesses=2", "--dist=worksteal", *session.posargs)
 
 

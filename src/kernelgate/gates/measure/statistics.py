@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from scipy import special, stats
+from scipy import special  # scipy.stats would add half a second to the start of every gate
 
 from kernelgate.evidence.records import Timing
 
@@ -38,7 +38,7 @@ class Schedule:
 
 def worse_p_value(lost: int, gained: int) -> float:
     """McNemar's exact test, one-sided: how likely so many losses are if flips go either way alike."""
-    return float(stats.binom.sf(lost - 1, lost + gained, 0.5))
+    return float(special.bdtrc(lost - 1, lost + gained, 0.5))
 
 
 def smallest_detectable_loss(right: int, gained: int, alpha: float) -> int | None:
