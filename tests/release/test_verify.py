@@ -76,7 +76,8 @@ def test_the_policy_is_the_verifiers_and_never_the_releases(ready, release, tmp_
     assert (inside.returncode, "cannot vouch for itself" in inside.stderr) == (2, True)
 
     ready.change_policy(keys={"mine": {"public": "a" * 64, "targets": ["sm70", "sm100"]}})
-    assert ready.run("verify", release).returncode == 1
+    later = ready.run("verify", release)
+    assert (later.returncode, "give that file with --policy" in later.stderr) == (1, True)
 
 
 def test_the_sbom_is_valid_cyclonedx_with_the_wheels_and_the_toolchain(ready, release):

@@ -2,13 +2,14 @@
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from kernelgate.build import wheels
 from kernelgate.config.policy import Policy
 from kernelgate.errors import BadInput, CannotRun, Failed
 from kernelgate.git import Checkout, git
-from kernelgate.project import Project
+from kernelgate.project import POLICY, Project
 from kernelgate.release import checksums
 from kernelgate.release.sbom import build_locks
 from kernelgate.release.summary import SUMMARY, read_summary, released_wheels
@@ -49,8 +50,18 @@ def check_folder(folder: Path, policy: Policy) -> Verdict:
     verdict = decide(policy, release.channel, ReleaseCandidate(Checkout(release.commit, ()), {}, states))
     problems = verdict.reasons or list(_disagreements(folder, verdict, release.tag, summary.digests))
     if problems or not verdict.passed:
-        raise refusal(headline, problems)
+        raise refusal(headline, [*_other_policy(project, policy, release.tag), *problems])
     return verdict
+
+
+def _other_policy(release: Project, trusted: Policy, tag: str) -> Iterator[str]:
+    """The usual reason why an older release does not verify. The release's own policy decides nothing."""
+    with suppress(BadInput):
+        if release.policy.digest != trusted.digest:
+            yield (
+                f"your policy is not the one in the release. If it has changed since {tag}, "
+                f"read {POLICY} as it was at that tag, and give that file with --policy"
+            )
 
 
 def _disagreements(folder: Path, verdict: Verdict, tag: str, claimed: dict[str, str]) -> Iterator[str]:
