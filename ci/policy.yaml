@@ -29,6 +29,28 @@ gates:
           prescaled against plain: {total: 0.9, ceiling: 1.5}
           FP8 against dense: {total: 1.2}
 
+  screen-batches:
+    kind: screen
+    cases: kernelgate.extension.fp8_batches:cases
+    trials: 8
+    speed:  # for chips that have not been measured
+      up to 16 tokens: {each: 0.9}
+      17 to 64 tokens: {each: 0.5}
+      65 to 256 tokens: {each: 0.25}
+      prefill: {each: 0.4}
+      one more token: {each: 0.5}
+    overrides:
+      cpu:
+        env: *one_thread
+        trials: 2
+        release_floor: 0.9
+        speed:
+          up to 16 tokens: {each: 0.5}
+          17 to 64 tokens: {each: 0.5}
+          65 to 256 tokens: {each: 0.5}
+          prefill: {each: 0.5}
+          one more token: {each: 0.4}
+
   gsm8k:
     kind: gsm8k
     model: &large
@@ -112,11 +134,11 @@ gates:
   sanitizer:
     kind: sanitizer
     targets: [sm70, sm90, sm100]
-    cases: [kernelgate.extension.fp8_screen:cases, kernelgate.extension.bf16_screen:cases]
+    cases: [kernelgate.extension.fp8_batches:every_kernel, kernelgate.extension.bf16_screen:cases]
     cases_per_kernel: {racecheck: 2}  # it is by far the slowest tool
     minutes: 3
     overrides:
-      sm70: {cases: kernelgate.extension.fp8_screen:cases}
+      sm70: {cases: kernelgate.extension.fp8_batches:every_kernel}
 
 # The keys that may vouch for each target. `kernelgate keygen` prints an entry.
 keys: {}

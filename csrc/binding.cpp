@@ -10,18 +10,28 @@ using namespace kernelgate;
 namespace {
 
 // Raise it, here and in kernelgate/ops/plugins.py, when a signature, the packed layout or a cubin's name changes.
-constexpr int kInterface = 2;
+constexpr int kInterface = 3;
 
 using Address = uintptr_t;
 
 void* at(Address address) { return reinterpret_cast<void*>(address); }
 
-fp8::Problem fp8_problem(Address x, Address weight, Address scales, Address bias, Address y, int m, int n, int k) {
-  if (m < 1 || m > fp8::kMaxBatch || n < 1 || k < 1 || k % fp8::kChunkColumns) {
-    throw py::value_error("the FP8 kernel takes 1 to 8 rows, and a width padded to a multiple of 64");
+// In Python, a tuple in this order. `scales` are one for each row if `per_row`, and else one for each block.
+using Operands = std::tuple<Address, Address, Address, Address, Address, int, int, int, int, bool, bool, bool>;
+
+fp8::Problem fp8_problem(const Operands& operands) {
+  const auto [x, weight, scales, bias, y, m, n, k, stride, per_row, prescaled, in_place] = operands;
+  if (m < 1 || n < 1 || k < 1 || stride < k || k % fp8::kVectorColumns || stride % fp8::kVectorColumns) {
+    throw py::value_error("the FP8 kernel takes sizes of at least 1, and a width padded to a multiple of 16");
   }
-  return {at(x), static_cast<uint8_t*>(at(weight)), static_cast<float*>(at(scales)), at(bias), at(y), m, n, k};
+  const auto* factors = static_cast<const float*>(at(scales));
+  return {at(x), static_cast<const uint8_t*>(at(weight)), per_row ? nullptr : factors, per_row ? factors : nullptr,
+          at(bias), at(y), m, n, k, stride, prescaled, in_place};
 }
+
+#ifdef KERNELGATE_CUDA
+fp8::Dtype dtype(bool bfloat16) { return bfloat16 ? fp8::Dtype::kBFloat16 : fp8::Dtype::kFloat16; }
+#endif
 
 }  // namespace
 
@@ -30,10 +40,16 @@ PYBIND11_MODULE(_native, module) {
   module.attr("ARCHITECTURES") = KERNELGATE_ARCHITECTURES;
 
 #ifdef KERNELGATE_CUDA
-  module.def("fp8_cuda", [](Address x, Address weight, Address scales, Address bias, Address y, int m, int n, int k,
-                            bool prescaled, bool bfloat16, int device, Address stream) {
-    fp8::run_cuda(fp8_problem(x, weight, scales, bias, y, m, n, k),
-                  bfloat16 ? fp8::Dtype::kBFloat16 : fp8::Dtype::kFloat16, prescaled, device, at(stream));
+  module.attr("WGMMA") = fp8::kHasWgmma;
+  module.def("fp8_cuda", [](const Operands& operands, const std::tuple<int, int, int, int, int, int>& plan,
+                            Address partial_sums, bool bfloat16, int device, Address stream) {
+    const auto [kernel, rows, tokens, warps, splits, stages] = plan;
+    fp8::run_cuda(fp8_problem(operands), dtype(bfloat16),
+                  {fp8::Kernel(kernel), rows, tokens, warps, splits, stages, static_cast<float*>(at(partial_sums))},
+                  {device, at(stream)});
+  });
+  module.def("fp8_dequantize_cuda", [](const Operands& operands, bool bfloat16, int device, Address stream) {
+    fp8::dequantize_cuda(fp8_problem(operands), dtype(bfloat16), {device, at(stream)});
   });
   module.def("bf16_load", [](const std::string& cubin_path, const std::string& name) {
     return reinterpret_cast<Address>(bf16::load(cubin_path, name));
@@ -47,9 +63,8 @@ PYBIND11_MODULE(_native, module) {
 #else
   module.def(
       "fp8_cpu",
-      [](Address x, Address weight, Address scales, Address bias, Address y, int m, int n, int k, bool prescaled,
-         int threads, bool portable) {
-        fp8::run_cpu(fp8_problem(x, weight, scales, bias, y, m, n, k), prescaled, threads, portable);
+      [](const Operands& operands, int threads, bool portable) {
+        fp8::run_cpu(fp8_problem(operands), threads, portable);
       },
       py::call_guard<py::gil_scoped_release>());
 #endif

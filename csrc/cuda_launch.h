@@ -14,25 +14,45 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
+// Makes a device current for as long as it lives.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) : device_(device) {
+    check(cudaGetDevice(&previous_));
+    if (previous_ != device_) check(cudaSetDevice(device_));
+  }
+  OnDevice(const OnDevice&) = delete;
+  ~OnDevice() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_, previous_;
+};
+
 struct Launch {
   dim3 grid;
   int warps;
   size_t shared_bytes;
-  bool overlap;  // start before the last kernel ends: only for kernels that execute griddepcontrol.wait
+  bool overlap;     // start before the last kernel ends: only for kernels that execute griddepcontrol.wait
+  int cluster = 1;  // blocks, along the grid's x
 };
 
 inline void launch(const void* kernel, const Launch& shape, void** arguments, int device, void* stream) {
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2]{};
+  unsigned count = 0;
+  if (shape.overlap) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
   const cudaLaunchConfig_t config{shape.grid, dim3(shape.warps * 32), shape.shared_bytes,
-                                  static_cast<cudaStream_t>(stream), &overlap, shape.overlap ? 1u : 0u};
-  int previous;
-  check(cudaGetDevice(&previous));
-  if (previous != device) check(cudaSetDevice(device));
-  const cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
-  if (previous != device) check(cudaSetDevice(previous));
-  check(status);
+                                  static_cast<cudaStream_t>(stream), attributes, count};
+  const OnDevice on_device(device);
+  check(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 
 }  // namespace kernelgate

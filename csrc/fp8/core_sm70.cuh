@@ -5,8 +5,6 @@
 
 namespace kernelgate::fp8 {
 
-__device__ __forceinline__ float2 widen(uint32_t pair) { return __half22float2(reinterpret_cast<__half2&>(pair)); }
-
 template <int Groups>
 struct FmaCore {
   using Element = __half;
@@ -19,7 +17,7 @@ struct FmaCore {
   static __device__ int quarter(int lane) { return lane % 4; }
   static __device__ int token(int) { return 0; }
 
-  template <bool Prescaled>
+  template <bool Bare>
   __device__ void accumulate(const uint4 (&codes)[Groups], const Inputs& x, float scale) {
     float partial[Groups] = {};
 #pragma unroll
@@ -32,7 +30,7 @@ struct FmaCore {
       }
     }
 #pragma unroll
-    for (int group = 0; group < Groups; ++group) sums[group] = add_scaled<Prescaled>(sums[group], partial[group], scale);
+    for (int group = 0; group < Groups; ++group) sums[group] = add_scaled<Bare>(sums[group], partial[group], scale);
   }
 
   template <class Put>
@@ -60,7 +58,7 @@ struct QuadPairCore {
   static __device__ int quarter(int lane) { return lane / 4 % 4; }
   static __device__ int token(int lane) { return row(lane); }
 
-  template <bool Prescaled>
+  template <bool Bare>
   __device__ void accumulate(const uint4 (&codes)[Groups], const Inputs& x, float scale) {
 #pragma unroll
     for (int group = 0; group < Groups; ++group) {
@@ -74,7 +72,7 @@ struct QuadPairCore {
               "r"(x.pairs[pair]), "r"(x.pairs[pair + 1]));
       }
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[group][i] = add_scaled<Prescaled>(sums[group][i], c[i], scale);
+      for (int i = 0; i < 8; ++i) sums[group][i] = add_scaled<Bare>(sums[group][i], c[i], scale);
     }
   }
 

@@ -34,7 +34,7 @@ struct MmaCore {
   }
 
   // Codes and inputs both ignore the MMA's order of columns, in the same way, so the sum is the same.
-  template <bool Prescaled>
+  template <bool Bare>
   __device__ void accumulate(const uint4 (&codes)[Groups], const Inputs& x, float scale) {
     float partial[4] = {};
 #pragma unroll
@@ -48,7 +48,7 @@ struct MmaCore {
       mma(partial, a, x.pairs[pair], x.pairs[pair + 1]);
     }
 #pragma unroll
-    for (int i = 0; i < 2 * Groups; ++i) sums[i] = add_scaled<Prescaled>(sums[i], partial[i], scale);
+    for (int i = 0; i < 2 * Groups; ++i) sums[i] = add_scaled<Bare>(sums[i], partial[i], scale);
   }
 
   // Calls put(token, row, sum) once for each of the warp's sums.

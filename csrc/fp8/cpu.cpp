@@ -15,6 +15,7 @@
 namespace kernelgate::fp8 {
 namespace {
 
+constexpr int kMaxBatch = 8;
 constexpr int kLanes = 8;
 constexpr int kVectors = kChunkColumns / kLanes;
 constexpr int kChunkBytes = kGroupRows * kChunkColumns;
@@ -77,24 +78,37 @@ void accumulate_portable(const uint8_t* codes, const float* x, int m, int k, flo
   }
 }
 
-void compute_group(const Problem& p, Accumulate accumulate, int group) {
-  const int chunks = p.k / kChunkColumns, first_row = group * kGroupRows;
-  const uint8_t* codes = p.weight + static_cast<size_t>(first_row) * p.k;
-  const float* scales = p.scales + static_cast<size_t>(first_row / kScaleBlock) * ((chunks + 1) / 2);
-  const auto* x = static_cast<const float*>(p.x);
+void compute_group(const Problem& p, Accumulate accumulate, int group, int first_token) {
+  const int first_row = group * kGroupRows, rows = std::min(kGroupRows, p.n - first_row);
+  const int m = std::min(kMaxBatch, p.m - first_token);
+  const size_t first_scale = static_cast<size_t>(first_row / kScaleBlock) * ceil_div(p.k, kScaleBlock);
+  const auto* x = static_cast<const float*>(p.x) + static_cast<size_t>(first_token) * p.k;
   const auto* bias = static_cast<const float*>(p.bias);
 
   Sums sums;
-  for (auto& row : sums.lanes) std::fill_n(row[0], p.m * kLanes, 0.0f);
-  for (int chunk = 0; chunk < chunks; ++chunk, codes += kChunkBytes) {
-    accumulate(codes, x + chunk * kChunkColumns, p.m, p.k, scales[chunk / 2], sums);
+  for (auto& row : sums.lanes) std::fill_n(row[0], m * kLanes, 0.0f);
+  for (int column = 0; column < p.k; column += kChunkColumns) {
+    const float scale = p.block_scales ? p.block_scales[first_scale + column / kScaleBlock] : 1.0f;
+    const int width = std::min(kChunkColumns, p.k - column);
+    if (!p.in_place && width == kChunkColumns) {
+      accumulate(code_at(p, false, first_row, column), x + column, m, p.k, scale, sums);
+      continue;
+    }
+    uint8_t codes[kGroupRows][kChunkColumns] = {};
+    float inputs[kMaxBatch][kChunkColumns] = {};
+    for (int row = 0; row < rows; ++row)
+      std::copy_n(code_at(p, p.in_place, first_row + row, column), width, codes[row]);
+    for (int token = 0; token < m; ++token)
+      std::copy_n(x + static_cast<size_t>(token) * p.k + column, width, inputs[token]);
+    accumulate(codes[0], inputs[0], m, kChunkColumns, scale, sums);
   }
-  for (int row = 0; row < std::min(kGroupRows, p.n - first_row); ++row) {
-    for (int token = 0; token < p.m; ++token) {
+  for (int row = 0; row < rows; ++row) {
+    for (int token = 0; token < m; ++token) {
       const float* s = sums.lanes[row][token];
       float total = ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
+      if (p.row_scales) total *= p.row_scales[first_row + row];
       if (bias) total += bias[first_row + row];
-      static_cast<float*>(p.y)[static_cast<size_t>(token) * p.n + first_row + row] = total;
+      static_cast<float*>(p.y)[static_cast<size_t>(first_token + token) * p.n + first_row + row] = total;
     }
   }
 }
@@ -114,7 +128,8 @@ void on_threads(int threads, Work work) {
 
 }  // namespace
 
-void run_cpu(const Problem& problem, bool prescaled, int threads, bool portable) {
+void run_cpu(const Problem& problem, int threads, bool portable) {
+  const bool prescaled = problem.prescaled;
   const bool avx2 =
       !portable && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
   const Accumulate accumulate = avx2 ? (prescaled ? accumulate_avx2<true> : accumulate_avx2<false>)
@@ -125,7 +140,7 @@ void run_cpu(const Problem& problem, bool prescaled, int threads, bool portable)
   on_threads(groups > groups_per_task ? threads : 1, [&] {
     for (int first; (first = next.fetch_add(groups_per_task)) < groups;) {
       for (int group = first; group < std::min(groups, first + groups_per_task); ++group) {
-        compute_group(problem, accumulate, group);
+        for (int token = 0; token < problem.m; token += kMaxBatch) compute_group(problem, accumulate, group, token);
       }
     }
   });

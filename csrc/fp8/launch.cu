@@ -1,38 +1,54 @@
-// Chooses the FP8 kernel's launch shape. It is a formula in n and k, never tuned at run time, because it fixes
-// the order of summation.
-#include <algorithm>
-
-#include "cuda_launch.h"
+// Finds the compiled kernel that a plan names.
 #include "fp8/core_sm70.cuh"
 #include "fp8/core_sm80.cuh"
-#include "fp8/kernel.cuh"
+#include "fp8/dequantize.cuh"
+#include "fp8/streaming.cuh"
+#include "fp8/tiled.cuh"
 
 namespace kernelgate::fp8 {
+namespace {
 
-constexpr int kOldestArchitecture = std::min({__CUDA_ARCH_LIST__});
+// Each of these launches its kernel if the plan names it, and says whether it did.
 
-template <class Core, int Warps>
-void launch_shape(Problem p, bool prescaled, int device, void* stream) {
-  constexpr int kRows = Core::kGroups * kGroupRows;
-  const Launch shape{dim3((p.n + kRows - 1) / kRows), Warps, 0, kOldestArchitecture >= 900};
-  const auto kernel = prescaled ? linear<Core, Warps, true> : linear<Core, Warps, false>;
-  void* arguments[] = {&p};
-  launch(reinterpret_cast<const void*>(kernel), shape, arguments, device, stream);
+template <template <int> class Core, int Rows, int Tokens, int Warps>
+bool streaming(const Problem& p, const Plan& plan, Queue queue) {
+  if (plan.rows != Rows || plan.tokens != Tokens || plan.warps != Warps) return false;
+  constexpr int kGroups = std::min(2, Rows / kGroupRows);
+  launch_streaming<Core<kGroups>, Rows / kGroupRows / kGroups, Tokens / kTileTokens, Warps>(p, queue);
+  return true;
 }
 
-// Aims at about 4,096 warps: enough loads in flight to fill the memory bus, and few enough to run as one wave.
 template <template <int> class Core>
-void launch_core(const Problem& p, bool prescaled, int device, void* stream) {
-  const int steps = (p.k + kScaleBlock - 1) / kScaleBlock;  // more warps than this would idle
-  if constexpr (kOldestArchitecture >= 900) {
-    // Fewer, larger blocks leave SMs free for the next kernel to load its weights on.
-    if (p.n <= 1024 && steps >= 32) return launch_shape<Core<1>, 32>(p, prescaled, device, stream);
-    if (p.n <= 2048 && steps >= 32) return launch_shape<Core<2>, 32>(p, prescaled, device, stream);
+bool one_tile(const Problem& p, const Plan& plan, Queue queue) {
+  if constexpr (kStartsEarly) {
+    if (streaming<Core, 8, 8, 32>(p, plan, queue) || streaming<Core, 16, 8, 32>(p, plan, queue)) return true;
   }
-  if (p.n <= 2048 && steps > 8) return launch_shape<Core<1>, 16>(p, prescaled, device, stream);
-  if (p.n <= 4096 && steps > 8) return launch_shape<Core<2>, 16>(p, prescaled, device, stream);
-  if (steps > 4) return launch_shape<Core<2>, 8>(p, prescaled, device, stream);
-  launch_shape<Core<2>, 4>(p, prescaled, device, stream);
+  return streaming<Core, 8, 8, 16>(p, plan, queue) || streaming<Core, 16, 8, 16>(p, plan, queue) ||
+         streaming<Core, 16, 8, 8>(p, plan, queue) || streaming<Core, 16, 8, 4>(p, plan, queue);
+}
+
+template <template <int> class Core>
+bool two_tiles(const Problem& p, const Plan& plan, Queue queue) {
+  return streaming<Core, 16, 16, 16>(p, plan, queue) || streaming<Core, 32, 16, 8>(p, plan, queue) ||
+         streaming<Core, 32, 16, 4>(p, plan, queue);
+}
+
+template <template <int> class Core, int Tokens>
+bool tiled(const Problem& p, const Plan& plan, Queue queue) {
+  if (plan.tokens != Tokens) return false;
+  launch_tiled<Core<2>, Tokens / kTileTokens, 4>(p, plan, queue);
+  return true;
+}
+
+template <template <int> class Core>
+bool any_kernel(const Problem& p, const Plan& plan, Queue queue) {
+  if (plan.kernel == Kernel::kStreaming) return one_tile<Core>(p, plan, queue) || two_tiles<Core>(p, plan, queue);
+  if constexpr (!kHasWgmma) {
+    if (plan.kernel == Kernel::kTiled) {
+      return tiled<Core, 32>(p, plan, queue) || tiled<Core, 48>(p, plan, queue) || tiled<Core, 64>(p, plan, queue);
+    }
+  }
+  return false;
 }
 
 template <int Groups>
@@ -41,19 +57,31 @@ template <int Groups>
 using BFloatCore = MmaCore<__nv_bfloat16, Groups>;
 
 template <int Architecture>
-void dispatch(const Problem& p, Dtype dtype, bool prescaled, int device, void* stream) {
-  if constexpr (Architecture >= 800) {
-    if (dtype == Dtype::kFloat16) return launch_core<HalfCore>(p, prescaled, device, stream);
-    if (dtype == Dtype::kBFloat16) return launch_core<BFloatCore>(p, prescaled, device, stream);
-  } else if (dtype == Dtype::kFloat16) {
-    if (p.m == 1) return launch_core<FmaCore>(p, prescaled, device, stream);
-    return launch_core<QuadPairCore>(p, prescaled, device, stream);
+bool dispatch(const Problem& p, Dtype dtype, const Plan& plan, Queue queue) {
+  if (p.prescaled && plan.tokens != kTileTokens) return false;
+  if constexpr (kHasWgmma) {
+    if (plan.kernel == Kernel::kWgmma) return run_wgmma(p, dtype, plan, queue);
   }
-  throw std::invalid_argument("this plugin has no FP8 kernel for the activations' dtype");
+  if constexpr (Architecture >= 800) {
+    return dtype == Dtype::kFloat16 ? any_kernel<HalfCore>(p, plan, queue) : any_kernel<BFloatCore>(p, plan, queue);
+  } else {
+    if (dtype != Dtype::kFloat16) return false;
+    return (p.m == 1 && plan.kernel == Kernel::kStreaming && one_tile<FmaCore>(p, plan, queue)) ||
+           any_kernel<QuadPairCore>(p, plan, queue);
+  }
 }
 
-void run_cuda(const Problem& problem, Dtype dtype, bool prescaled, int device, void* stream) {
-  dispatch<kOldestArchitecture>(problem, dtype, prescaled, device, stream);
+}  // namespace
+
+void run_cuda(const Problem& problem, Dtype dtype, const Plan& plan, Queue queue) {
+  if (!dispatch<kOldestArchitecture>(problem, dtype, plan, queue)) {
+    throw std::invalid_argument("this plugin has no FP8 kernel for the plan and the activations' dtype");
+  }
+}
+
+void dequantize_cuda(const Problem& problem, Dtype dtype, Queue queue) {
+  dtype == Dtype::kFloat16 ? launch_dequantize<__half>(problem, queue)
+                           : launch_dequantize<__nv_bfloat16>(problem, queue);
 }
 
 }  // namespace kernelgate::fp8

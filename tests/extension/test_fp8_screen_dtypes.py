@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kernelgate.extension import fp8_screen
+from kernelgate.extension import fp8_cases
 
 
 @pytest.mark.parametrize(
@@ -11,4 +11,4 @@ from kernelgate.extension import fp8_screen
 def test_a_stand_in_is_asked_only_what_its_target_serves(target, chip, has_bfloat16, monkeypatch):
     monkeypatch.setenv("KERNELGATE_TEST_TARGET", target)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: chip)
-    assert (torch.bfloat16 in fp8_screen._activation_dtypes(torch.device("cuda"))) == has_bfloat16
+    assert (torch.bfloat16 in fp8_cases.activation_dtypes(torch.device("cuda"))) == has_bfloat16

@@ -51,6 +51,8 @@ def dense():
 
     def expand(codes, scales):
         n, k = codes.shape
+        if scales.dim() == 1:
+            return (codes.cpu().double() * scales.cpu().double()[:, None]).to(DEVICE)
         blocks = scales.cpu().double().repeat_interleave(128, 0).repeat_interleave(128, 1)
         return (codes.cpu().double() * blocks[:n, :k]).to(DEVICE)
 
@@ -61,11 +63,11 @@ def dense():
 def fp8_case(dense):
     """Makes (prepared weight, true weight) from every finite code, with a scale of its own for each block."""
 
-    def make(n, k, factor=1.0):
+    def make(n, k, factor=1.0, per_row=False, copy=True):
         codes = torch.randint(0, 256, (n, k), dtype=torch.uint8)
         codes = codes.masked_fill(codes & 0x7F == 0x7F, 1).view(torch.float8_e4m3fn)
-        scales = 2.0 ** torch.randint(-11, -7, (-(-n // 128), -(-k // 128))) * factor
-        return ops.prepare_fp8(codes.to(DEVICE), scales.to(DEVICE)), dense(codes, scales)
+        scales = 2.0 ** torch.randint(-11, -7, (n,) if per_row else (-(-n // 128), -(-k // 128))) * factor
+        return ops.prepare_fp8(codes.to(DEVICE), scales.to(DEVICE), copy=copy), dense(codes, scales)
 
     return make
 

@@ -3,7 +3,7 @@ import torch
 
 from kernelgate import ops
 from kernelgate.errors import BadInput, CannotRun
-from kernelgate.ops import fp8
+from kernelgate.ops import fp8_cpu
 from kernelgate.ops.routing import count_routes
 
 # Edge blocks in both directions, and each launch shape.
@@ -38,7 +38,7 @@ def test_routes_are_right_and_equal_bit_for_bit(n, k, dtype, device, fp8_case, a
 
 
 @pytest.mark.parametrize("backend", ["prescaled", "plain", "torch"])
-@pytest.mark.parametrize("m", [1, 8])
+@pytest.mark.parametrize("m", [1, 8, 16, 40, 2000])
 def test_every_code_decodes_exactly(backend, m, dtype, device):
     codes = torch.tensor([c for c in range(256) if c & 0x7F != 0x7F], dtype=torch.uint8).view(
         torch.float8_e4m3fn
@@ -68,11 +68,13 @@ def test_sums_in_fp32(dtype, device):
 )
 def test_unusual_scales_are_still_right(factor, x_size, route, dtype, device, fp8_case, assert_linear):
     w, true = fp8_case(130, 260, factor)
-    x = (torch.randn(9, 260, device=device) * x_size).to(dtype)
+    x = (torch.randn(2000, 260, device=device) * x_size).to(dtype)
     assert ops.explain(x[:3], w).route == route
     assert_linear(ops.fp8_linear(x[:3], w), x[:3], true)
     exact = x.double() @ true.T
-    assert (ops.fp8_linear(x, w) - exact).norm() <= max(torch.finfo(dtype).eps, 1e-6) * exact.norm()
+    for backend in ("auto", "torch"):
+        error = ops.fp8_linear(x, w, backend=backend) - exact
+        assert error.norm() <= max(torch.finfo(dtype).eps, 1e-6) * exact.norm()
 
 
 def test_a_scale_that_would_overflow_is_not_prescaled(dtype, device):
@@ -86,7 +88,7 @@ def test_a_scale_that_would_overflow_is_not_prescaled(dtype, device):
 
 @pytest.mark.parametrize(
     ("leading", "route"),
-    [((), "prescaled"), ((2, 1, 4), "prescaled"), ((3, 3), "torch"), ((0,), "torch"), ((2, 0), "torch")],
+    [((), "prescaled"), ((2, 1, 4), "prescaled"), ((3, 3), "prescaled"), ((0,), "torch"), ((2, 0), "torch")],
 )
 def test_leading_dimensions_count_as_rows(leading, route, dtype, device, fp8_case):
     w, true = fp8_case(40, 128)
@@ -172,14 +174,14 @@ def test_compiles_whole_and_a_changing_batch_does_not_recompile(device, fp8_case
         for m in range(1, 13):
             x = torch.randn(m, 128, dtype=torch.float16, device=device)
             assert torch.equal(compiled(x), ops.fp8_linear(x, w) * 2)
-    assert counts == {"prescaled": 16, "torch": 8}
+    assert counts == {"prescaled": 24}
 
 
 @pytest.mark.on("cpu")
 def test_the_portable_path(monkeypatch, fp8_case, assert_linear):
     w, true = fp8_case(200, 1000)
     x = torch.randn(5, 1000)
-    monkeypatch.setattr(fp8, "_portable", lambda: True)
+    monkeypatch.setattr(fp8_cpu, "_portable", lambda: True)
     assert_linear(ops.fp8_linear(x, w), x, true)
     assert torch.equal(ops.fp8_linear(x, w), ops.fp8_linear(x, w, backend="plain"))
 
@@ -195,10 +197,11 @@ def test_the_thread_count_does_not_change_a_bit(monkeypatch, fp8_case):
 
 
 @pytest.mark.on("cuda")
-def test_a_chain_that_reuses_its_buffers_replays_in_a_graph(dtype, device, fp8_case):
+@pytest.mark.parametrize("m", [2, 16, 60, 300])
+def test_a_chain_that_reuses_its_buffers_replays_in_a_graph(m, dtype, device, fp8_case):
     """Each kernel starts before the last has ended, and must still see what that one wrote."""
     w, _ = fp8_case(1024, 1024, 2.0**-3)
-    buffers = torch.zeros(2, 2, 1024, dtype=dtype, device=device)
+    buffers = torch.zeros(2, m, 1024, dtype=dtype, device=device)
 
     def chain(between=lambda: None):
         for step in range(6):
@@ -209,7 +212,7 @@ def test_a_chain_that_reuses_its_buffers_replays_in_a_graph(dtype, device, fp8_c
     with torch.cuda.graph(graph):
         chain()
     for _ in range(20):
-        x = torch.randn(2, 1024, device=device)
+        x = torch.randn(m, 1024, device=device)
         buffers[0] = x
         chain(torch.cuda.synchronize)
         expected = buffers.clone()

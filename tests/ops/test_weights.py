@@ -62,3 +62,46 @@ def test_quantising_picks_the_least_power_of_two_that_fits(device, dense):
 def test_quantising_refuses_infinity():
     with pytest.raises(ValueError, match="NaN or infinite"):
         ops.quantize_fp8(torch.tensor([[1.0, torch.inf]]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "per_row"),
+    [
+        ((2, 3), False),
+        ((2, 1, 3, 1), False),
+        ((1, 2, 3), False),
+        ((), False),
+        ((1, 1), False),
+        ((130,), True),
+        ((130, 1), True),
+    ],
+)
+def test_scales_may_be_for_blocks_rows_or_the_tensor_with_any_axes_of_size_1(shape, per_row, dense):
+    codes, scales = torch.randn(130, 300).to(E4M3), torch.rand(shape) + 0.5
+    w = ops.prepare_fp8(codes, scales)
+    flat = scales.flatten()
+    assert w.per_row == per_row
+    assert torch.equal(
+        w.dequantize(torch.float64), dense(codes, flat if per_row else flat.expand(6).view(2, 3))
+    )
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (6,), (300,), (1, 300), (130, 3)])
+def test_scales_along_the_wrong_axis_are_refused(shape):
+    with pytest.raises(ValueError, match=r"needs \(2, 3\).*or \(130, 1\)"):
+        ops.prepare_fp8(torch.zeros(130, 300).to(E4M3), torch.ones(shape))
+
+
+@pytest.mark.parametrize(
+    ("weight", "scale", "message"),
+    [
+        (torch.zeros(4, 24).to(E4M3), torch.ones(1, 1), "multiple of 16"),
+        (torch.zeros(32, 32).to(E4M3).T, torch.ones(1, 1), "must be contiguous"),
+        (torch.zeros(4, 48).to(E4M3)[:, 8:40], torch.ones(1, 1), "aligned"),
+        (torch.zeros(4, 32).to(E4M3), torch.ones(1, 1).bfloat16(), "contiguous FP32"),
+        (torch.zeros(4, 256).to(E4M3), torch.ones(()), "one for each block or row"),
+    ],
+)
+def test_what_cannot_be_shared_is_not_copied_in_silence(weight, scale, message):
+    with pytest.raises(ValueError, match=f"{message}.*copy=True"):
+        ops.prepare_fp8(weight, scale, copy=False)

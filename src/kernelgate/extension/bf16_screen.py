@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import linear
 
 from kernelgate import ops
-from kernelgate.extension.fp8_screen import LARGEST_ACTIVATION
+from kernelgate.extension.fp8_cases import LARGEST_ACTIVATION
 from kernelgate.extension.routes import expect_route
 from kernelgate.gates.screen import Case
 from kernelgate.ops.heuristic import admitted_shapes

@@ -3,16 +3,16 @@
 import torch
 import torch.nn.functional as F
 
-from kernelgate.ops import plugins
-from kernelgate.ops.operands import aligned, check_operands, deliver, destination
+from kernelgate.ops import fp8_cpu, fp8_cuda, plugins
+from kernelgate.ops.operands import check_operands, deliver
 from kernelgate.ops.routing import CHOSEN_TORCH, FP8, Decision, is_traced, record
-from kernelgate.ops.weights import CHUNK_COLUMNS, FP8Weight
-
-MAX_ROWS = 8
+from kernelgate.ops.weights import FP8Weight
 
 _PRESCALED = Decision("prescaled", "every scale is a power of two that stays finite when multiplied by 256")
 _CHOSEN_PLAIN = Decision("plain", "the plain backend was chosen")
-_NOT_PRESCALED = "a scale is not a power of two, or overflows when multiplied by 256"
+_DEQUANTIZED = Decision(
+    "dequantized", "at this batch it is faster to write the weights out and use torch's GEMM"
+)
 
 
 def fp8_linear(
@@ -49,14 +49,22 @@ def decide(x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None, backend: st
     if backend == "plain":
         decision = _CHOSEN_PLAIN
     elif w.prescaled is None:
-        decision = FP8.refuse(backend, _NOT_PRESCALED, fallback="plain")
+        decision = FP8.refuse(backend, _why_not_prescaled(w), fallback="plain")
     else:
         decision = _PRESCALED
-    if not 1 <= (rows := x.numel() // w.shape[1]) <= MAX_ROWS:
-        return Decision("torch", f"the kernel serves 1 to {MAX_ROWS} rows, and x has {rows}")
+    if x.numel() == 0:
+        return Decision("torch", "x has no rows")
     if _records_gradients(x, bias):
         return Decision("torch", "autograd is recording")
-    return decision
+    return _DEQUANTIZED if (fp8_cuda if x.is_cuda else fp8_cpu).dequantizes(x, w) else decision
+
+
+def _why_not_prescaled(w: FP8Weight) -> str:
+    if w.in_place:
+        return "the weight is served in place, so its scales may change"
+    if w.per_row:
+        return "each row has a scale of its own"
+    return "a scale is not a power of two, or overflows when multiplied by 256"
 
 
 def _takes(plugin: plugins.Plugin, x: torch.Tensor) -> bool:
@@ -76,36 +84,7 @@ def _run(
     record(route)
     if route == "torch":
         return deliver(_through_torch(x, w, bias), out)
-    if x.is_cuda or x.dtype == torch.float32:
-        return deliver(_launch(x, w, bias, route == "prescaled", out), out)
-    return deliver(_launch(x.float(), w, bias, route == "prescaled", None).to(x.dtype), out)
-
-
-def _launch(
-    x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None, prescaled: bool, out: torch.Tensor | None
-) -> torch.Tensor:
-    n, k = w.shape
-    rows, padding = x.numel() // k, -k % CHUNK_COLUMNS
-    x = aligned(F.pad(x, (0, padding)) if padding else x)
-    if bias is not None:
-        bias = bias.to(x.dtype).contiguous()
-    y = destination(x, n, out)
-    device = x.device
-    plugin, scales = plugins.support(device).plugin, w.prescaled if prescaled else w.scales
-    assert plugin is not None and scales is not None
-    tensors = (x.data_ptr(), w.packed.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr())
-    problem = (*tensors, y.data_ptr(), rows, n, k + padding, prescaled)
-    if x.is_cuda:
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-        plugin.native.fp8_cuda(*problem, x.dtype == torch.bfloat16, device.index, stream)
-    else:
-        plugin.native.fp8_cpu(*problem, torch.get_num_threads(), _portable())
-    return y
-
-
-def _portable() -> bool:
-    """Follows torch, whose ATEN_CPU_CAPABILITY=default turns vector code off."""
-    return torch.backends.cpu.get_cpu_capability() in ("DEFAULT", "NO AVX")
+    return deliver((fp8_cuda if x.is_cuda else fp8_cpu).linear(x, w, bias, route, out), out)
 
 
 def _through_torch(x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None) -> torch.Tensor:

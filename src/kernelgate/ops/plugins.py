@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-INTERFACE = 2  # kInterface in csrc/binding.cpp
+INTERFACE = 3  # kInterface in csrc/binding.cpp
 
 Capability = tuple[int, int]
 
@@ -41,8 +41,13 @@ class Plugin:
         return [c for c in self.real if c == chip or (_in_family(c, chip) and c not in self.exclusive)]
 
     @property
+    def built_for(self) -> Capability:
+        """The oldest chip that it has code for, whose instructions its FP8 kernels keep to."""
+        return min(self.real + self.virtual)
+
+    @property
     def has_bfloat16(self) -> bool:
-        return min(self.real + self.virtual) >= (8, 0)
+        return self.built_for >= (8, 0)
 
 
 @dataclass(frozen=True)

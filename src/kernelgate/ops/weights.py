@@ -1,4 +1,4 @@
-"""FP8 weights: checked, packed and given their scales once, at load time."""
+"""FP8 weights: checked once, at load time, and then packed or served in place."""
 
 from dataclasses import dataclass, replace
 
@@ -12,6 +12,7 @@ EXPONENT_BIAS = 256.0
 
 # The packed layout, which csrc/fp8/problem.h describes.
 GROUP_ROWS, CHUNK_COLUMNS, PADDED_ROWS = 8, 64, 32
+VECTOR_COLUMNS = 16  # the kernels load this many codes at once
 
 # Between these scales, every code's value is within FP16's range and precision.
 FP16_SCALES = (2.0**-15, 2.0**7)
@@ -19,13 +20,22 @@ FP16_SCALES = (2.0**-15, 2.0**7)
 
 @dataclass(frozen=True, eq=False)
 class FP8Weight:
-    """Made by `prepare_fp8`. Never write to its tensors: a kernel reads them before the last one has ended."""
+    """Made by `prepare_fp8`. Unless it is in place, never write to its tensors: a kernel reads them before the
+    last one has ended."""
 
-    packed: torch.Tensor
-    scales: torch.Tensor
+    packed: torch.Tensor  # the codes as bytes: [N/8, K/64, 8, 64], or [N, K] in place
+    scales: torch.Tensor  # [N/128, K/128], or [N] with one for each row
     prescaled: torch.Tensor | None  # scales × 256, where that is admitted
     shape: tuple[int, int]
     fits_fp16: bool
+
+    @property
+    def in_place(self) -> bool:
+        return self.packed.dim() == 2
+
+    @property
+    def per_row(self) -> bool:
+        return self.scales.dim() == 1
 
     @property
     def device(self) -> torch.device:
@@ -48,18 +58,36 @@ class FP8Weight:
         return self.to(self.device, copy=True)
 
     def codes(self) -> torch.Tensor:
-        """The E4M3 [N, K] tensor that this was prepared from."""
+        """The E4M3 [N, K] tensor that this was prepared from. In place, it is that very memory."""
+        if self.in_place:
+            return self.packed.view(E4M3)
         n, k = self.shape
         return self.packed.transpose(1, 2).flatten(2).flatten(0, 1)[:n, :k].contiguous().view(E4M3)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        values = _values(self.codes(), torch.promote_types(dtype, torch.float32))
+        if self.per_row:
+            return values.mul_(self.scales[:, None]).to(dtype)
         n, k = self.shape
-        groups, chunks = self.packed.shape[:2]
-        wide = torch.promote_types(dtype, torch.float32)
-        scales = self.scales.to(wide).repeat_interleave(BLOCK // GROUP_ROWS, 0)[:groups]
-        scales = scales.repeat_interleave(BLOCK // CHUNK_COLUMNS, 1)[:, :chunks]
-        values = _values(self.packed.transpose(1, 2), wide).mul_(scales[:, None, :, None])
-        return values.flatten(2).flatten(0, 1)[:n, :k].to(dtype).contiguous()
+        scales, whole = self.scales.repeat_interleave(BLOCK, 0)[:n, :, None], k // BLOCK
+        values[:, : whole * BLOCK].unflatten(1, (whole, BLOCK)).mul_(scales[:, :whole])
+        values[:, whole * BLOCK :].mul_(scales[:, -1])
+        return values.to(dtype)
+
+    def rows(self, first: int, count: int) -> "FP8Weight":
+        """A view of up to `count` rows. Both numbers must be multiples of 128."""
+        n, k = self.shape
+
+        def part(tensor: torch.Tensor, rows_each: int) -> torch.Tensor:
+            return tensor[first // rows_each : (first + count) // rows_each]
+
+        return FP8Weight(
+            part(self.packed, 1 if self.in_place else GROUP_ROWS),
+            part(self.scales, 1 if self.per_row else BLOCK),
+            None if self.prescaled is None else part(self.prescaled, BLOCK),
+            (min(count, n - first), k),
+            self.fits_fp16,
+        )
 
 
 def _values(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -78,11 +106,18 @@ def scale_shape(n: int, k: int) -> tuple[int, int]:
     return -(-n // BLOCK), -(-k // BLOCK)
 
 
-def prepare_fp8(weight: torch.Tensor, scale: torch.Tensor) -> FP8Weight:
-    """Packs E4M3 weights [N, K] whose block scales, [ceil(N/128), ceil(K/128)], multiply them."""
+def prepare_fp8(weight: torch.Tensor, scale: torch.Tensor, *, copy: bool = True) -> FP8Weight:
+    """Takes E4M3 weights [N, K], and scales that multiply them: one for each 128×128 block, row or tensor.
+
+    With `copy=False` both are served in place, and may be rewritten between calls.
+    """
     codes = _checked_codes(weight)
     n, k = codes.shape
-    scales = _checked_scales(scale, n, k).to(codes.device)
+    arranged = _arranged(scale.detach(), n, k)
+    scales = _checked_scales(arranged)
+    if not copy:
+        return _in_place(codes, arranged)
+    scales = scales.to(codes.device)
     padded = F.pad(codes, (0, -k % CHUNK_COLUMNS, 0, -n % PADDED_ROWS))
     tiles = padded.unflatten(1, (-1, CHUNK_COLUMNS)).unflatten(0, (-1, GROUP_ROWS)).transpose(1, 2)
 
@@ -90,9 +125,25 @@ def prepare_fp8(weight: torch.Tensor, scale: torch.Tensor) -> FP8Weight:
     exact = ((torch.frexp(scales).mantissa == 0.5) | (scales == 0)) & folded.isfinite()
     fits_fp16 = ((scales >= FP16_SCALES[0]) & (scales <= FP16_SCALES[1])) | (scales == 0)
     packed = tiles.clone(memory_format=torch.contiguous_format)
-    return _finished(
-        FP8Weight(packed, scales, folded if exact.all() else None, (n, k), bool(fits_fp16.all()))
-    )
+    prescaled = folded if scales.dim() == 2 and exact.all() else None
+    return _finished(FP8Weight(packed, scales, prescaled, (n, k), bool(fits_fp16.all())))
+
+
+def _in_place(codes: torch.Tensor, scales: torch.Tensor) -> FP8Weight:
+    """Nothing may be derived from the values, since they can change."""
+    n, k = codes.shape
+    stride, step = codes.stride()
+    if step != 1 or stride < k or any(number % VECTOR_COLUMNS for number in (k, stride, codes.data_ptr())):
+        raise ValueError(
+            f"A weight of shape {(n, k)} and strides {(stride, step)} cannot be served in place: each row must be "
+            f"contiguous, {VECTOR_COLUMNS}-byte aligned and a multiple of {VECTOR_COLUMNS} long. Pass copy=True."
+        )
+    if scales.dtype != torch.float32 or scales.device != codes.device or not scales.is_contiguous():
+        raise ValueError(
+            f"Scales that are served in place must be contiguous FP32 on {codes.device}, one for each block or "
+            "row. Convert them, and keep the result to write to, or pass copy=True."
+        )
+    return FP8Weight(codes, scales, None, (n, k), fits_fp16=False)
 
 
 def _checked_codes(weight: torch.Tensor) -> torch.Tensor:
@@ -104,7 +155,7 @@ def _checked_codes(weight: torch.Tensor) -> torch.Tensor:
     if weight.dim() != 2 or weight.numel() == 0:
         raise ValueError(f"The weight has shape {tuple(weight.shape)}. Pass [N, K], with N and K at least 1.")
     codes = weight.detach().view(torch.uint8)
-    if (codes & 0x7F).amax() == 0x7F:
+    if codes.amax() == 0xFF or codes.view(torch.int8).amax() == 0x7F:
         found = ((codes & 0x7F) == 0x7F).nonzero()
         raise ValueError(
             f"The weight holds NaN codes: {len(found)}, the first at {found[0].tolist()}. "
@@ -113,22 +164,39 @@ def _checked_codes(weight: torch.Tensor) -> torch.Tensor:
     return codes
 
 
-def _checked_scales(scale: torch.Tensor, n: int, k: int) -> torch.Tensor:
+def _arranged(scale: torch.Tensor, n: int, k: int) -> torch.Tensor:
+    """A view of the scales as [N/128, K/128] or [N]. Axes of size 1 make no difference."""
     if not scale.is_floating_point():
         raise ValueError(
             f"The scales are {scale.dtype}. Pass floats, or view UE8M0 bytes with .view(torch.float8_e8m0fnu)."
         )
-    if scale.shape != scale_shape(n, k):
-        raise ValueError(
-            f"The scales have shape {tuple(scale.shape)}. A {n}×{k} weight needs {scale_shape(n, k)}: "
-            f"one for each {BLOCK}×{BLOCK} block."
-        )
-    given = scale.detach().cpu().double()
+    if scale.numel() == 1:
+        return scale.reshape(1, 1).expand(scale_shape(n, k))
+    # Axes are matched in order, so [1, 2] is never taken for [2, 1].
+    if _padded_with_ones(scale.shape, scale_shape(n, k)):
+        return scale.view(scale_shape(n, k))
+    if _padded_with_ones(scale.shape, (n, 1)):
+        return scale.view(n)
+    raise ValueError(
+        f"The scales have shape {tuple(scale.shape)}. A {n}×{k} weight needs {scale_shape(n, k)}, "
+        f"with one for each {BLOCK}×{BLOCK} block, or {(n, 1)}, with one for each row."
+    )
+
+
+def _padded_with_ones(given: torch.Size, shape: tuple[int, int]) -> bool:
+    """Whether `given` is `shape` with more axes of size 1. A vector counts as one column."""
+    rest = iter(given if len(given) > 1 else (*given, 1))
+    return given.numel() == shape[0] * shape[1] and all(size in rest for size in shape)
+
+
+def _checked_scales(scale: torch.Tensor) -> torch.Tensor:
+    """A copy on the CPU, in FP32."""
+    given = scale.cpu().double()
     scales = given.float().contiguous()
     if (bad := ~scales.isfinite() | (given < 0) | ((scales == 0) & (given != 0))).any():
-        row, column = bad.nonzero()[0].tolist()
+        place = bad.nonzero()[0].tolist()
         raise ValueError(
-            f"The scale at [{row}, {column}] is {given[row, column].item()}. Scales must be finite, "
+            f"The scale at {place} is {given[tuple(place)].item()}. Scales must be finite, "
             "not negative, and within FP32's range: quantise the weight again."
         )
     return scales

@@ -1,0 +1,172 @@
+// The FP8 kernel for batches, on chips without wgmma. A block's warps take 32 rows each, and share x in shared memory.
+// Where that makes too few blocks, several split the columns, and a second kernel adds their sums in a fixed order.
+#pragma once
+
+#include "cuda_launch.h"
+#include "fp8/decode.cuh"
+
+namespace kernelgate::fp8 {
+
+constexpr int kTiledRows = kScaleBlock;  // so a block has one scale at a time
+
+// Copies 16 bytes, or zeros, to shared memory. Volta has no cp.async, so there they wait in registers until `end`.
+struct Copy {
+#if __CUDA_ARCH__ >= 800
+  __device__ void begin(uint4& to, const uint4* from, bool exists) {
+    asm volatile(
+        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(&to))),
+        "l"(from), "r"(exists ? 16 : 0)
+        : "memory");
+  }
+  __device__ void end(uint4&) const { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#else
+  uint4 held;
+  __device__ void begin(uint4&, const uint4* from, bool exists) { held = exists ? *from : uint4{}; }
+  __device__ void end(uint4& to) const { to = held; }
+#endif
+};
+
+template <class Core, int TokenTiles, int Warps>
+__global__ void __launch_bounds__(Warps * 32, Warps == 4 && TokenTiles <= 4 && Core::kWarpsPerSm > 16 ? 3 : 2)
+    tiled_linear(const Problem p, float* partial_sums) {
+  using T = typename Core::Element;
+  constexpr unsigned kWarpRows = kTiledRows / Warps, kTileRows = Core::kGroups * kGroupRows,
+                     kRowTiles = kWarpRows / kTileRows;
+  constexpr unsigned kTokens = TokenTiles * kTileTokens, kVectors = kScaleBlock / 8;  // of x, for each token
+  constexpr unsigned kCopiedTokens = Warps * 32 / kVectors;                           // at once
+  __shared__ uint4 staged[2][kTokens][kVectors];
+  // Spreads the vectors that eight lanes read together over the banks, in either core's order of lanes.
+  const auto swizzled = [](unsigned token, unsigned vector) { return vector ^ (token & 1) ^ (token & 2) << 1; };
+
+  const unsigned lane = threadIdx.x % 32, k = p.k, blocks = ceil_div(k, kScaleBlock);
+  const unsigned first_token = blockIdx.x * kTokens, first_row = blockIdx.y * kTiledRows,
+                 warp_row = threadIdx.x / 32 * kWarpRows;
+  const unsigned begin = uniform(blocks * blockIdx.z / gridDim.z), end = uniform(blocks * (blockIdx.z + 1) / gridDim.z);
+  const unsigned lane_column = Core::quarter(lane) * kVectorColumns, chunk_step = chunk_stride(p.in_place);
+
+  const uint8_t* rows[kWarpRows / kGroupRows];  // those past the last one repeat it
+#pragma unroll
+  for (unsigned group = 0; group < kWarpRows / kGroupRows; ++group) {
+    rows[group] =
+        code_at(p, p.in_place, min(first_row + warp_row + group * kGroupRows + Core::row(lane), p.n - 1), lane_column);
+  }
+  uint4 codes[kChunksPerBlock][kRowTiles][Core::kGroups];
+  const auto fetch_codes = [&](unsigned block, int chunk) {
+    const unsigned index = block * kChunksPerBlock + chunk;
+    const bool exists = block < end && index * kChunkColumns + lane_column < k;
+#pragma unroll
+    for (unsigned group = 0; group < kWarpRows / kGroupRows; ++group) {
+      codes[chunk][group / Core::kGroups][group % Core::kGroups] =
+          exists ? load_codes(rows[group] + index * chunk_step) : uint4{};
+    }
+  };
+
+  const unsigned copied_token = threadIdx.x / kVectors, copied_vector = threadIdx.x % kVectors;
+  Copy copies[kTokens / kCopiedTokens];
+  const auto place = [&](unsigned block, unsigned i) -> uint4& {
+    return staged[block % 2][i * kCopiedTokens + copied_token][swizzled(copied_token, copied_vector)];
+  };
+  float next_scale;
+  const auto fetch_inputs = [&](unsigned block) {
+    next_scale = p.block_scales ? load_scale(p.block_scales + blockIdx.y * blocks + block) : 1.0f;
+    const unsigned vector = block * kVectors + copied_vector;
+#pragma unroll
+    for (unsigned i = 0; i < kTokens / kCopiedTokens; ++i) {
+      const unsigned token = first_token + i * kCopiedTokens + copied_token;
+      const bool exists = token < p.m && vector < k / 8;
+      copies[i].begin(place(block, i),
+                      static_cast<const uint4*>(p.x) + (exists ? static_cast<size_t>(token) * (k / 8) + vector : 0),
+                      exists);
+    }
+  };
+
+  const bool must_wait = kStartsEarly && p.in_place;
+  if (!must_wait) fetch_codes(begin, 0), fetch_codes(begin, 1);
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (must_wait) fetch_codes(begin, 0), fetch_codes(begin, 1);
+  fetch_inputs(begin);
+
+  Core cores[TokenTiles][kRowTiles];
+  for (unsigned block = begin; block < end; ++block) {
+#pragma unroll
+    for (unsigned i = 0; i < kTokens / kCopiedTokens; ++i) copies[i].end(place(block, i));
+    __syncthreads();
+    const float scale = next_scale;
+    if (block + 1 < end) fetch_inputs(block + 1);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunksPerBlock; ++chunk) {
+      uint4 current[kRowTiles][Core::kGroups];
+      memcpy(current, codes[chunk], sizeof(current));
+      fetch_codes(block + 1, chunk);
+#pragma unroll
+      for (int tile = 0; tile < TokenTiles; ++tile) {
+        const unsigned token = Core::token(lane), vector = chunk * 8 + Core::quarter(lane) * 2;
+        const uint4* line = staged[block % 2][tile * kTileTokens + token];
+        const Inputs inputs = as_inputs(line[swizzled(token, vector)], line[swizzled(token, vector + 1)]);
+#pragma unroll
+        for (unsigned i = 0; i < kRowTiles; ++i) cores[tile][i].template accumulate<true>(current[i], inputs, scale);
+      }
+    }
+  }
+
+  // The sums pass through shared memory, so that each thread ends with one row and a warp writes whole lines.
+  auto& sums = reinterpret_cast<float(&)[kTokens][kTiledRows]>(staged);
+  static_assert(sizeof(sums) == sizeof(staged));
+  const auto sum_of = [&](unsigned token, unsigned row) -> float& {
+    return sums[token][(row + token * 4) % kTiledRows];
+  };
+  __syncthreads();
+#pragma unroll
+  for (int tile = 0; tile < TokenTiles; ++tile) {
+#pragma unroll
+    for (unsigned i = 0; i < kRowTiles; ++i) {
+      cores[tile][i].finish(lane, [&](int token, int row, float sum) {
+        sum_of(tile * kTileTokens + token, warp_row + i * kTileRows + row) = sum;
+      });
+    }
+  }
+  __syncthreads();
+  const unsigned row = first_row + threadIdx.x % kTiledRows;
+  if (row >= p.n) return;
+  const Finisher<T> finish(p, row);
+  for (unsigned token = threadIdx.x / kTiledRows; token < min(kTokens, p.m - first_token);
+       token += Warps * 32 / kTiledRows) {
+    const size_t output = static_cast<size_t>(first_token + token) * p.n + row;
+    if (gridDim.z == 1) {
+      static_cast<T*>(p.y)[output] = finish(sum_of(token, row));
+    } else {
+      partial_sums[static_cast<size_t>(blockIdx.z) * p.m * p.n + output] = sum_of(token, row);
+    }
+  }
+}
+
+constexpr int kAddingWarps = 8;
+
+template <class T>
+__global__ void __launch_bounds__(kAddingWarps * 32)
+    add_splits(const Problem p, const float* partial_sums, int splits) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const unsigned row = blockIdx.x * kAddingWarps * 32 + threadIdx.x;
+  if (row >= p.n) return;
+  const size_t output = static_cast<size_t>(blockIdx.y) * p.n + row;
+  float total = partial_sums[output];
+#pragma unroll 4
+  for (int split = 1; split < splits; ++split) total += partial_sums[static_cast<size_t>(split) * p.m * p.n + output];
+  static_cast<T*>(p.y)[output] = Finisher<T>(p, row)(total);
+}
+
+template <class Core, int TokenTiles, int Warps>
+void launch_tiled(Problem p, Plan plan, Queue queue) {
+  const dim3 grid(ceil_div(p.m, TokenTiles * kTileTokens), ceil_div(p.n, kTiledRows), plan.splits);
+  void* arguments[] = {&p, &plan.partial_sums, &plan.splits};
+  launch(reinterpret_cast<const void*>(tiled_linear<Core, TokenTiles, Warps>), {grid, Warps, 0, kStartsEarly},
+         arguments, queue.device, queue.stream);
+  if (plan.splits == 1) return;
+  const Launch adding{dim3(ceil_div(p.n, kAddingWarps * 32), p.m), kAddingWarps, 0, kStartsEarly};
+  launch(reinterpret_cast<const void*>(add_splits<typename Core::Element>), adding, arguments, queue.device,
+         queue.stream);
+}
+
+}  // namespace kernelgate::fp8

@@ -1,0 +1,102 @@
+"""Runs the FP8 linear on a GPU: by one of our kernels, or by writing the weights out for cuBLAS."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from kernelgate.ops import fp8_plans, plugins
+from kernelgate.ops.fp8_native import native, operands, padded, padded_width
+from kernelgate.ops.fp8_plans import Chip, Kernel, Plan
+from kernelgate.ops.operands import destination
+from kernelgate.ops.weights import FP8Weight
+
+
+@cache
+def chip(device: torch.device) -> Chip:
+    plugin, properties = plugins.support(device).plugin, torch.cuda.get_device_properties(device)
+    assert plugin is not None
+    capability = properties.major, properties.minor
+    return Chip(capability, properties.multi_processor_count, plugin.built_for, plugin.native.WGMMA)
+
+
+def dequantizes(x: torch.Tensor, w: FP8Weight) -> bool:
+    n, k = w.shape
+    if (m := x.numel() // k) <= fp8_plans.STREAMING_TOKENS or (x.dtype == torch.float16 and not w.fits_fp16):
+        return False
+    return fp8_plans.dequantizes(m, n, k, chip(x.device))
+
+
+def linear(
+    x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None, route: str, out: torch.Tensor | None
+) -> torch.Tensor:
+    if bias is not None:
+        bias = bias.to(x.dtype).contiguous()
+    if route == "dequantized":
+        return _through_cublas(x, w, bias, out)
+    n, k = w.shape
+    plan = fp8_plans.plan(x.numel() // k, n, k, chip(x.device))
+    return launch(x, w, bias, plan, route == "prescaled", out)
+
+
+def launch(
+    x: torch.Tensor,
+    w: FP8Weight,
+    bias: torch.Tensor | None,
+    plan: Plan,
+    prescaled: bool = False,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    x, device = padded(x), x.device
+    y = destination(x, w.shape[0], out)
+    partial_sums = None
+    if plan.kernel == Kernel.TILED and plan.splits > 1:
+        partial_sums = y.new_empty(plan.splits * y.numel(), dtype=torch.float32)
+    # Beyond one tile of tokens the kernels apply the 256 once, at the end, so prescaling has nothing to save.
+    problem = operands(x, w, bias, y, prescaled and plan.tokens == fp8_plans.TILE_TOKENS)
+    workspace = 0 if partial_sums is None else partial_sums.data_ptr()
+    native(device).fp8_cuda(
+        problem, plan, workspace, x.dtype == torch.bfloat16, device.index, _stream(device)
+    )
+    return y
+
+
+def _through_cublas(
+    x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None, out: torch.Tensor | None
+) -> torch.Tensor:
+    (n, k), device = w.shape, x.device
+    rows, x = fp8_plans.piece_rows(n, k), x.contiguous()
+    y = destination(x, n, out)
+    buffer = x.new_empty(min(rows, n), padded_width(w))
+    with _sums_in_fp32(x.dtype):
+        for first in range(0, n, rows):
+            piece = w if rows >= n else w.rows(first, rows)
+            problem = operands(None, piece, None, buffer)
+            native(device).fp8_dequantize_cuda(
+                problem, x.dtype == torch.bfloat16, device.index, _stream(device)
+            )
+            values, outputs = buffer[: piece.shape[0], :k].t(), y.view(-1, n)[:, first : first + rows]
+            if bias is None:
+                torch.mm(x.view(-1, k), values, out=outputs)
+            else:
+                torch.addmm(bias[first : first + rows], x.view(-1, k), values, out=outputs)
+    return y
+
+
+@contextmanager
+def _sums_in_fp32(dtype: torch.dtype) -> Iterator[None]:
+    """By default, torch lets cuBLAS add the parts of a split sum in 16 bits."""
+    settings = torch.backends.cuda.matmul
+    name = f"allow_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_reduced_precision_reduction"
+    if allowed := getattr(settings, name):
+        setattr(settings, name, False)
+    try:
+        yield
+    finally:
+        if allowed:
+            setattr(settings, name, True)
+
+
+def _stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)

@@ -1,0 +1,119 @@
+"""More than 8 tokens, weights that are served in place, and a scale for each row."""
+
+import pytest
+import torch
+
+from kernelgate import ops
+from kernelgate.ops import fp8_cuda, fp8_plans
+
+LAYOUTS = {
+    "packed": {},
+    "in place": {"copy": False},
+    "packed, per row": {"per_row": True},
+    "in place, per row": {"copy": False, "per_row": True},
+}
+PREFILL = 3000  # tokens at which every GPU dequantises these shapes
+
+
+@pytest.fixture(params=LAYOUTS.values(), ids=list(LAYOUTS))
+def layout(request):
+    return request.param
+
+
+@pytest.mark.parametrize(("n", "k"), [(1, 16), (131, 208), (264, 1104)])
+def test_every_batch_is_right_and_repeats(n, k, layout, dtype, device, fp8_case, assert_linear):
+    w, true = fp8_case(n, k, 1.37, **layout)
+    for m in (1, 8, 9, 16, 17, 33, 64, 65, 127):
+        x = torch.randn(m, k, device=device).to(dtype)
+        bias = torch.randn(n, device=device).to(dtype) if m % 2 else None
+        y = ops.fp8_linear(x, w, bias, out=torch.full((m, n), torch.nan, dtype=dtype, device=device))
+        assert ops.explain(x, w).route == "plain"
+        assert_linear(y, x, true, bias)
+        assert torch.equal(y, ops.fp8_linear(x, w, bias))
+
+
+@pytest.mark.parametrize("m", [9, 17, 100, PREFILL])
+def test_prescaled_and_plain_are_equal_bit_for_bit_in_a_batch(m, dtype, device, fp8_case):
+    w, _ = fp8_case(200, 523)
+    x = torch.randn(m, 523, device=device).to(dtype)
+    assert torch.equal(ops.fp8_linear(x, w, backend="prescaled"), ops.fp8_linear(x, w, backend="plain"))
+
+
+@pytest.mark.parametrize("per_row", [False, True])
+@pytest.mark.parametrize("m", [1, 16, 40])
+def test_a_weight_in_place_is_shared_and_may_be_rewritten(m, per_row, dtype, device, dense, assert_linear):
+    wide = torch.zeros(136, 320, device=device).to(torch.float8_e4m3fn)
+    codes, scales = wide[3:, 16:288], torch.ones((133,) if per_row else (2, 3), device=device)
+    w = ops.prepare_fp8(codes, scales, copy=False)
+    assert w.codes().data_ptr() == codes.data_ptr()
+    x = torch.randn(m, 272, device=device).to(dtype)
+    for _ in range(3):
+        wide.copy_(torch.randn(wide.shape, device=device))
+        scales.uniform_(0.01, 0.1)
+        assert_linear(ops.fp8_linear(x, w), x, dense(codes, scales))
+
+
+def test_every_layout_compiles_whole(layout, device, fp8_case):
+    w, _ = fp8_case(40, 144, **layout)
+    x = torch.randn(20, 144, dtype=torch.float16, device=device)
+    compiled = torch.compile(lambda x: ops.fp8_linear(x, w), fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), ops.fp8_linear(x, w))
+
+
+@pytest.mark.on("cuda")
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 70, 144), (21, 131, 4496), (139, 264, 1104)])
+def test_every_plan_is_right(m, n, k, layout, dtype, device, fp8_case, assert_linear):
+    w, true = fp8_case(n, k, 1.37, **layout)
+    x, bias = torch.randn(m, k, device=device).to(dtype), torch.randn(n, device=device).to(dtype)
+    for plan in fp8_plans.candidates(m, n, k, fp8_cuda.chip(x.device)):
+        poisoned = torch.full((m, n), torch.nan, dtype=dtype, device=device)
+        assert_linear(fp8_cuda.launch(x, w, bias, plan, out=poisoned), x, true, bias)
+
+
+@pytest.mark.on("cuda")
+@pytest.mark.parametrize("piece_bytes", [1 << 18, fp8_plans.PIECE_BYTES])
+def test_prefill_is_the_product_with_rounded_weights(
+    piece_bytes, layout, monkeypatch, dtype, device, fp8_case, assert_linear
+):
+    monkeypatch.setattr(fp8_plans, "PIECE_BYTES", piece_bytes)
+    k = 528 if "copy" in layout else 523
+    w, true = fp8_case(300, k, 1.37, **layout)
+    x, bias = torch.randn(2, PREFILL, k, device=device).to(dtype), torch.randn(300, device=device).to(dtype)
+    stays_fused = dtype == torch.float16 and w.in_place  # its scales may leave FP16's range at any time
+    assert ops.explain(x, w).route == ("plain" if stays_fused else "dequantized")
+    for given in (bias, None):
+        assert_linear(ops.fp8_linear(x, w, given), x, true if stays_fused else true.float().to(dtype), given)
+    assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+
+
+@pytest.mark.on("cuda")
+def test_a_call_takes_at_most_256_mib_beside_its_result(device):
+    codes = torch.zeros(32768, 8192, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
+    w = ops.prepare_fp8(codes, torch.ones(()))
+    for m in (9, 100, PREFILL):
+        x = torch.ones(m, 8192, dtype=torch.float16, device=device)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        result_bytes = ops.fp8_linear(x, w).nbytes
+        assert torch.cuda.max_memory_allocated() - before - result_bytes <= 256 << 20
+
+
+@pytest.mark.on("cuda")
+@pytest.mark.parametrize("m", [1, 16, 60])
+def test_a_weight_in_place_is_not_read_before_the_kernel_that_writes_it_has_ended(m, dtype, device, fp8_case):
+    """One of our kernels writes the weights, because it lets the next one start early."""
+    writer, _ = fp8_case(1024, 4096)
+    memory = torch.zeros(8, 1024, dtype=dtype, device=device)
+    w = ops.prepare_fp8(
+        memory.view(torch.float8_e4m3fn).view(64, 256), torch.ones(64, device=device), copy=False
+    )
+    source, x = (torch.randn(shape, device=device).to(dtype) for shape in ((8, 4096), (m, 256)))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        ops.fp8_linear(source, writer, out=memory)
+        y = ops.fp8_linear(x, w)
+    for _ in range(10):
+        source.normal_()
+        graph.replay()
+        torch.cuda.synchronize()
+        assert torch.equal(y, ops.fp8_linear(x, w))
