@@ -91,6 +91,18 @@ def audit(
 
 
 @commands.command()
+def clean(
+    days: Annotated[int, typer.Option(min=0, help="Keep what was used this recently. 0 keeps nothing.")] = 14,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List them, and remove nothing.")] = False,
+) -> None:
+    """Remove the images, environments and compiled objects that no project has used of late."""
+    from kernelgate.build import clean as cleaning
+
+    lines = list(cleaning.clean(days, dry_run))
+    print("\n".join(lines) or f"Nothing has lain unused for {days} days.")
+
+
+@commands.command()
 def init() -> None:
     """Give the extension in this folder a matrix, a policy, a noxfile and workflows. Nothing is overwritten."""
     from kernelgate.adopt import scaffold

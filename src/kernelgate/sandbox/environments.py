@@ -13,6 +13,7 @@ from kernelgate.files import sha256_file
 from kernelgate.project import Project
 from kernelgate.sandbox.engines import Engine, Mount
 from kernelgate.sandbox.folders import explaining_full_disk, scratch, short_name
+from kernelgate.sandbox.last_use import note_use
 from kernelgate.sandbox.lifeline import tethered
 from kernelgate.sandbox.locks import checked_gate_lock, current_lock
 
@@ -93,6 +94,7 @@ def locked_environment(project: Project, which: LockId, engine: Engine) -> Insta
     lock = current_lock(project, which)
     with explaining_full_disk():
         prefix, image = engine.install(project.root, which, lock)
+        note_use(engine.name, image or str(prefix))
     return InstalledEnvironment(engine, prefix, image, lock.digest, locks)
 
 

@@ -41,6 +41,12 @@ def scratch() -> Iterator[Path]:
         yield folder
 
 
+def discard(folder: Path) -> None:
+    """Removes a folder of the cache. It loses its name first, so that nobody finds half of it."""
+    with scratch() as away:
+        folder.rename(away / "discarded")
+
+
 @contextmanager
 def short_name(folder: Path) -> Iterator[Path]:
     """A link to a scratch folder, for TMPDIR: the whole path of a socket in there may have only 107 bytes."""

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from kernelgate.config.variants import LockId
 from kernelgate.files import cache_dir
 from kernelgate.mutex import locked
 from kernelgate.sandbox.folders import scratch, umask
-from kernelgate.sandbox.locks import Lock
+from kernelgate.sandbox.locks import GATE_TOOLS, Lock
 from kernelgate.sandbox.messages import say
 
 DOCKERFILE = Path("docker/Dockerfile")
@@ -53,10 +56,27 @@ def _install(name: str, lock: Lock, python: str, prefix: Path, used_at: Path) ->
     pip.install(lock.pip, python, prefix, used_at)
 
 
+def layout(lock: Lock) -> str:
+    """With the lock's digest, all that decides what `lay_out` makes."""
+    keep = _kept_whole(lock)
+    return str(LAYOUT) if keep is None else f"{LAYOUT} slim but for {' '.join(sorted(keep))}"
+
+
+def _kept_whole(lock: Lock) -> frozenset[str] | None:
+    """The packages that the matrix names, or None if nothing may be taken out, as where gates run."""
+    if lock.torch is None or set(GATE_TOOLS.pip) <= set(lock.requested.pip):
+        return None
+    return frozenset(canonicalize_name(Requirement(wanted).name) for wanted in lock.requested.pip)
+
+
 def lay_out(which: LockId, lock: Lock, root: Path) -> None:
     prefix = root / IMAGE_PREFIX.relative_to("/")
     with umask(0o022):
         _install(which.environment, lock, which.python, prefix, IMAGE_PREFIX)
+        if (keep := _kept_whole(lock)) is not None:
+            from kernelgate.sandbox.slim import slim  # pyelftools is not in the gates' environments either
+
+            slim(prefix, which.python, keep)
         for link, target in LINKS.items():
             (root / link).parent.mkdir(parents=True, exist_ok=True)
             (root / link).symlink_to(target)

@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import tarfile
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 
@@ -19,13 +21,14 @@ from kernelgate.files import cache_dir, write_atomic
 from kernelgate.sandbox.engines.engine import Engine, Mount
 from kernelgate.sandbox.engines.probe import PROGRAM, lay_out_probe
 from kernelgate.sandbox.folders import scratch
-from kernelgate.sandbox.images import DOCKERFILE, IMAGE_PREFIX, LAYOUT, UNUSED, lay_out, one_at_a_time
+from kernelgate.sandbox.images import DOCKERFILE, IMAGE_PREFIX, UNUSED, lay_out, layout, one_at_a_time
 from kernelgate.sandbox.locks import Lock
 from kernelgate.sandbox.messages import failure, say
 
 ANSWER_SECONDS = 30
 START_SECONDS = 120
 ENGINE_FAILED = 125
+REPOSITORY = "localhost/kernelgate"
 PROBE_IMAGE = "localhost/kernelgate-probe:1"
 BOOT = Path("/proc/sys/kernel/random/boot_id")
 CHUNK = 1 << 16
@@ -91,8 +94,8 @@ class DockerLike(Engine):
 
     def install(self, root: Path, which: LockId, lock: Lock) -> tuple[Path, str]:
         dockerfile = (root / DOCKERFILE).read_bytes()
-        recipe = hashlib.sha256(f"{LAYOUT} {lock.digest} ".encode() + dockerfile).hexdigest()
-        tag = f"localhost/kernelgate:{which.label}-{recipe[:16]}"
+        recipe = hashlib.sha256(f"{layout(lock)} {lock.digest} ".encode() + dockerfile).hexdigest()
+        tag = f"{REPOSITORY}:{which.label}-{recipe[:16]}"
         if not _exists(self.name, tag):
             with one_at_a_time(lock), scratch() as folder:
                 if not _exists(self.name, tag):
@@ -100,6 +103,16 @@ class DockerLike(Engine):
                     say(f"Making the {self} image {tag}")
                     _build(self.name, tag, folder, dockerfile)
         return IMAGE_PREFIX, tag
+
+    def installed(self) -> dict[str, float]:
+        listed = _answer(self.name, "images", "--format={{.Repository}}:{{.Tag}}").split()
+        tags = sorted({tag for tag in listed if tag.startswith(f"{REPOSITORY}:") and "<none>" not in tag})
+        images = json.loads(_answer(self.name, "image", "inspect", *tags)) if tags else []
+        made = {tag: image["Created"] for image in images for tag in image["RepoTags"]}
+        return {tag: datetime.fromisoformat(made[tag]).timestamp() for tag in tags if tag in made}
+
+    def uninstall(self, name: str) -> None:
+        _answer(self.name, "rmi", name)  # which refuses while a container uses it
 
     def entry(self, image: str | None, mounts: Sequence[Mount], gpu: bool, network: bool) -> list[str]:
         assert image
@@ -153,6 +166,13 @@ def _info(program: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         [program, "info"], capture_output=True, text=True, timeout=ANSWER_SECONDS, check=False
     )
+
+
+def _answer(*command: str) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise CannotRun(f"`{' '.join(command[:2])}` failed: {done.stderr.strip()}")
+    return done.stdout
 
 
 def _mount_option(mount: Mount) -> str:

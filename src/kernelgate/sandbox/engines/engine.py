@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelgate.config.variants import LockId
+from kernelgate.sandbox.folders import discard
 from kernelgate.sandbox.locks import Lock
 
 
@@ -40,6 +41,14 @@ class Engine(ABC):
     @abstractmethod
     def install(self, root: Path, which: LockId, lock: Lock) -> tuple[Path, str | None]:
         """Installs the lock on first use. Returns the prefix that commands see, and the image, if there is one."""
+
+    def installed(self) -> dict[str, float]:
+        """What `install` has made, for any project, and when: each image, or where there is none, each prefix."""
+        return {}
+
+    def uninstall(self, name: str) -> None:
+        """Removes one of those, or raises CannotRun. By default it is a folder in the cache."""
+        discard(Path(name))
 
     @abstractmethod
     def entry(self, image: str | None, mounts: Sequence[Mount], gpu: bool, network: bool) -> list[str]:

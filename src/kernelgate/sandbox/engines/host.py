@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelgate.config.variants import LockId
+from kernelgate.files import cache_dir
 from kernelgate.sandbox.engines.engine import Engine, Mount
 from kernelgate.sandbox.images import host_prefix
 from kernelgate.sandbox.locks import Lock
@@ -15,6 +16,9 @@ class Host(Engine):
 
     def install(self, root: Path, which: LockId, lock: Lock) -> tuple[Path, None]:
         return host_prefix(which.environment, lock, which.python), None
+
+    def installed(self) -> dict[str, float]:
+        return {str(prefix): prefix.stat().st_mtime for prefix in sorted(cache_dir().glob("environments/*"))}
 
     def entry(self, image: str | None, mounts: Sequence[Mount], gpu: bool, network: bool) -> list[str]:
         return []
