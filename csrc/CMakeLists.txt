@@ -43,7 +43,8 @@ if(architectures)
   endif()
 else()
   find_package(Threads REQUIRED)
-  target_sources(_native PRIVATE fp8/cpu.cpp)
+  target_sources(_native PRIVATE fp8/cpu/run.cpp fp8/cpu/portable.cpp fp8/cpu/avx2.cpp fp8/cpu/avx512.cpp
+                 fp8/cpu/avx512_bf16.cpp)
   target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 endif()
 

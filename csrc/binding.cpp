@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 
 #include "bf16/launch.h"
+#include "fp8/cpu/kernel.h"
 #include "fp8/problem.h"
 
 namespace py = pybind11;
@@ -63,8 +64,9 @@ PYBIND11_MODULE(_native, module) {
 #else
   module.def(
       "fp8_cpu",
-      [](const Operands& operands, int threads, bool portable) {
-        fp8::run_cpu(fp8_problem(operands), threads, portable);
+      [](const Operands& operands, int activations, int threads, int instructions) {
+        fp8::cpu::run(fp8_problem(operands), fp8::cpu::Activations(activations), threads,
+                      fp8::cpu::Instructions(instructions));
       },
       py::call_guard<py::gil_scoped_release>());
 #endif

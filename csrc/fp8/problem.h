@@ -77,7 +77,6 @@ struct Queue {
   void* stream;
 };
 
-void run_cpu(const Problem& problem, int threads, bool portable);
 void run_cuda(const Problem& problem, Dtype dtype, const Plan& plan, Queue queue);
 // Only with kHasWgmma. False if no kernel is compiled for the plan.
 bool run_wgmma(const Problem& problem, Dtype dtype, const Plan& plan, Queue queue);

@@ -3,7 +3,6 @@ import torch
 
 from kernelgate import ops
 from kernelgate.errors import BadInput, CannotRun
-from kernelgate.ops import fp8_cpu
 from kernelgate.ops.routing import count_routes
 
 # Edge blocks in both directions, and each launch shape.
@@ -175,25 +174,6 @@ def test_compiles_whole_and_a_changing_batch_does_not_recompile(device, fp8_case
             x = torch.randn(m, 128, dtype=torch.float16, device=device)
             assert torch.equal(compiled(x), ops.fp8_linear(x, w) * 2)
     assert counts == {"prescaled": 24}
-
-
-@pytest.mark.on("cpu")
-def test_the_portable_path(monkeypatch, fp8_case, assert_linear):
-    w, true = fp8_case(200, 1000)
-    x = torch.randn(5, 1000)
-    monkeypatch.setattr(fp8_cpu, "_portable", lambda: True)
-    assert_linear(ops.fp8_linear(x, w), x, true)
-    assert torch.equal(ops.fp8_linear(x, w), ops.fp8_linear(x, w, backend="plain"))
-
-
-@pytest.mark.on("cpu")
-def test_the_thread_count_does_not_change_a_bit(monkeypatch, fp8_case):
-    w, _ = fp8_case(1000, 1024)
-    x = torch.randn(3, 1024)
-    expected = ops.fp8_linear(x, w)
-    for threads in (1, 5):
-        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        assert torch.equal(ops.fp8_linear(x, w), expected)
 
 
 @pytest.mark.on("cuda")

@@ -1,0 +1,37 @@
+// The CPU's two ways to sum, written once for every instruction set.
+//
+// Each instruction set's file includes this after its `#pragma GCC target`, and the standard headers before it, so
+// that no code which the files share is compiled for instructions that a CPU may lack. It then supplies an `Isa`:
+//
+//   Vector, kLanes                FP32 values, and how many
+//   Input                         the type in which x is multiplied
+//   kStreamedTokens               the most tokens for which streaming is faster than tiles
+//   kTileVectors, kTileTokens     the sums of a tile, which stay in registers
+//   fma(a, b, c)                  a * b + c
+//   add_lanes(vector)             their sum
+//   dot(weights, inputs, sum)     adds to each lane the product of its weights and the 4 bytes at `inputs`
+//   decode(codes, weights)        16 consecutive codes, as their values / 256
+//   decode_columns(codes, panel)  16 columns of 2 * kLanes rows of a `Codes`, with a row in each lane
+#pragma once
+
+#include "fp8/cpu/streaming.h"
+#include "fp8/cpu/tiles.h"
+
+namespace kernelgate::fp8::cpu {
+namespace {
+
+template <class Isa>
+void compute(const Batch& batch, const Task& task) {
+  alignas(64) Totals totals;
+  if (task.tokens > Isa::kStreamedTokens) {
+    sum_tiles<Isa>(batch, task, totals);
+  } else if constexpr (Isa::kStreamedTokens > 0) {
+    with_constant<Isa::kStreamedTokens>(task.tokens, [&](auto count) {
+      for (int first = 0; first < task.rows; first += kGroupRows) stream_group<Isa, count>(batch, task, first, totals);
+    });
+  }
+  with_type(batch.activations, [&](auto* type) { write_results<std::decay_t<decltype(*type)>>(batch, task, totals); });
+}
+
+}  // namespace
+}  // namespace kernelgate::fp8::cpu

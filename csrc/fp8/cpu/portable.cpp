@@ -1,0 +1,50 @@
+// The FP8 kernel for any x86-64 CPU.
+#include <algorithm>
+#include <array>
+#include <type_traits>
+
+#include "fp8/cpu/kernel.h"
+#include "fp8/cpu/compute.h"
+
+namespace kernelgate::fp8::cpu {
+namespace {
+
+constexpr std::array<float, 256> kShiftedValues = [] {
+  std::array<float, 256> values{};
+  for (int code = 0; code < 256; ++code) values[code] = shifted_value(code);
+  return values;
+}();
+
+struct Portable {
+  using Vector = float __attribute__((vector_size(16), may_alias));
+  using Input = float;
+  static constexpr int kLanes = 4, kTileVectors = 2, kTileTokens = 5, kStreamedTokens = 4;
+
+  static Vector fma(Vector a, Vector b, Vector c) { return a * b + c; }
+  static Vector dot(Vector weights, const float* inputs, Vector sum) { return weights * *inputs + sum; }
+  static float add_lanes(Vector v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+
+  static Vector values(int a, int b, int c, int d) {
+    return Vector{kShiftedValues[a], kShiftedValues[b], kShiftedValues[c], kShiftedValues[d]};
+  }
+
+  static void decode(const uint8_t* codes, Vector* weights) {
+    for (int v = 0; v < kVectorColumns / kLanes; ++v, codes += kLanes)
+      weights[v] = values(codes[0], codes[1], codes[2], codes[3]);
+  }
+
+  static void decode_columns(const uint8_t* codes, Vector* panel) {
+    for (int v = 0; v < 2; ++v, codes += kLanes * kScaleBlock) {
+      for (int i = 0; i < kVectorColumns; ++i) {
+        const auto code = [&](int row) { return codes[row * kScaleBlock + i]; };
+        panel[i * (kTaskRows / kLanes) + v] = values(code(0), code(1), code(2), code(3));
+      }
+    }
+  }
+};
+
+}  // namespace
+
+const Kernel kPortable{copy_as_floats, compute<Portable>};
+
+}  // namespace kernelgate::fp8::cpu
