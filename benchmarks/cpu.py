@@ -1,6 +1,10 @@
-"""The CPU kernel against torch's dense linear, with weights beyond the cache."""
+"""The CPU kernel against torch's dense linear, from one token to a prefill, with weights beyond the cache."""
 
-from collections.abc import Iterator
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,17 +12,36 @@ from cases import FP8_SHAPES, fp8_weight
 from report import OURS, Table
 
 from kernelgate import ops
-from kernelgate.timing.calls import race
+from kernelgate.timing.clock import scrub
+from kernelgate.timing.turns import interleave
+
+BATCHES = (1, 4, 9, 16, 32, 128, 512)
+ROUNDS = 9
 
 
 def fp8(peers: list[str]) -> Iterator[Table]:
-    rows = {}
-    for n, k in FP8_SHAPES:
-        w, x = fp8_weight(n, k, "cpu"), torch.randn(1, k)
+    """On one thread and by its CPU time, so that waiting for a core on a shared machine does not count."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    weights = [fp8_weight(n, k, "cpu") for n, k in FP8_SHAPES]
+    for name, dtype in (("BF16", torch.bfloat16), ("FP32", torch.float32)):
         contenders = {
-            OURS: (ops.fp8_linear, [(x, w)]),
-            "torch FP32": (F.linear, [(x, w.dequantize())]),
-            "torch BF16": (F.linear, [(x.bfloat16(), w.dequantize(torch.bfloat16))]),
+            OURS: (ops.fp8_linear, weights),
+            f"torch {name}": (F.linear, [w.dequantize(dtype) for w in weights]),
         }
-        rows[f"{n}×{k}"] = race(contenders, x.device, rounds=64)
-    yield Table(f"FP8 on the CPU, M=1, {torch.get_num_threads()} threads", rows, summed=True)
+        rows = {}
+        for m in BATCHES:
+            inputs = [torch.randn(m, k, dtype=dtype) for _, k in FP8_SHAPES]
+            timers = [partial(_cpu_seconds, *contender, inputs) for contender in contenders.values()]
+            medians = [statistics.median(taken) * 1e6 for taken in interleave(timers, range(ROUNDS))]
+            rows[f"M={m}"] = dict(zip(contenders, medians, strict=True))
+        yield Table(f"FP8 on one CPU thread, {name} activations, the five shapes summed", rows)
+    torch.set_num_threads(threads)
+
+
+def _cpu_seconds(linear: Callable[..., object], weights: list[Any], inputs: list[torch.Tensor]) -> float:
+    scrub(torch.device("cpu"))
+    started = time.thread_time()
+    for x, weight in zip(inputs, weights, strict=True):
+        linear(x, weight)
+    return time.thread_time() - started
