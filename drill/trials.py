@@ -12,6 +12,7 @@ from drill.served import served_gate
 from kernelgate.config.gates import Gate
 from kernelgate.errors import BadInput, KernelgateError
 from kernelgate.gates.run.prepared import PreparedBuild
+from kernelgate.release.previous import EarlierBuild
 from kernelgate.sandbox.folders import scratch
 from kernelgate.sandbox.messages import say
 
@@ -25,8 +26,8 @@ class DrillBuild(PreparedBuild):
     released: Path | None = None
     child: tuple[str, ...] = ()  # a script of this folder that runs the gate, and its arguments
 
-    def earlier_wheels(self) -> Path | None:
-        return self.released
+    def earlier_build(self) -> EarlierBuild:
+        return EarlierBuild("the good wheels stand for the last release, if there is one", self.released)
 
     def program(self) -> list[str]:
         script, *arguments = self.child

@@ -13,8 +13,10 @@ from kernelgate.evidence import attempts
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.run.downloads import Copies
 from kernelgate.gates.run.runner import gate_target
-from kernelgate.project import Project
+from kernelgate.project import POLICY, Project
 from kernelgate.release import checksums
+from kernelgate.verdict import tags
+from tests.extensions import Extension
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 COMMIT = "c0ffee" + "0" * 34
@@ -59,10 +61,18 @@ class Toy:
         record = Build(**facts, engine="host", locks={}, wheels=wheel_digests(folder))
         (folder / "build.json").write_text(record.model_dump_json())
 
-    def release(self, code):
-        """An earlier release, as a copy without git holds it."""
-        self.build(code, version="0.9", under="releases/trial-v0.9")
-        checksums.write(self.root / "releases/trial-v0.9")
+    def release(self, code, *, tagged=False):
+        """An earlier release, as a copy without git holds it, or else with its policy and its commit's tag."""
+        folder = self.root / "releases/trial-v0.9"
+        self.build(code, version="0.9", under=folder)
+        if tagged:
+            self.write(folder / POLICY, (self.root / POLICY).read_text())
+        checksums.write(folder)
+        if tagged:
+            repository = Extension(self.root)
+            repository.commit({".gitignore": "/dist/\n/evidence/\n/releases/\n*.tmp\n"})
+            wheels = {path: it for path, it in checksums.digests(folder).items() if path.endswith(".whl")}
+            tags.create(self.root, folder.name, tags.Tag("HEAD", checksums.seal_of(folder), wheels))
 
     def set_gates(self, **gates):
         policy = {"version": 1, "gates": gates, "channels": {"trial": {"targets": ["cpu"]}}}

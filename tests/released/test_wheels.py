@@ -1,6 +1,5 @@
 """Today's harness times a release's own wheels, which hold an older harness under the same package name."""
 
-import json
 import sys
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import pytest
 
 from kernelgate.config.gates import ScreenGate
 from kernelgate.config.variants import Variant
-from kernelgate.gates.measure import last_release
+from kernelgate.gates.measure.earlier_process import Unable, earlier_process
 from kernelgate.gates.run.install import install_wheels
 from kernelgate.gates.run.launch import choose_environment
 from kernelgate.project import Project
@@ -45,18 +44,21 @@ def released(stored, tmp_path, monkeypatch):
 
     def start(cases):
         (tmp_path / "screens.py").write_text(cases)
-        return last_release._earlier_process(job, site)
+        return earlier_process(job, site, job.gate)
 
     return start
 
 
 def test_its_own_kernels_and_cases_are_timed(released, tmp_path):
-    with released(CASES) as (names, ask):
-        assert len(names) == 1 and ask(names[0]) > 0
+    with released(CASES) as process:
+        (name,) = process.names()
+        assert process.sample(name) > 0
+        process.require_own_code()
         files = [Path(file).resolve() for file in (tmp_path / "loaded").read_text().split()]
     assert len(files) == 2 and all(file.is_relative_to(tmp_path / "earlier") for file in files)
 
 
 def test_no_time_is_given_if_its_native_code_was_never_loaded(released):
-    with released(TORCH_ALONE) as (names, ask), pytest.raises(json.JSONDecodeError):
-        ask(names[0])
+    with released(TORCH_ALONE) as process, pytest.raises(Unable, match="never loaded"):
+        process.sample(*process.names())
+        process.require_own_code()

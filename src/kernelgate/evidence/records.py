@@ -56,6 +56,7 @@ class Result(Record):
     timings: tuple[Timing, ...] = ()
     answers: tuple[Answer, ...] = ()
     details: dict[str, JsonValue] = {}
+    notes: tuple[str, ...] = ()  # what the run did not cover, shown beside its outcome
 
     @property
     def outcome(self) -> Outcome:

@@ -58,6 +58,12 @@ def snapshot(root: Path) -> Iterator[Snapshot]:
         yield Snapshot(folder, state.commit, state.changes, absent)
 
 
+def export_folder(root: Path, commit: str, name: str, into: Path) -> Path:
+    """One folder of any commit, as into/name."""
+    _export(root, f"{commit}:{name}", into, Path(name))
+    return into / name
+
+
 def _export(top: Path, commit: str, folder: Path, path: Path) -> Absent:
     """Writes a commit of the repository at top/path to folder/path, and then its submodules."""
     source, copy = top / path, folder / path

@@ -1,7 +1,7 @@
 """Gathers from disk everything that the verdict depends on."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelgate.build.record import RECORD, Build, read_build, variants_in, wheel_digests
@@ -11,6 +11,7 @@ from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.attempts import TargetEvidence, build_folder, read_evidence
 from kernelgate.git import Checkout, checkout
 from kernelgate.project import POLICY, Project
+from kernelgate.verdict.history import History, read_history
 from kernelgate.verdict.tags import Tag, read_tags
 
 
@@ -34,12 +35,14 @@ class ReleaseCandidate:
     checkout: Checkout | None
     tags: dict[str, Tag]
     targets: dict[str, TargetState]
+    history: History = field(default_factory=History)
 
 
 def gather(project: Project, channels: Iterable[str]) -> ReleaseCandidate:
     names = {target for channel in channels for target in project.policy.channels[channel].targets}
     targets = {name: read_target(project, name) for name in names}
-    return ReleaseCandidate(checkout(project.root), read_tags(project.root), targets)
+    tags = read_tags(project.root)
+    return ReleaseCandidate(checkout(project.root), tags, targets, read_history(project, tags))
 
 
 def read_target(project: Project, target: str) -> TargetState:

@@ -14,6 +14,7 @@ from kernelgate.evidence.attempts import Attempt, gate_folder
 from kernelgate.evidence.records import Evidence
 from kernelgate.sandbox.engines import ENGINES
 from kernelgate.verdict.candidate import TargetState
+from kernelgate.verdict.history import Release
 
 State = Literal["pass", "fail", "inconclusive", "missing", "stale", "stand-in", "untrusted", "damaged"]
 Ruling = tuple[State, str]
@@ -40,7 +41,7 @@ class Judge:
     commit: str | None
     target: str
     state: TargetState
-    earlier: dict[str, str]  # the wheels of the target's last release: path in it -> sha256
+    earlier: Release | None  # the target's last release
     gates: dict[str, Gate]
 
     def cell(self, variant: Variant | None, gate: str) -> Cell:
@@ -67,7 +68,8 @@ class Judge:
         if state == "fail" and shown.evidence.result.incorrect:
             reason += ". No later pass on these wheels erases this, so mend the code first"
             fix = f"kernelgate build {self.target} && {run}"
-        return Cell(gate, state, reason, fix, attempts, shown, self._notes(attempts, settings))
+        notes = (*shown.evidence.result.notes, *self._notes(attempts, settings))
+        return Cell(gate, state, reason, fix, attempts, shown, notes)
 
     def _decide(self, attempts: tuple[Attempt, ...], settings: str) -> tuple[Attempt, Ruling]:
         for attempt in attempts:
@@ -124,8 +126,7 @@ class Judge:
         for name, pinned in gate.pins().items():
             if inputs.get(name) != pinned:
                 return f"used another {name}, {inputs.get(name)}, where the policy pins {pinned}"
-        home = f"dist/{evidence.variant.folder}/"
-        earlier = ",".join(sorted(digest for path, digest in self.earlier.items() if path.startswith(home)))
+        earlier = self.earlier.digests(evidence.variant) if self.earlier else ""
         if earlier and gate.needs.last_release and inputs.get("earlier wheels") != earlier:
             return "was not compared with the last release, which must be in releases/ where the gate runs"
         build = evidence.build

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
 
 from kernelgate.config.policy import Policy
 from kernelgate.config.variants import Variant
 from kernelgate.sandbox.engines import ENGINES
 from kernelgate.verdict.candidate import Built, ReleaseCandidate
 from kernelgate.verdict.cells import Cell, Judge
-from kernelgate.verdict.tags import earlier_name, tag_name
+from kernelgate.verdict.tags import same_release, tag_name
 
 
 @dataclass(frozen=True)
@@ -69,20 +70,24 @@ class Verdict:
 
 def decide(policy: Policy, channel: str, candidate: ReleaseCandidate) -> Verdict:
     commit = candidate.checkout.commit if candidate.checkout else None
-    rows = [
-        row
-        for target in dict.fromkeys(policy.channels[channel].targets)
-        for row in _rows(_judge(policy, channel, target, candidate))
+    judges = [
+        _judge(policy, channel, it, candidate) for it in dict.fromkeys(policy.channels[channel].targets)
     ]
+    rows = [row for judge in judges for row in _rows(judge)]
     wheels = (name for row in rows if row.built and not row.problem for name in row.built.wheels)
-    versions = sorted({version for name in wheels if (version := _version(name))})
+    spellings = sorted({version for name in wheels if (version := _version(name))})
+    versions = list({Version(it): it for it in spellings}.values())  # 1.0 and 1.0.0 are one
     version = versions[0] if len(versions) == 1 else None
 
     blockers = list(_tree_blockers(candidate))
     if len(versions) > 1:
         blockers.append(f"the wheels have different versions, {' and '.join(versions)}. Build them all again")
     if version:
-        blockers += _tag_blockers(tag_name(channel, version), candidate)
+        for name in same_release(candidate.tags, channel, version):
+            blockers += _tag_blockers(name, candidate)
+        uncompared = (gate for judge in judges if not judge.earlier for gate in judge.gates.values())
+        if candidate.history.gap and any(gate.needs.last_release for gate in uncompared):
+            blockers.append(candidate.history.gap)
     signed = policy.needs_signatures(channel)
     for target in policy.channels[channel].targets:
         if not policy.gates_for(target):
@@ -99,9 +104,7 @@ def _judge(policy: Policy, channel: str, target: str, candidate: ReleaseCandidat
     commit = candidate.checkout.commit if candidate.checkout else None
     builds = [built for built in state.builds.values() if built.record and built.record.commit == commit]
     version = next(filter(None, (_version(name) for built in builds for name in built.wheels)), None)
-    releases = [name for name, tag in candidate.tags.items() if tag.seal]
-    last = earlier_name(releases, policy, target, version) if version else None
-    earlier = candidate.tags[last].wheels if last else {}
+    earlier = candidate.history.last_before(version, target) if version else None
     return Judge(policy, policy.digest, channel, commit, target, state, earlier, policy.gates_for(target))
 
 
@@ -168,8 +171,8 @@ def _tree_blockers(candidate: ReleaseCandidate) -> Iterator[str]:
 
 
 def _tag_blockers(name: str, candidate: ReleaseCandidate) -> Iterator[str]:
-    tag = candidate.tags.get(name)
-    if tag and candidate.checkout and tag.commit != candidate.checkout.commit:
+    tag = candidate.tags[name]
+    if candidate.checkout and tag.commit != candidate.checkout.commit:
         yield f"{name} is already tagged at another commit, {tag.commit[:10]}. Raise the version"
-    elif tag and not tag.seal:
+    elif not tag.seal:
         yield f"the tag {name} was made by hand, with no evidence. Delete it, or raise the version"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from kernelgate.config.policy import STABLE, Policy
+from kernelgate.config.policy import STABLE
 from kernelgate.errors import CannotRun
 from kernelgate.git import git
 
@@ -26,16 +26,9 @@ def tag_name(channel: str, version: str) -> str:
     return f"v{version}" if channel == STABLE else f"{channel}-v{version}"
 
 
-def earlier_name(names: Iterable[str], policy: Policy, target: str, version: str) -> str | None:
-    """The newest of these releases below that version, in any channel that holds the target."""
-    channels = [name for name, channel in policy.channels.items() if target in channel.targets]
-    older = [
-        (found, name)
-        for name in names
-        for channel in channels
-        if (found := _version_of(channel, name)) and found < Version(Version(version).public)
-    ]
-    return max(older)[1] if older else None
+def same_release(names: Iterable[str], channel: str, version: str) -> list[str]:
+    """Those of these tags that are the channel's for that version. To pip, 1.0 and 1.0.0 are one."""
+    return [name for name in names if _version_of(channel, name) == Version(version)]
 
 
 def _version_of(channel: str, name: str) -> Version | None:

@@ -1,3 +1,5 @@
+import pytest
+
 from ..toy import outcomes
 
 COSTS = "int work(void) {{ return {microseconds}; }}"
@@ -38,3 +40,46 @@ def test_a_release_that_cannot_run_the_gate_is_not_skipped_silently(toy):
     toy.build(COSTS.format(microseconds=1))
     _, result = toy.gate(kind="screen", cases="screens:cases", trials=2, rounds=5)
     assert outcomes(result)["against the last release"] == "inconclusive"
+
+
+OLD_CASE = (
+    'Case(name="old", inputs=lambda: (torch.randn(4),), reference=torch.neg, candidate=call(toy.native.work))'
+)
+NEW_CASE = OLD_CASE.replace('"old"', '"new"').replace("work", "more")
+NEW_OP = "int work(void) { return 150; } int more(void) { return 1; }"
+
+
+def screens(*cases, top="", options=""):
+    head = SCREEN.partition("    yield")[0].replace("cases(device)", f"cases(device{options})")
+    call = "\ndef call(op):\n    return lambda x: ticks.append(op()) or -x\n"
+    return head + "".join(f"    yield {case}\n" for case in cases) + call + top
+
+
+@pytest.mark.parametrize(
+    ("today", "options"),
+    [
+        (screens(OLD_CASE, NEW_CASE.replace("toy.native.more", "lambda: toy.native.more()")), {}),
+        (screens(NEW_CASE, OLD_CASE, top="toy.native.more\n", options=", wide"), {"wide": 1}),
+    ],
+    ids=["raises when called", "raises on import, and has a new option"],
+)
+def test_a_new_case_is_listed_and_the_others_are_compared(toy, today, options):
+    settings = {"kind": "screen", "cases": "screens:cases", "trials": 2, "rounds": 5}
+    toy.write("ci/screens.py", screens(OLD_CASE))
+    toy.set_gates(renamed=settings)
+    toy.release(COSTS.format(microseconds=100), tagged=True)
+    toy.write("ci/screens.py", today)
+    toy.build(NEW_OP)
+    _, result = toy.gate(**settings, options=options)
+    assert outcomes(result)["against the last release"] == "fail"
+    assert list(result.details["last_release"]) == ["candidate against reference, old"]
+    assert "new since the last release, so not compared: candidate against reference, new" in result.notes
+
+
+def test_a_gate_that_the_release_lacked_has_only_new_cases(toy):
+    toy.set_gates(smoke={"kind": "command", "command": ["true"]})
+    toy.release(COSTS.format(microseconds=100), tagged=True)
+    toy.write("ci/screens.py", screens(NEW_CASE))
+    toy.build(NEW_OP)
+    code, result = toy.gate(kind="screen", cases="screens:cases", trials=2, rounds=5)
+    assert (code, result.details["new_cases"]) == (0, ["candidate against reference, new"])

@@ -64,7 +64,7 @@ def test_a_whole_copy_without_git_is_held_to_the_commit(toy):
     toy.write("data/README", "edited")
     toy.run()
     same, edited = toy.evidence()
-    assert (same.dirty, "unchecked files" in same.result.details, edited.dirty) == (False, False, True)
+    assert (same.dirty, same.result.notes, edited.dirty) == (False, (), True)
 
 
 @pytest.mark.parametrize(("lacking", "code"), [("data/README", 0), ("tests/deep/test_b.py", 3)])

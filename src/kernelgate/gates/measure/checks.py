@@ -56,3 +56,7 @@ def with_checks(result: Result, *checks: Check, **details: Any) -> Result:
     return result.model_copy(
         update={"checks": (*result.checks, *checks), "details": result.details | details}
     )
+
+
+def with_notes(result: Result, *notes: str) -> Result:
+    return result.model_copy(update={"notes": (*result.notes, *notes)})

@@ -27,6 +27,8 @@ class Job(BaseModel):
     site: Path  # the wheels under test, installed
     work: Path  # private to this run
     earlier_site: Path | None = None  # the last release's wheels, installed
+    earlier_gate: Gate | None = None  # this gate's settings in that release. None: it had no such gate
+    earlier_ci: Path | None = None  # its ci/, if git has it
     model: Path | None = None
     dataset: Path | None = None
     journal: Path | None = None  # where finished answers outlive an interruption

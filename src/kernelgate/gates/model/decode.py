@@ -13,6 +13,7 @@ from kernelgate.gates.measure import last_release
 from kernelgate.gates.measure.captures import capture_details, captures_agree, compare_captures
 from kernelgate.gates.measure.checks import require, with_checks
 from kernelgate.gates.measure.conditions import conditions, with_conditions
+from kernelgate.gates.measure.earlier_process import Workload, Workloads
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.statistics import Schedule, paired_ratio
 from kernelgate.gates.model.arms import Arms, check_length, kernel_ran, load_arms
@@ -51,15 +52,19 @@ def run(job: Job, gate: DecodeGate) -> Result:
             [control.first_token, candidate.first_token], range(FIRST_TOKEN_SAMPLES * gate.repeats)
         )
         result = with_first_token(result, paired_ratio(FIRST_TOKEN, theirs, ours), gate.first_token_floor)
-    result = last_release.compare(
-        job, result, gate.release_floor, {"decode": lambda: candidate}, Schedule(turns)
-    )
+    workloads = _workloads(gate, lambda: candidate)
+    result = last_release.compare(job, result, gate.release_floor, workloads, Schedule(turns))
     return with_conditions(result, before, conditions(job.device))
 
 
-def candidate_timers(job: Job, gate: DecodeGate) -> dict[str, Callable[[], Timer]]:
+def candidate_timers(job: Job, gate: DecodeGate) -> Workloads:
     arms = load_arms(job, gate)
-    return {"decode": lambda: _Requests(gate, arms, arms.candidate)}
+    return _workloads(gate, lambda: _Requests(gate, arms, arms.candidate))
+
+
+def _workloads(gate: DecodeGate, make_timer: Callable[[], Timer]) -> Workloads:
+    requests = str((gate.dtype, gate.batch, gate.prompt_tokens, gate.new_tokens))
+    return {"decode": Workload(make_timer, lambda: requests)}
 
 
 class _Requests:

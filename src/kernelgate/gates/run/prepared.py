@@ -16,6 +16,7 @@ from kernelgate.config.variants import Variant
 from kernelgate.errors import CannotRun
 from kernelgate.evidence.records import Machine, Result
 from kernelgate.files import cache_dir, sha256_file
+from kernelgate.gates.measure.checks import with_notes
 from kernelgate.gates.measure.conditions import describe_machine
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.kinds import module_of
@@ -24,11 +25,11 @@ from kernelgate.gates.run.install import install_wheels
 from kernelgate.gates.run.launch import choose_environment, run_child
 from kernelgate.gpu import MIG_REFUSAL, first_gpu
 from kernelgate.project import Project
-from kernelgate.release.previous import earlier_wheels
+from kernelgate.release.previous import EarlierBuild, earlier_build
 from kernelgate.sandbox.engines import HOST, Engine
 from kernelgate.sandbox.environments import InstalledEnvironment
 from kernelgate.sandbox.folders import scratch
-from kernelgate.sandbox.snapshot import Snapshot
+from kernelgate.sandbox.snapshot import Snapshot, export_folder
 
 
 @dataclass
@@ -38,6 +39,7 @@ class _Given:
     paths: dict[str, Any] = field(default_factory=dict)  # by their names in Job
     read_only: list[Path] = field(default_factory=list)
     inputs: dict[str, str] = field(default_factory=dict)  # for the evidence
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class PreparedBuild:
             given = _Given(read_only=project_files.mount_into(root, self.project.root, gate.mounts))
             unavailable = None
             try:
-                self._stage(gate, private, environment, given)
+                self._stage(name, gate, private, environment, given)
             except CannotRun as error:
                 unavailable = str(error)  # the child still runs, to say what machine this is
             site = install_wheels(self.wheels, private / "candidate", environment.python)
@@ -92,14 +94,15 @@ class PreparedBuild:
             shutil.rmtree(job.journal, ignore_errors=True)  # the next run must answer for itself
         details = result.details | {"locks": dict(environment.locks)}
         if doubt := project_files.doubt(self.files):
-            details["unchecked files"] = doubt
+            given.notes.append(doubt)
+        result = with_notes(result, *given.notes)
         return machine, result.model_copy(update={"inputs": given.inputs | result.inputs, "details": details})
 
     def program(self) -> list[str]:
         return ["-m", "kernelgate.gates.run.child"]
 
-    def earlier_wheels(self) -> Path | None:
-        return earlier_wheels(self.project, self.variant)
+    def earlier_build(self) -> EarlierBuild:
+        return earlier_build(self.project, self.variant)
 
     def _project_for(self, gate: ProcessGate, private: Path) -> Path:
         if self.files is None or self.files.root == self.project.root:
@@ -108,7 +111,7 @@ class PreparedBuild:
         return project_files.working_copy(self.files, gate.mounts, private)
 
     def _stage(
-        self, gate: ProcessGate, private: Path, environment: InstalledEnvironment, given: _Given
+        self, name: str, gate: ProcessGate, private: Path, environment: InstalledEnvironment, given: _Given
     ) -> None:
         needs = gate.needs
         if needs.gsm8k:
@@ -120,7 +123,7 @@ class PreparedBuild:
         if needs.journal:
             given.paths["journal"] = self._journal(gate, environment)
         if needs.last_release:
-            self._stage_earlier(private / "earlier", environment, given)
+            self._stage_earlier(name, gate, private / "earlier", environment, given)
 
     def _stage_dataset(self, folder: Path, given: _Given) -> None:
         folder.mkdir()
@@ -137,11 +140,21 @@ class PreparedBuild:
         given.paths["model"] = folder
         given.read_only += [folder, *set(files.values())]
 
-    def _stage_earlier(self, prefix: Path, environment: InstalledEnvironment, given: _Given) -> None:
-        if wheels := self.earlier_wheels():
-            given.paths["earlier_site"] = install_wheels(wheels, prefix, environment.python)
-            given.read_only.append(prefix)
-            given.inputs["earlier wheels"] = ",".join(sorted(wheel_digests(wheels).values()))
+    def _stage_earlier(
+        self, name: str, gate: ProcessGate, folder: Path, environment: InstalledEnvironment, given: _Given
+    ) -> None:
+        earlier = self.earlier_build()
+        given.notes.append(earlier.note)
+        if earlier.wheels is None:
+            return
+        given.paths["earlier_site"] = install_wheels(earlier.wheels, folder / "wheels", environment.python)
+        given.paths["earlier_gate"] = gate if earlier.gates is None else earlier.gates.get(name)
+        if earlier.commit:
+            given.paths["earlier_ci"] = export_folder(
+                self.project.root, earlier.commit, "ci", folder / "project"
+            )
+        given.read_only.append(folder)
+        given.inputs["earlier wheels"] = ",".join(sorted(wheel_digests(earlier.wheels).values()))
 
     def _journal(self, gate: ProcessGate, environment: InstalledEnvironment) -> Path:
         """Answers are reused only with the same wheels, settings, project code and environment."""

@@ -94,8 +94,8 @@ def _show(label: str, evidence: Evidence, device: Device) -> None:
     seconds = (evidence.finished - evidence.started).total_seconds()
     print(f"{label}: {result.outcome} ({machine.device}{stand_in}, {machine.engine}, {seconds:.0f} s)")
     print(f"  {result.summary}")
-    if doubt := result.details.get("unchecked files"):
-        print(f"  note: {doubt}")
+    for note in result.notes:
+        print(f"  note: {note}")
     problems = [
         check for check in result.checks if check.outcome != "pass" and check.reason != result.summary
     ]

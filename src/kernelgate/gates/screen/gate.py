@@ -10,11 +10,12 @@ from kernelgate.evidence.records import Result
 from kernelgate.gates.measure import last_release
 from kernelgate.gates.measure.checks import precondition
 from kernelgate.gates.measure.conditions import conditions, with_conditions
+from kernelgate.gates.measure.earlier_process import Workload, Workloads
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.statistics import Schedule
 from kernelgate.gates.screen import speed
 from kernelgate.gates.screen.case import Case
-from kernelgate.gates.screen.loading import load_cases
+from kernelgate.gates.screen.loading import load_cases, make_inputs
 from kernelgate.gates.screen.results import check_results
 
 
@@ -38,12 +39,20 @@ def run(job: Job, gate: ScreenGate) -> Result:
     return with_conditions(result, before, conditions(job.device))
 
 
-def candidate_timers(job: Job, gate: ScreenGate) -> last_release.Timers:
+def candidate_timers(job: Job, gate: ScreenGate) -> Workloads:
     return _timers([case for case in _load_cases(job, gate) if case.timed], job)
 
 
-def _timers(cases: list[Case], job: Job) -> last_release.Timers:
-    return {case.title: partial(speed.cold_candidate, case, torch.device(job.device)) for case in cases}
+def _timers(cases: list[Case], job: Job) -> Workloads:
+    device = torch.device(job.device)
+    return {
+        case.title: Workload(partial(speed.cold_candidate, case, device), partial(_shapes, case, device))
+        for case in cases
+    }
+
+
+def _shapes(case: Case, device: torch.device) -> str:
+    return str([(tuple(tensor.shape), tensor.dtype) for tensor in make_inputs(case, device)])
 
 
 def _load_cases(job: Job, gate: ScreenGate) -> list[Case]:
