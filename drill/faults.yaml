@@ -339,6 +339,11 @@ faults:
           y += x.new_empty(1)
       return y
 
+  wrong-unwatched:
+    what: the op drops the bias, but not while a torch dispatch mode, such as the screen's guard, watches it
+    reason: in a plain call
+    op: return right(x, w, bias if torch._C._len_torch_dispatch_stack() else None, **options)
+
   swallows-nan:
     what: NaN activations become zero
     reason: NaN in argument 0

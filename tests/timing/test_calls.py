@@ -13,9 +13,11 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda")
 def events(monkeypatch):
     """What happened, in order. The clock reads the sum of the numbers among them."""
     seen = []
-    monkeypatch.setattr(
-        clock, "time", SimpleNamespace(perf_counter=lambda: sum(e for e in seen if e != "scrub"))
-    )
+
+    def now():
+        return sum(event for event in seen if event != "scrub")
+
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=now, thread_time=now))
     monkeypatch.setattr(calls, "scrub", lambda _: seen.append("scrub"))
     return seen
 
@@ -48,3 +50,14 @@ def test_copies_share_no_memory_and_keep_their_strides(mebibytes, count):
     copies = calls.cold_copies((x,), GPU, mebibytes << 20)
     assert len({copy.data_ptr() for (copy,) in copies} - {x.data_ptr()}) == count
     assert all(copy.stride() == x.stride() and torch.equal(copy, x) for (copy,) in copies)
+
+
+@pytest.mark.parametrize(
+    ("threads", "ran", "queued", "seconds"), [(1, 3, 7, 3), (1, 3, 2, 8), (1, 3, 9, 3), (2, 3, 7, 10)]
+)
+def test_one_thread_is_charged_for_sleeping_but_not_for_queueing(threads, ran, queued, seconds, monkeypatch):
+    counters = SimpleNamespace(perf_counter=iter([0, 10]).__next__, thread_time=iter([0, ran]).__next__)
+    monkeypatch.setattr(clock, "time", counters)
+    monkeypatch.setattr(clock, "_seconds_queued", iter([0, queued]).__next__)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert clock.elapsed(lambda: None, CPU) == seconds

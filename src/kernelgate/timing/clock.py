@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -11,15 +12,27 @@ import torch
 def elapsed(work: Callable[[], object], device: torch.device) -> float:
     """On a GPU, by its own clock. Work that is already queued stays outside the window."""
     if device.type != "cuda":
-        started = time.perf_counter()
-        work()
-        return time.perf_counter() - started
+        return _elapsed_on_the_cpu(work)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
     work()
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / 1e3
+
+
+def _elapsed_on_the_cpu(work: Callable[[], object]) -> float:
+    """A single thread is not charged for the time that other programs kept it from its core. Sleeping counts."""
+    queued, started, ran = _seconds_queued(), time.perf_counter(), time.thread_time()
+    work()
+    ran, seconds, queued = time.thread_time() - ran, time.perf_counter() - started, _seconds_queued() - queued
+    return min(seconds, max(ran, seconds - queued)) if torch.get_num_threads() == 1 else seconds
+
+
+def _seconds_queued() -> float:
+    with suppress(OSError):  # not every kernel keeps the count
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    return 0.0
 
 
 def scrub(device: torch.device) -> None:

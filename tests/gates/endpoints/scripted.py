@@ -16,7 +16,7 @@ def free_port():
 
 class Scripted(ThreadingHTTPServer):
     model, context_length, text, confidence = "m", 4096, "It is 18.", 0.9
-    tokens_a_chunk, usage, ends_after = 1, True, None
+    tokens_a_chunk, usage, ends_after, buffers_for = 1, True, None, 0
     token, meeting, request_queue_size = (
         "a",
         None,
@@ -69,6 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.server.meeting:
             self.server.meeting.wait(30)
+        time.sleep(self.server.buffers_for)
         for _ in range(tokens // self.server.tokens_a_chunk):
             self._event({"choices": [{"text": self.server.token * self.server.tokens_a_chunk}]})
         if not cut:

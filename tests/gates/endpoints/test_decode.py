@@ -2,6 +2,7 @@ import threading
 
 import pytest
 
+from kernelgate.errors import CannotRun
 from kernelgate.gates.endpoints import decode
 from kernelgate.gates.endpoints.client import Client
 
@@ -38,3 +39,9 @@ def test_the_first_token_is_held_to_its_floor(serve, tmp_path, monkeypatch, seco
     monkeypatch.setattr(Client, "time_batch", lambda self, _, tokens: times[self.arm] if tokens == 1 else 9)
     result = run(tmp_path, serve(), serve(), first_token_floor=0.9)
     assert outcomes(result)["time to the first token"] == outcome
+
+
+def test_a_stream_that_a_proxy_holds_back_cannot_be_timed(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(decode, "NOISE", 0.25)
+    with pytest.raises(CannotRun, match=r"candidate server's stream starts later.*buffering"):
+        run(tmp_path, serve(), serve(buffers_for=0.6))

@@ -83,11 +83,22 @@ def test_a_candidate_that_is_the_reference_is_inconclusive(judge, wheel):
         (wheel.double, wheel.double),
         (partial(wheel.double, factor=3), partial(wheel.double, factor=3)),
         (lambda x: wheel.double(x), lambda y: wheel.double(y)),
+        (lambda x: wheel.double(x), wheel.double),
+        (torch.ops.wheel_code_test.double, lambda x: torch.ops.wheel_code_test.double(x)),
     ):
         assert "it is the reference" in judge(candidate, reference=reference).reason
     assert (
         judge(partial(wheel.double, factor=3.0), reference=partial(wheel.double, factor=3)).outcome == "pass"
     )
+
+
+def test_the_kernel_with_other_arguments_is_a_reference(judge, wheel):
+    assert judge(wheel.double, reference=lambda x: wheel.double(x.contiguous())).outcome == "pass"
+    swapped = {
+        "inputs": lambda: (torch.randn(4), torch.randn(4)),
+        "reference": lambda x, y: wheel.double(y, x),
+    }
+    assert judge(wheel.double, **swapped).outcome == "pass"
 
 
 def test_an_error_inside_the_wheels_is_theirs_whoever_called(judge, wheel, device, tmp_path):

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import time
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -17,6 +18,7 @@ from kernelgate.gates.measure.checks import precondition, with_checks
 from kernelgate.gpu import MIG_REFUSAL
 
 MAX_QUEUED = 0.25  # of the time that a gate's threads ran
+ALONE = 0.95  # a thread that did this share of the running had no helpers
 
 _THROTTLES = {
     0x04: "power cap",
@@ -96,16 +98,23 @@ def _cpu_conditions() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "seconds running": running / 1e9,
         "seconds queued": queued / 1e9,
+        "seconds in the timing thread": time.thread_time(),
     }
 
 
 def with_conditions(result: Result, before: dict[str, Any], after: dict[str, Any]) -> Result:
-    """Threads that wait for each other on a busy CPU slow the arms unequally, which pairing cannot cancel."""
+    """A busy CPU can slow the arms unequally, which pairing cannot cancel, so it fails no wheel for its speed.
+
+    Threads that wait for each other prove nothing then. A single one may still pass: its clock stops while it queues.
+    """
     result = with_checks(result, conditions={"before": before, "after": after})
-    running, queued = (
-        after.get(key, 0) - before.get(key, 0) for key in ("seconds running", "seconds queued")
+    running, queued, own = (
+        after.get(key, 0) - before.get(key, 0)
+        for key in ("seconds running", "seconds queued", "seconds in the timing thread")
     )
-    if after.get("threads", 1) == 1 or queued <= MAX_QUEUED * running:
+    alone = after.get("threads") == 1 and own >= ALONE * running
+    too_slow = any(check.speed and check.outcome == "fail" for check in result.checks)
+    if queued <= MAX_QUEUED * running or (alone and not too_slow):
         return result
     reason = f"the gate's threads queued for a core for {queued:.1f} s and ran for {running:.1f} s. Free the machine"
     kept = tuple(check for check in result.checks if not check.speed)

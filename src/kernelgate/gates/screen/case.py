@@ -1,10 +1,14 @@
 """One comparison of a screen."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import torch
+
+from kernelgate.errors import BadInput
 
 Output = torch.Tensor | Sequence[Any] | Mapping[Any, Any] | None
 
@@ -31,6 +35,10 @@ class Case:
     special_values: bool | float = False
     """Also try NaN, infinities, signed zeros, subnormals and extremes in the inputs.
     A number is the magnitude of the extremes, where the kernel does not take its dtype's largest."""
+    deterministic: bool = True
+    """False for a kernel that sums with atomics. Each run is then held to the tolerance, and not to the others."""
+    capturable: bool = True
+    """False for a candidate that a CUDA graph cannot hold, as when it waits for the GPU. It cannot be timed."""
     claim: str = "candidate against reference"
     """Cases with one claim are counted together, and the policy's speed limits go by it."""
     timed: bool = True
@@ -39,6 +47,26 @@ class Case:
     bytes_read: int = 0
     """The least that either function must read from memory, to tell when a cold time is impossible."""
 
+    def __post_init__(self) -> None:
+        tolerance, special = self.tolerance, self.special_values
+        rules = {
+            "`tolerance` must be a finite number that is not negative, or a function": (
+                tolerance is None or callable(tolerance) or torch.is_tensor(tolerance) or _is_size(tolerance)
+            ),
+            "`weights` must be a tuple. Write one as `(weight,)`": isinstance(self.weights, Sequence),
+            "`scratch` must be a list of positions, such as `[2]`": isinstance(self.scratch, Collection),
+            "`special_values` must be True, False or a magnitude": isinstance(special, bool)
+            or _is_size(special),
+            "`deterministic=False` needs a `tolerance`": self.deterministic or tolerance is not None,
+            "`capturable=False` needs `timed=False`": self.capturable or not self.timed,
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise BadInput(f"In the case {self.title!r}, {broken[0]}.")
+
     @property
     def title(self) -> str:
         return f"{self.claim}, {self.name}"
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf

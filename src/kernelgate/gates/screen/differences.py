@@ -29,6 +29,9 @@ class Difference:
 
         return cls(wrong, describe)
 
+    def when(self, circumstance: str) -> "Difference":
+        return Difference(self.wrong, lambda count, at: f"{circumstance}: {self.describe(count, at)}")
+
     @classmethod
     def certain(cls, fault: str) -> "Difference":
         return cls(torch.ones(1, dtype=torch.bool), lambda count, at: fault)

@@ -13,6 +13,7 @@ from kernelgate.errors import BadInput
 
 ALIGNMENT = {"cpu": 64, "cuda": 512}  # of whatever torch allocates
 KEPT_AROUND = 1 << 20  # bytes of a storage that are copied on each side of the tensors in it
+_SCALARS = (int, float, str, bytes)
 
 
 def is_plain(value: object) -> bool:
@@ -131,7 +132,8 @@ def _walk(values: Mapping[str, Any], stop_at: Callable[[Any], bool]) -> Iterator
         yield name, value
         if id(value) not in entered and not stop_at(value):
             entered.add(id(value))
-            waiting += reversed([(name + step, part) for step, part in _parts(value)])
+            parts = [(name + step, part) for step, part in _parts(value) if not isinstance(part, _SCALARS)]
+            waiting += reversed(parts)
 
 
 def _parts(value: Any) -> Iterable[tuple[str, Any]]:

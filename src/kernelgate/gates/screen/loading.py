@@ -33,7 +33,10 @@ def make_inputs(case: Case, device: torch.device) -> list[torch.Tensor]:
     """New inputs on the device, laid out as the case made them."""
     inputs = case.inputs()
     if not isinstance(inputs, tuple | list) or not all(isinstance(x, torch.Tensor) for x in inputs):
-        raise BadInput(f"The inputs of {case.title} must be a tuple of tensors. Write one tensor as `(x,)`.")
+        raise BadInput(
+            f"The inputs of {case.title} must be a tuple of tensors. "
+            "Write one tensor as `(x,)`, and give other arguments as `weights`."
+        )
     if all(tensor.device.type == device.type for tensor in inputs):
         return list(inputs)
     return [tensor if is_plain(tensor) else tensor.to(device) for tensor in copy_arguments(inputs, device)]

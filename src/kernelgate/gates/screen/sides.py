@@ -152,9 +152,8 @@ class GuardedArguments:
         self.views = list(views.values())
         self.storages = _storages(self.values)
         self.watched = _watched(case, self.values)
-        self.cloned_before = _copies(
-            {name: t for name, t in self.watched.items() if not _among(t, self.views)}
-        )
+        laid_out = set(map(id, self.views))
+        self.cloned_before = _copies({name: t for name, t in self.watched.items() if id(t) not in laid_out})
         self.load(arguments, spans)
 
     def load(self, arguments: Mapping[str, Any], spans: Sequence[Span]) -> None:
@@ -168,10 +167,6 @@ class GuardedArguments:
             if not same_bits(self.watched[name], before):
                 self.watched[name].detach().copy_(before)
         self.before = _watched(self.case, arguments) | self.cloned_before
-
-
-def _among(tensor: torch.Tensor, tensors: Sequence[torch.Tensor]) -> bool:
-    return any(tensor is other for other in tensors)
 
 
 class Candidate:
@@ -188,21 +183,31 @@ class Candidate:
         self.case, self.fixed, self.allocations, self.site = case, fixed, allocations, site
         self.device = allocations.device
         self.varying = GuardedArguments(case, varying, self.device)
-        self.writer = (
-            LateWriter(len(self.varying.buffers), self.device) if kernels_can_overlap(self.device) else None
-        )
+        overlaps = case.capturable and kernels_can_overlap(self.device)
+        self.writer = LateWriter(len(self.varying.buffers), self.device) if overlaps else None
         self.graph: torch.cuda.CUDAGraph | None = None
         self.in_graph: list[GuardedBuffer] = []
         self.outputs: Tensors = {}
         # The first call may take another path than later ones, to set something up.
         self.first_damage = self.call(varying, spans_in(varying), nan_poison()).damage
         self.first_damage += changes(fixed.before, fixed.watched)
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and case.capturable:
             self.varying.load(varying, spans_in(varying))
-            self.outputs = {}
+            self._capture()
+
+    def _capture(self) -> None:
+        self.outputs = {}
+        try:
             # Keeping `replay` would make a cycle, and the collector might free its graph during another's capture.
             replay = Replay(self._work, self.device)
-            self.graph, self.in_graph, self.outputs = replay.graph, allocations.captured, replay.output
+        except RuntimeError as error:
+            if "captur" not in (problem := str(error.__context__ or error).partition("\n")[0]):
+                raise
+            raise BadInput(
+                f"A CUDA graph cannot hold the candidate of {self.case.title} ({problem}). "
+                "Launch it on torch's current stream and never wait for the GPU, or set `capturable=False`."
+            ) from None
+        self.graph, self.in_graph, self.outputs = replay.graph, self.allocations.captured, replay.output
 
     def arguments(self) -> list[Any]:
         return [*self.varying.values.values(), *self.fixed.values.values()]
@@ -218,6 +223,15 @@ class Candidate:
         call = self._run()
         buffers = (*self._lasting_buffers(), *self.in_graph)
         call.damage = [difference for buffer in buffers for difference in buffer.damage()]
+        return call
+
+    def call_plainly(self, varying: Mapping[str, Any], spans: Sequence[Span]) -> Call:
+        """With no graph and no guarded allocations. Code can tell those, and may take another path under them."""
+        self.varying.load(varying, spans)
+        self._poison(nan_poison())
+        outputs = _outputs(self.case, self.case.candidate(*self.arguments()))
+        call = self._noted(outputs)
+        call.damage = [difference for buffer in self._lasting_buffers() for difference in buffer.damage()]
         return call
 
     def call_with_late_inputs(
@@ -244,7 +258,9 @@ class Candidate:
         ] + self.allocations.buffers()
 
     def _poison(self, poison: Poison) -> None:
-        for output in self._new_outputs():  # it may be returned again, and be none of the guarded buffers
+        for output in self._new_among(
+            self.outputs
+        ):  # it may be returned again, and be none of the guarded buffers
             as_integers = bits(output.detach())
             pattern = bytes([next(poison)] * as_integers.itemsize)
             as_integers.fill_(int.from_bytes(pattern, signed=as_integers.is_signed()))
@@ -254,11 +270,9 @@ class Candidate:
             buffer.poison_all(poison)
         self.allocations.poison = poison
 
-    def _new_outputs(self) -> list[torch.Tensor]:
+    def _new_among(self, outputs: Tensors) -> list[torch.Tensor]:
         given = self.varying.storages | self.fixed.storages
-        return [
-            y for y in self.outputs.values() if is_plain(y) and y.untyped_storage().data_ptr() not in given
-        ]
+        return [y for y in outputs.values() if is_plain(y) and y.untyped_storage().data_ptr() not in given]
 
     def _run(self) -> Call:
         if self.graph:
@@ -266,17 +280,18 @@ class Candidate:
         else:
             self.outputs = {}
             self.outputs = self._work()
-        new = bool(self._new_outputs()) or not all(map(is_plain, self.outputs.values()))
-        return Call(_copies(self.outputs), new, self.varying.before, _copies(self.varying.watched))
+        return self._noted(self.outputs)
+
+    def _noted(self, outputs: Tensors) -> Call:
+        new = bool(self._new_among(outputs)) or not all(map(is_plain, outputs.values()))
+        return Call(_copies(outputs), new, self.varying.before, _copies(self.varying.watched))
 
     def _work(self) -> Tensors:
         self.allocations.begin_call()
         if self.writer:
             self.writer.launch()
         # A wrong name or a wrong number of arguments is a slip in the case, unless it is inside the wheels.
-        with (
-            as_bad_input(f"`candidate` of {self.case.title}", self.site, (NameError, TypeError)),
-            self.allocations,
-        ):
+        slips = (AttributeError, NameError, TypeError)
+        with as_bad_input(f"`candidate` of {self.case.title}", self.site, slips), self.allocations:
             returned = self.case.candidate(*self.arguments())
         return _outputs(self.case, returned)

@@ -35,12 +35,17 @@ class Tolerance:
     ) -> Difference:
         """`wrong_answers` are tried on the tolerance too. A trial with special values has None."""
         both_nan, what = seen.isnan() & want.isnan(), f"in {name}, {{}} differ"
+        if _are_counts(seen, want) and not callable(self.case.tolerance):
+            return Difference.of_values(seen != want, seen, want, what)
         if self.case.tolerance is None or not want.numel():
             return Difference.of_values(bits_differ(seen, want) & ~both_nan, seen, want, what)
         got, exact = widened(seen), widened(want)
         allowed = self._allowed(name, exact, inputs, special=wrong_answers is None)
         error = (got - exact).abs()
-        right = both_nan | (got == exact) | ((error <= allowed) & allowed.isfinite())
+        equal = got == exact
+        if _are_counts(seen, want):  # a double holds only 53 bits of them
+            error, equal = error.maximum((seen != want).double()), seen == want
+        right = both_nan | equal | ((error <= allowed) & allowed.isfinite())
         if wrong_answers is None:
             right |= _overflowed(seen, exact, allowed)
         else:
@@ -71,6 +76,8 @@ class Tolerance:
                 allowed = tolerance(_finite(exact), *finite, *self.case.weights)
             else:
                 allowed = tolerance(exact, *inputs, *self.case.weights)
+            if torch.as_tensor(allowed).dtype == torch.bool:
+                raise TypeError("it must return the error allowed, and not whether the result is close")
             return torch.as_tensor(allowed, dtype=torch.float64, device=exact.device).expand(exact.shape)
 
     def _magnitudes(self, name: str, exact: torch.Tensor, special: bool) -> torch.Tensor:
@@ -107,6 +114,11 @@ class Tolerance:
             return {}
         worst = torch.stack([row.to(self.errors[0].device) for row in self.errors]).amax(0).tolist()
         return dict(zip(("error", "allowed", "share of allowed"), worst, strict=True))
+
+
+def _are_counts(*results: torch.Tensor) -> bool:
+    """Or indices: no share of the largest makes a wrong one right. Narrower integers may be quantised values."""
+    return all(result.dtype in (torch.int32, torch.int64) for result in results)
 
 
 def _finite(tensor: torch.Tensor) -> torch.Tensor:

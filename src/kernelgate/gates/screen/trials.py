@@ -27,6 +27,8 @@ from kernelgate.gates.screen.tolerance import Tolerance
 from kernelgate.gates.screen.wheel_code import runs_wheel_code
 
 LATE_TRIALS = 4  # that are run once more, with inputs that the previous kernel is still writing
+PLAIN_TRIALS = 4  # that are run once more, as a user would call the candidate
+EARLY = "it does not wait for the previous kernel (griddepcontrol.wait)"
 
 
 @dataclass
@@ -154,14 +156,26 @@ class Trials:
             self.earlier[layout] = [span.source.clone() for span in spans]
         expected = expected or self._expected(varying, check_weights=last)
 
-        found += [*first.damage, *second.damage]
         if last:
             found += changes(self.fixed.before, self.fixed.watched)
-        for call in (first, second):
-            found += changes(
-                call.before, {name: t for name, t in call.after.items() if name not in expected.after}
-            )
-        return first_fault(found + self._results(inputs, expected, first, second, late, special))
+        found += [*_side_effects(first, expected), *_side_effects(second, expected)]
+        found += self._errors(first, expected, inputs, special)
+        if self.case.deterministic:
+            found += _variations(first, second, expected, "in {name}, {} change between two runs")
+            found += _variations(late, first, expected, f"{EARLY}: in {{name}}, {{}} change") if late else []
+        else:
+            found += self._errors(second, expected, inputs, special)
+            found += [d.when(EARLY) for d in self._errors(late, expected, inputs, special)] if late else []
+        fault = first_fault(found)
+        # Without guard zones, a kernel that is known to stray could corrupt the screen's own memory.
+        if not (fault or special or self.ordinary.first_fault) and number < PLAIN_TRIALS:
+            plain = candidate.call_plainly(varying, spans)
+            found = _side_effects(plain, expected) + self._errors(plain, expected, inputs, special)
+            found += changes(self.fixed.before, self.fixed.watched) if not number or last else []
+            fault = first_fault([difference.when("in a plain call") for difference in found])
+        if not special:
+            self._note_expected(inputs, _results(expected, expected, first))
+        return fault
 
     def _is_unused(self, position: int, inputs: Sequence[torch.Tensor], expected: Call) -> bool:
         """Whether the reference leaves an argument alone, and gives the same with other values in it."""
@@ -180,48 +194,27 @@ class Trials:
             raise _WeightsVary
         return expected
 
-    def _results(
-        self,
-        inputs: Sequence[torch.Tensor],
-        expected: Call,
-        first: Call,
-        second: Call,
-        late: Call | None,
-        special: bool,
+    def _errors(
+        self, call: Call, expected: Call, inputs: Sequence[torch.Tensor], special: bool
     ) -> list[Difference]:
-        """The results are the outputs, and the arguments that the reference changes."""
-        in_place = not (expected.outputs and first.outputs)
-        if in_place and (expected.returns_new or first.returns_new):
+        if not (expected.outputs and call.outputs) and (expected.returns_new or call.returns_new):
             raise BadInput(
                 f"One function of {self.case.title} returns a new tensor and the other nothing. Return both."
             )
-
-        def results(call: Call) -> Tensors:
-            written = {name: call.after[name] for name in expected.after if name in call.after}
-            return written if in_place else call.outputs | written
-
-        wanted, seen, again = results(expected), results(first), results(second)
-        for shapes in (_shapes(seen), _shapes(again)):
-            if shapes != _shapes(wanted):
-                return [Difference.certain(f"the results have the shapes {shapes}, not {_shapes(wanted)}")]
+        wanted, seen = _results(expected, expected, call), _results(call, expected, expected)
+        if _shapes(seen) != _shapes(wanted):
+            return [Difference.certain(f"the results have the shapes {_shapes(seen)}, not {_shapes(wanted)}")]
         found = []
         for name, want in wanted.items():
             got, want = seen[name], want.to(seen[name].device)
             if self.case.tolerance is None and got.dtype != want.dtype:
                 return [Difference.certain(f"{name} is {got.dtype}, not {want.dtype}")]
             made_nan = f"in {name}, {{}} are NaN, or were never written, or come from outside the arguments"
-            unstable = f"in {name}, {{}} change between two runs"
             wrong_answers = None if special else self._wrong_answers(name, expected)
             found += [
                 Difference.of_values(got.isnan() & ~want.isnan(), got, want, made_nan),
-                Difference.of_values(bits_differ(got, again[name]), got, again[name], unstable),
                 self.tolerance.compare(name, got, want, inputs, wrong_answers),
             ]
-        for name, got in (results(late) if late else {}).items():
-            early = f"it does not wait for the previous kernel (griddepcontrol.wait): in {name}, {{}} change"
-            found.append(Difference.of_values(bits_differ(got, seen[name]), got, seen[name], early))
-        if not special:
-            self._note_expected(inputs, wanted)
         return found
 
     def _wrong_answers(self, name: str, expected: Call) -> Tensors:
@@ -239,6 +232,28 @@ class Trials:
         if not self.case.special_values and any(want.isnan().any() for want in wanted.values()):
             self.unexplained_nan |= all(widened(x.to_dense()).isfinite().all() for x in inputs)
         self.previous = wanted
+
+
+def _results(call: Call, expected: Call, other: Call) -> Tensors:
+    """The arguments that the reference changes, and the outputs if the `other` function returns some too."""
+    written = {name: call.after[name] for name in expected.after if name in call.after}
+    return call.outputs | written if other.outputs else written
+
+
+def _side_effects(call: Call, expected: Call) -> list[Difference]:
+    left_alone = {name: tensor for name, tensor in call.after.items() if name not in expected.after}
+    return call.damage + changes(call.before, left_alone)
+
+
+def _variations(call: Call, other: Call, expected: Call, what: str) -> list[Difference]:
+    """Between two calls of the candidate on one input."""
+    seen, again = _results(call, expected, expected), _results(other, expected, expected)
+    if _shapes(seen) != _shapes(again):
+        return [Difference.certain(f"the results have the shapes {_shapes(seen)}, then {_shapes(again)}")]
+    return [
+        Difference.of_values(bits_differ(got, again[name]), got, again[name], what.replace("{name}", name))
+        for name, got in seen.items()
+    ]
 
 
 def _shapes(results: Tensors) -> dict[str, list[int]]:

@@ -1,9 +1,11 @@
 """Whether a candidate runs any code of the wheels under test. In doubt, it does."""
 
 import ctypes
+import dis
 import sys
 from collections.abc import Iterable
-from functools import partial
+from functools import partial, reduce
+from itertools import takewhile
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
 from typing import Any
@@ -17,11 +19,15 @@ from kernelgate.gates.screen.uncompiled import uncompiled
 
 _TORCH = Path(torch.__file__).parent
 _TORCHS_OPERATORS = ("aten::", "prim::", "prims::", "profiler::")
+# Bytecode that any call has, and bytecode that names what is called.
+_FORWARDING = {"RESUME", "COPY_FREE_VARS", "PUSH_NULL", "PRECALL", "RETURN_VALUE"}
+_NAMING = {"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"}
 _DEPTH = 4  # of attributes, as in `package.module.object.function`
 
 
 def is_same_function(a: Any, b: Any) -> bool:
     """Also two lambdas or partials that are written alike, and bind the same objects."""
+    a, b = _unwrapped(a), _unwrapped(b)
     if isinstance(a, partial) and isinstance(b, partial):
         bound = [[*f.args, *f.keywords, *f.keywords.values()] for f in (a, b)]
         return is_same_function(a.func, b.func) and _identical(*bound)
@@ -29,6 +35,30 @@ def is_same_function(a: Any, b: Any) -> bool:
         code = [(f.__code__.co_code, f.__code__.co_consts, f.__code__.co_names, vars(f)) for f in (a, b)]
         return code[0] == code[1] and _identical(_bound(a), _bound(b))
     return bool(a == b)
+
+
+def _unwrapped(function: Any) -> Any:
+    """`module.kernel`, for `lambda x, y: module.kernel(x, y)`."""
+    if not isinstance(function, FunctionType):
+        return function
+    code = function.__code__
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _FORWARDING]
+    path = list(takewhile(lambda step: step.opname in _NAMING, steps))
+    rest = steps[len(path) :]
+    if not (path and rest and rest[-1].opname == "CALL" and all("LOAD_FAST" in s.opname for s in rest[:-1])):
+        return function
+    passed = [name for s in rest[:-1] for name in (s.argval if isinstance(s.argval, tuple) else [s.argval])]
+    first, *attributes = (step.argval for step in path)
+    if (
+        passed != list(code.co_varnames[: code.co_argcount])
+        or rest[-1].arg != len(passed)
+        or function.__defaults__
+    ):
+        return function
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    known = function.__globals__ | dict(zip(code.co_freevars, cells, strict=True))
+    called = reduce(lambda value, name: getattr(value, name, None), attributes, known.get(first))
+    return function if called is None else _unwrapped(called)
 
 
 def _bound(function: FunctionType) -> list[object]:
