@@ -35,6 +35,8 @@ def clock(monkeypatch):
     monkeypatch.setattr(time, "sleep", ticks.append)
     monkeypatch.setattr(
         "kernelgate.timing.clock.time",
-        SimpleNamespace(perf_counter=lambda: ticks.append(1e-6) or sum(ticks)),
+        SimpleNamespace(
+            perf_counter=lambda: ticks.append(1e-6) or sum(ticks), thread_time=lambda: sum(ticks)
+        ),
     )
     monkeypatch.setattr("kernelgate.gates.measure.conditions._cpu_conditions", dict)

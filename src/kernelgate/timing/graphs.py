@@ -1,7 +1,9 @@
 """CUDA graph capture, and what a graph holds."""
 
+import gc
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Generic, TypeVar
 
@@ -30,7 +32,7 @@ class Replay(Generic[T]):
         stream = _capture_stream()
         stream.wait_stream(torch.cuda.current_stream())
         self.graph = torch.cuda.CUDAGraph(keep_graph=True)
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), _without_collecting():
             work()  # on the capture's own stream, so that one-off set-up stays out of the graph
             # Not torch.cuda.graph(), which empties the allocator's cache at every capture.
             self.graph.capture_begin(memory_of.graph.pool() if memory_of and memory_of.graph else None)
@@ -59,6 +61,18 @@ class Replay(Generic[T]):
             _NODE_KINDS.get(int(*call_driver("cuGraphNodeGetType", node)), "other") for node in nodes
         )
         return dict(sorted(kinds.items()))
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The collector might destroy an earlier graph, which is not allowed during a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @cache

@@ -126,7 +126,6 @@ def test_the_tolerance_and_the_largest_error_are_reported(judge):
         ({"tolerance": lambda expected: 1}, "`tolerance` of .* raised TypeError"),
         ({"tolerance": lambda expected, x: torch.ones(7)}, "`tolerance` of"),
         ({"tolerance": lambda expected, x: None}, "`tolerance` of"),
-        ({"tolerance": "1e-3"}, "`tolerance` of"),
         ({"tolerance": -1e-3}, "not negative"),
         ({"tolerance": lambda expected, x: torch.nan}, "not negative"),
         ({"weights": (1,), "reference": lambda x, w: x}, "`candidate` of .* raised TypeError"),

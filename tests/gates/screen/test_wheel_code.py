@@ -25,6 +25,7 @@ def double(x, factor=2): return x * factor
 def broken(x): raise ValueError("no kernel")
 def cases(device): raise TypeError("no cases")
 def torch_only(): return lambda x: x + x
+def reference(): return lambda x: x * 2
 def inputs(): return (torch.randn(4),)
 """
 
@@ -75,6 +76,7 @@ def test_a_candidate_that_never_reaches_the_wheels_is_inconclusive(judge, wheel)
 
 def test_a_screen_that_is_shipped_in_a_wheel_is_not_the_code_under_test(judge, wheel):
     assert "no code of the wheels" in judge(wheel.torch_only(), inputs=wheel.inputs).reason
+    assert "no code of the wheels" in judge(wheel.torch_only(), reference=wheel.reference()).reason
     assert judge(wheel.torch_only()).outcome == "pass"
 
 

@@ -198,7 +198,7 @@ class Candidate:
     def _capture(self) -> None:
         self.outputs = {}
         try:
-            # Keeping `replay` would make a cycle, and the collector might free its graph during another's capture.
+            # Keeping `replay` would make a cycle, and so keep the graph's memory until the next collection.
             replay = Replay(self._work, self.device)
         except RuntimeError as error:
             if "captur" not in (problem := str(error.__context__ or error).partition("\n")[0]):

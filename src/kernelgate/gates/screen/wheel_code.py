@@ -106,11 +106,10 @@ def _reached_the_wheels(
     packages, inner = top_level_names(site), _without_partials(case.candidate)
     files = {code: Path(code.co_filename) for code in frames}
     # A screen may be shipped in a wheel, and its own lambda is not the code under test.
-    is_local = isinstance(inner, FunctionType) and "<" in inner.__qualname__
-    in_the_screen = is_local and inner.__module__ == getattr(
-        _without_partials(case.inputs), "__module__", None
-    )
-    wrapper = inner.__code__ if in_the_screen else None
+    screens = {getattr(_without_partials(case.inputs), "__module__", None), _local_to(case.reference)} - {
+        None
+    }
+    wrapper = inner.__code__ if _local_to(inner) in screens else None
     if any(is_wheel_code(file, site) for code, file in files.items() if code is not wrapper):
         return True
     if any(_is_extension_operator(callee) or _belongs(callee, packages) for callee in called):
@@ -127,6 +126,12 @@ def _reached_the_wheels(
         or (callable(value) and not isinstance(value, seen_if_called) and _belongs(value, packages))
         for value in named
     )
+
+
+def _local_to(function: Any) -> str | None:
+    """The module of a lambda or a nested function."""
+    inner = _without_partials(function)
+    return inner.__module__ if isinstance(inner, FunctionType) and "<" in inner.__qualname__ else None
 
 
 def _without_partials(function: Any) -> Any:
