@@ -64,6 +64,8 @@ class Fault(Settings):
     """The gate that must object."""
     shorter: dict[str, Any] = Field(default_factory=dict)
     """Settings that cut the gate down to the part that can show the fault."""
+    only: str = "*"
+    """A pattern that does the same for a screen's cases, by their titles."""
     expected: Literal["fail", "inconclusive", "bad input"] = "fail"
     """Other than a failure, where the experiment is broken and not the kernel. Each blocks a release."""
     reason: str = ""

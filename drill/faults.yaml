@@ -15,19 +15,18 @@ faults:
   no-256:
     what: the plain route lacks the factor of 256
     cpu:
-      - {file: csrc/fp8/cpu.cpp, old: _mm256_set1_ps(kExponentBias), new: _mm256_set1_ps(1.0f)}
+      - {file: csrc/fp8/cpu/operands.h, old: sum * kExponentBias, new: sum}
     cuda:
       - {file: csrc/fp8/decode.cuh, old: "__fmul_rn(partial, kExponentBias)", new: partial}
 
   flushed-subnormals:
     what: subnormal weights become zero
-    quick: true
     cpu:
-      - file: csrc/fp8/cpu.cpp
-        old: const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes + i * kLanes));
+      - file: csrc/fp8/cpu/streaming.h
+        old: "kChunkColumns, weights);"
         new: |
-          __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes + i * kLanes));
-          bytes = _mm_andnot_si128(_mm_cmpeq_epi8(_mm_and_si128(bytes, _mm_set1_epi8(0x78)), __m128i{}), bytes);
+          kChunkColumns, weights);
+          for (Vector& w : weights) w = w * w < 0x1p-28f ? Vector{} : w;
     cuda:
       - file: csrc/fp8/decode.cuh
         old: &half return extended << 7 & 0xbf80bf80;
@@ -36,31 +35,39 @@ faults:
   shifted-scale:
     what: each block takes its neighbour's scale along K
     cpu:
-      - {file: csrc/fp8/cpu.cpp, old: "scales[chunk / 2]", new: "scales[(chunk / 2 + 1) % ((chunks + 1) / 2)]"}
+      - file: csrc/fp8/cpu/operands.h
+        old: "+ column / kScaleBlock]"
+        new: "+ (column / kScaleBlock + 1) % ceil_div(p.k, kScaleBlock)]"
     cuda:
-      - {file: csrc/fp8/kernel.cuh, old: __ldg(scale), new: __ldg(scale + (first + 2 < chunks))}
+      - file: csrc/fp8/streaming.cuh
+        old: scales + first / kScaleBlock
+        new: scales + (first / kScaleBlock + 1) % ceil_div(k, kScaleBlock)
 
   scale-stride:
     what: the scales' row stride rounds down, which only a partial block shows
+    only: &edges "*edges*"
     cpu:
-      - {file: csrc/fp8/cpu.cpp, old: "* ((chunks + 1) / 2);", new: "* (chunks / 2);"}
+      - {file: csrc/fp8/cpu/operands.h, old: "* ceil_div(p.k, kScaleBlock)", new: "* (p.k / kScaleBlock)"}
     cuda:
-      - {file: csrc/fp8/kernel.cuh, old: "* ((chunks + 1) / 2)", new: "* (chunks / 2)"}
+      - {file: csrc/fp8/streaming.cuh, old: "* ceil_div(k, kScaleBlock)", new: "* (k / kScaleBlock)"}
 
   k-tail:
     what: the columns after the last whole block are dropped
+    only: *edges
     quick: true
     cpu:
-      - {file: csrc/fp8/cpu.cpp, old: chunk < chunks;, new: chunk < chunks / 2 * 2;}
+      - {file: csrc/fp8/cpu/streaming.h, old: "if (column < p.k) add_block(column, p.k - column);", new: ""}
     cuda:
-      - {file: csrc/fp8/kernel.cuh, old: has_token && first + slot < chunks, new: has_token && first + slot < chunks / 2 * 2}
+      - {file: csrc/fp8/streaming.cuh, old: "&& inside(chunk);", new: "&& first + kScaleBlock <= k;"}
 
   fp16-sums:
     what: running sums are kept in FP16
     cpu:
-      - file: csrc/fp8/cpu.cpp
-        old: _mm256_load_ps(sum)
-        new: _mm256_cvtph_ps(_mm256_cvtps_ph(_mm256_load_ps(sum), 0))
+      - file: csrc/fp8/cpu/operands.h
+        old: return Isa::fma(
+        new: |
+          for (int lane = 0; lane < Isa::kLanes; ++lane) total[lane] = static_cast<_Float16>(total[lane]);
+          return Isa::fma(
     cuda:
       - {file: csrc/fp8/decode.cuh, old: "scale, sum);", new: "scale, __half2float(__float2half(sum)));"}
 
@@ -68,9 +75,9 @@ faults:
     what: the last output is never written
     quick: true
     cpu:
-      - {file: csrc/fp8/cpu.cpp, old: "p.n - first_row)", new: "p.n - 1 - first_row)"}
+      - {file: csrc/fp8/cpu/run.cpp, old: "p.n - row)", new: "p.n - 1 - row)"}
     cuda:
-      - {file: csrc/fp8/kernel.cuh, old: row >= p.n, new: row >= p.n - 1}
+      - {file: csrc/fp8/streaming.cuh, old: own_row >= p.n, new: own_row >= p.n - 1}
 
   stale-input:
     what: the input is staged outside the graph (on the CPU, once for each address)
@@ -83,48 +90,71 @@ faults:
   varies:
     what: the order of summation changes from run to run
     cpu:
-      - file: csrc/fp8/cpu.cpp
-        old: if (bias) total +=
+      - file: csrc/fp8/cpu/streaming.h
+        old: "totals[token][first + row] = Isa::add_lanes(lanes[row][token]);"
         new: |
-          if (__rdtsc() / 64 % 2) total = s[0] + s[1] + s[2] + s[3] + s[4] + s[5] + s[6] + s[7];
-          if (bias) total +=
+          {
+            float in_turn = 0;
+            for (int lane = 0; lane < Isa::kLanes; ++lane) in_turn += lanes[row][token][lane];
+            totals[token][first + row] = __builtin_ia32_rdtsc() / 64 % 2 ? in_turn : Isa::add_lanes(lanes[row][token]);
+          }
     cuda:
-      - file: csrc/fp8/kernel.cuh
-        old: &bias if (p.bias) total +=
+      - file: csrc/fp8/streaming.cuh
+        old: &store static_cast<T*>(p.y)
         new: |
           if (clock() / 64 % 2) {
             total = 0.0f;
-            for (int other = Warps - 1; other >= 0; --other) total += warp_sums[other][token][row];
+            for (int other = Warps - 1; other >= 0; --other) total += warp_sums[other][token][own_row];
           }
-          if (p.bias) total +=
+          static_cast<T*>(p.y)
 
   both-routes:
     what: both routes lose the weights' last mantissa bit
-    quick: true
     cpu:
-      - {file: csrc/fp8/cpu.cpp, old: "0xbf80", new: "0xbf00"}
+      - {file: csrc/fp8/cpu/kernel.h, old: "0xbf80", new: "0xbf00"}
     cuda:
       - {file: csrc/fp8/decode.cuh, old: *half, new: return extended << 7 & 0xbf00bf00;}
 
   no-bias:
     what: the FP8 op drops the bias
+    only: *edges
     op: return right(x, w, None, **options)
 
   first-token:
     what: every row of a batch gets the first row's input
+    only: *edges
     op: return right(x[:1].expand_as(x), w, bias, **options)
 
   crash:
     what: the op aborts on a batch of 8
+    only: *edges
     reason: ended by signal 6
     op: return os.abort() if len(x) == 8 else right(x, w, bias, **options)
 
   no-wait:
     what: the kernel reads its input before the previous kernel has ended
-    reason: does not wait for the previous kernel
+    reason: &early does not wait for the previous kernel
     targets: [sm90, sm100]
     cuda:
-      - {file: csrc/fp8/kernel.cuh, old: "  wait_for_previous_kernel();\n", new: ""}
+      - {file: csrc/fp8/streaming.cuh, old: &wait "wait_for_previous_kernel();", new: ""}
+
+  batch-no-wait:
+    what: so does the kernel for batches
+    gate: screen-batches
+    only: 17 to 64 tokens*
+    reason: *early
+    targets: [sm90]
+    cuda:
+      - {file: csrc/fp8/wgmma_sm90.cuh, old: *wait, new: ""}
+
+  batch-one-scale:
+    what: the kernel for batches keeps the first scale that it loads
+    gate: screen-batches
+    targets: [cpu, sm90]
+    cpu:
+      - {file: csrc/fp8/cpu/tiles.h, old: "task.first_row, column));", new: "task.first_row, 0));"}
+    cuda:
+      - {file: csrc/fp8/wgmma_sm90.cuh, old: "lane_scale, block - begin)", new: "lane_scale, 0)"}
 
   bf16-no-bias:
     what: the BF16 kernel drops the bias
@@ -144,47 +174,55 @@ faults:
 
   slower:
     what: the prescaled route is 5% slower (on the CPU, whose floors are wider, 25%)
+    only: prescaled against plain*
     timed: true
+    reason: the floor is
     cpu:
-      - file: csrc/fp8/cpu.cpp
-        old: &run_cpu void run_cpu(const Problem& problem, bool prescaled, int threads, bool portable) {
+      - file: csrc/fp8/cpu/run.cpp
+        old: &run const Kernel& floats =
         new: |
-          void run_cpu(const Problem& problem, bool prescaled, int threads, bool portable) {
-            struct Dawdle {
-              bool on;
-              unsigned long long start = __rdtsc();
-              ~Dawdle() { for (auto end = start + (__rdtsc() - start) * 125 / 100; on && __rdtsc() < end;) {} }
-            } dawdle{prescaled};
+          struct Dawdle {
+            bool on;
+            unsigned long long start = __builtin_ia32_rdtsc();
+            ~Dawdle() {
+              for (auto end = start + (__builtin_ia32_rdtsc() - start) * 125 / 100; on && __builtin_ia32_rdtsc() < end;) {}
+            }
+          } dawdle{problem.prescaled};
+          const Kernel& floats =
     cuda:
-      - file: csrc/fp8/kernel.cuh
-        old: *bias
+      - file: csrc/fp8/streaming.cuh
+        old: *store
         new: |
-          if (Prescaled) for (auto start = clock(); clock() - start < 300;) {}
-          if (p.bias) total +=
+          if (Where == Factor::kInScales) for (auto start = clock(); clock() - start < 300;) {}
+          static_cast<T*>(p.y)
 
   slower-than-release:
     what: both routes are as much slower than the last release, and still faster than torch
+    only: prescaled against plain*
     timed: true
     after_release: true
     reason: last release
     cpu:
-      - file: csrc/fp8/cpu.cpp
-        old: *run_cpu
+      - file: csrc/fp8/cpu/run.cpp
+        old: *run
         new: |
-          void run_cpu(const Problem& problem, bool prescaled, int threads, bool portable) {
-            struct Dawdle {
-              unsigned long long start = __rdtsc();
-              ~Dawdle() { for (auto end = start + (__rdtsc() - start) * 125 / 100; __rdtsc() < end;) {} }
-            } dawdle;
+          struct Dawdle {
+            unsigned long long start = __builtin_ia32_rdtsc();
+            ~Dawdle() {
+              for (auto end = start + (__builtin_ia32_rdtsc() - start) * 125 / 100; __builtin_ia32_rdtsc() < end;) {}
+            }
+          } dawdle;
+          const Kernel& floats =
     cuda:
-      - file: csrc/fp8/kernel.cuh
-        old: *bias
+      - file: csrc/fp8/streaming.cuh
+        old: *store
         new: |
           for (auto start = clock(); clock() - start < 300;) {}
-          if (p.bias) total +=
+          static_cast<T*>(p.y)
 
   fill:
     what: a 33 MiB fill is captured in the control's graph alone (on the CPU, in its every call)
+    only: prescaled against plain*
     timed: true
     op: |
       if not kept:
@@ -197,9 +235,20 @@ faults:
 
   fallback:
     what: the op falls back to torch, but reports the kernel's route
+    only: FP8 against dense, shared down*
     timed: true
+    reason: the floor is
     python:
-      - {file: src/kernelgate/ops/fp8.py, old: 'if route == "torch":', new: "if True:"}
+      - {file: src/kernelgate/ops/fp8.py, old: &to_torch 'if route == "torch":', new: "if True:"}
+
+  cliff:
+    what: more than 8 tokens dequantise the whole weight in torch
+    gate: screen-batches
+    only: "one more token, 9 against 8*"
+    timed: true
+    reason: the floor is
+    python:
+      - {file: src/kernelgate/ops/fp8.py, old: *to_torch, new: 'if route == "torch" or x.shape[:-1].numel() > 8:'}
 
   layer-fallback:
     what: a model's layers silently take torch
@@ -259,16 +308,20 @@ faults:
 
   ignores-strides:
     what: rows are read as if they had no gaps
+    only: "*rows with gaps*"
     reason: rows with gaps
+    quick: true
     op: return right(x.as_strided(x.shape, (x.shape[1], 1)), w, bias, **options)
 
   ignores-offset:
     what: the input is read from the start of its storage
+    only: "*misaligned*"
     reason: misaligned
     op: return right(x.as_strided(x.shape, x.stride(), 0), w, bias, **options)
 
   ignores-aliasing:
     what: the output is cleared first, although it may be the input
+    only: "*in place*"
     reason: in place
     op: |
       if out is not None:
@@ -287,6 +340,7 @@ faults:
   scribbles-weights:
     what: the default route zeroes some of its weights
     reason: values of argument 1.
+    quick: true
     op: |
       y = right(x, w, bias, **options)
       if not options:
@@ -314,6 +368,7 @@ faults:
 
   writes-gaps:
     what: a strided output is written as if it had no gaps
+    only: "*into rows with gaps*"
     reason: in the gaps of argument 1
     op: |
       y = right(x, w, bias, **options)
@@ -341,6 +396,7 @@ faults:
 
   wrong-unwatched:
     what: the op drops the bias, but not while a torch dispatch mode, such as the screen's guard, watches it
+    only: *edges
     reason: in a plain call
     op: return right(x, w, bias if torch._C._len_torch_dispatch_stack() else None, **options)
 
@@ -402,14 +458,14 @@ faults:
   harmless-read:
     what: the kernel reads past its output, and discards the value
     gate: sanitizer
-    shorter: {cases: "kernelgate.extension.fp8_screen:cases", tools: [memcheck], only: ["*edges*"]}
+    shorter: {cases: "kernelgate.extension.fp8_screen:cases", tools: [memcheck], only: [*edges]}
     reason: "memcheck: "
     cuda:
-      - file: csrc/fp8/kernel.cuh
-        old: *bias
+      - file: csrc/fp8/streaming.cuh
+        old: *store
         new: |
-          if (token + row == 0) (void)static_cast<const volatile uint16_t*>(p.y)[static_cast<size_t>(p.m) * p.n + 8];
-          if (p.bias) total +=
+          if (threadIdx.x == 0) (void)static_cast<const volatile uint16_t*>(p.y)[static_cast<size_t>(p.m) * p.n + 8];
+          static_cast<T*>(p.y)
 
   end-of-text:
     what: a server at a third of the speed emits only end-of-text tokens after its fourth

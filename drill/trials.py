@@ -53,7 +53,7 @@ def catch(good: DrillBuild, fault: Fault, archive: Path | None) -> tuple[bool, s
         gate = with_settings(gate, FEWER_INPUTS | fault.shorter)
         with scratch() as wheels:
             make_mutant(good.project.root, good.variant.target, fault, archive, good.wheels, wheels)
-            child = ("until_caught.py", "alone" if fault.timed else "shared")
+            child = ("until_caught.py", "alone" if fault.timed else "shared", fault.only)
             faulty = replace(
                 good, wheels=wheels, released=good.wheels if fault.after_release else None, child=child
             )
