@@ -98,7 +98,7 @@ def _engine(project: Project, target: str, engine: Engine, why_not: str) -> Diag
     if not engine.contained:
         channels = [channel for channel in project.policy.channels.values() if target in channel.targets]
         needed = any(channel.container_gates for channel in channels)
-        text = f"{why_not}. Install and start Docker or Podman, or gates will run on the host."
+        text = f"{why_not}. Install Docker, Podman or Apptainer, or gates will run on the host."
         return Diagnosis("engine", "problem" if needed else "warning", text)
     if project.matrix.device(target).is_gpu and (problem := engine.gpu_problem()):
         return Diagnosis("engine", "problem", problem)

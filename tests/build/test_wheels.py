@@ -49,11 +49,11 @@ def test_that_kernel_differs_between_builds_without_our_nvcc_flags(tmp_path):
 def test_every_engine_gives_the_same_pure_wheel(pure):
     extension = pure()
     digests = []
-    for engine in ("docker", "podman", "host"):
+    for engine in ENGINES:
         assert "up to date" not in extension.run("build", "cpu", "--engine", engine)
         assert extension.record("cpu")["engine"] == engine
         digests.append(extension.record("cpu")["wheels"])
-    assert digests[0] == digests[1] == digests[2]
+    assert digests == [digests[0]] * len(ENGINES)
 
 
 @pytest.mark.parametrize("leak", ["date +%F", "umask", "echo $MAX_JOBS"])

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelgate.sandbox.engines import ENGINES, HOST, first_working
+from kernelgate.sandbox.engines import ENGINES, first_working
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +11,7 @@ def _nothing_remembered(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELGATE_CACHE", str(tmp_path / "cache"))
 
 
-@pytest.mark.parametrize("name", ["docker", "podman"])
+@pytest.mark.parametrize("name", ["docker", "podman", "apptainer"])
 def test_a_working_engine_starts_the_probe(name):
     assert ENGINES[name].trial_problem() is None
 
@@ -26,5 +26,5 @@ def test_auto_passes_over_a_podman_that_answers_but_starts_nothing(tmp_path, mon
     monkeypatch.setattr(ENGINES["docker"], "automatic", False)
     assert ENGINES["podman"].problem() is None
     engine, problems = first_working()
-    assert engine is HOST
+    assert engine is ENGINES["apptainer"]
     assert problems[0].startswith("podman cannot start a container: ")

@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -26,7 +27,7 @@ sys.exit(7)
 """
 
 
-@pytest.mark.parametrize("engine", ["docker", "podman"])
+@pytest.mark.parametrize("engine", ["docker", "podman", "apptainer"])
 def test_a_container_sees_only_what_it_is_given(pure, tmp_path, monkeypatch, engine):
     monkeypatch.setenv("RUNNER_SECRET", "1")
     shown, out = tmp_path / "shown, with: marks", tmp_path / "out"
@@ -45,6 +46,16 @@ def test_a_container_sees_only_what_it_is_given(pure, tmp_path, monkeypatch, eng
     assert "RUNNER_SECRET" not in seen["variables"]
 
 
+def test_apptainer_shows_neither_home_nor_what_the_site_would_add(pure, tmp_path, monkeypatch):
+    extension = pure()
+    environment = locked_environment(extension.project, LockId("build", PYTHON), ENGINES["apptainer"])
+    monkeypatch.setenv("APPTAINER_BIND", f"{tmp_path}:/site")
+    monkeypatch.setenv("SINGULARITY_MOUNT", f"type=bind,source={tmp_path},destination=/older")
+    monkeypatch.chdir(extension.root)
+    for path in ("/site", "/older", extension.root / "build.sh", next(Path.home().iterdir())):
+        assert environment.run(["test", "-e", str(path)]) == 1, path
+
+
 SOCKETS = """
 import multiprocessing.connection, os, socket, sys, tempfile, uuid
 multiprocessing.connection.Listener(family="AF_UNIX").close()
@@ -54,7 +65,7 @@ open(sys.argv[1], "w").write(tempfile.gettempdir())
 """
 
 
-@pytest.mark.parametrize("engine", ["host", "docker", "podman"])
+@pytest.mark.parametrize("engine", ["host", "docker", "podman", "apptainer"])
 def test_sockets_fit_in_the_temporary_folder_however_long_the_caches_path(
     pure, tmp_path, monkeypatch, engine
 ):
@@ -64,8 +75,10 @@ def test_sockets_fit_in_the_temporary_folder_however_long_the_caches_path(
     assert not os.path.lexists((tmp_path / "name").read_text())
 
 
-def test_a_container_that_cannot_start_is_not_a_failed_command(pure, tmp_path):
-    environment = locked_environment(pure().project, LockId("build", PYTHON), ENGINES["docker"])
+@pytest.mark.parametrize(("engine", "own_status"), [("docker", 125), ("apptainer", 255)])
+def test_a_container_that_cannot_start_is_not_a_failed_command(pure, tmp_path, engine, own_status):
+    environment = locked_environment(pure().project, LockId("build", PYTHON), ENGINES[engine])
+    assert environment.run(["bash", "-c", f"exit {own_status}"]) == own_status
     with pytest.raises(CannotRun, match="could not start a container"):
         environment.run(["true"], read_only=[tmp_path / "absent"])
 

@@ -11,6 +11,8 @@ import pytest
 from kernelgate.build.record import wheel_digests
 from kernelgate.sandbox.lifeline import tethered
 
+DAEMONS = ("docker", "podman")  # the engines that keep a list of containers
+
 
 @pytest.fixture
 def nap():
@@ -27,7 +29,7 @@ def running(nap):
 
 
 def containers(engine):
-    if engine == "host":
+    if engine not in DAEMONS:
         return set()
     command = [engine, "ps", "--all", "--quiet", "--filter", "label=kernelgate"]
     return set(subprocess.check_output(command, text=True).split())
@@ -44,7 +46,7 @@ def eventually(condition):
         time.sleep(0.05)
 
 
-@pytest.mark.parametrize("engine", ["docker", "podman", "host"])
+@pytest.mark.parametrize("engine", [*DAEMONS, "apptainer", "host"])
 @pytest.mark.parametrize("death", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_build_leaves_nothing_behind(pure, nap, engine, death):
     extension = pure(f"set -m; sleep {nap} & wait")
@@ -52,7 +54,7 @@ def test_a_killed_build_leaves_nothing_behind(pure, nap, engine, death):
     process = extension.start("build", "cpu", "--engine", engine, before=hearing, start_new_session=True)
     eventually(lambda: running(nap) or process.poll() is not None)
     ours = container_of(engine, nap)
-    assert len(ours) == (engine != "host")
+    assert len(ours) == (engine in DAEMONS)
 
     os.killpg(process.pid, death)
     assert "Traceback" not in process.communicate(timeout=300)[0]

@@ -1,5 +1,6 @@
 """Runs a command in a locked environment, in a container or on the host."""
 
+import os
 import platform
 import sys
 from collections.abc import Mapping, Sequence
@@ -16,8 +17,6 @@ from kernelgate.sandbox.folders import explaining_full_disk, scratch, short_name
 from kernelgate.sandbox.last_use import note_use
 from kernelgate.sandbox.lifeline import tethered
 from kernelgate.sandbox.locks import checked_gate_lock, current_lock
-
-DRIVER_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib64")  # where NVIDIA's container toolkit puts libcuda
 
 
 @dataclass(frozen=True)
@@ -58,16 +57,19 @@ class InstalledEnvironment:
             shared.append(Mount(home.resolve(), temporary, True))
             python = [*self.engine.entry(self.image, [*mounts, *shared], gpu, network), str(self.python)]
             variables = self._defaults(home, temporary) | dict(variables or {})
-            with tethered(command, variables, cwd or home, output, umask=umask, python=python) as process:
+            ended = home / ".ended"  # a command may itself exit with the status of the engine's failure
+            with tethered(
+                command, variables, cwd or home, output, umask=umask, python=python, ended=ended
+            ) as process:
                 status = process.wait(timeout)
-        if problem := self.engine.start_problem(status, gpu):
-            raise CannotRun(problem)
+            if not os.path.lexists(ended) and (problem := self.engine.start_problem(status, gpu)):
+                raise CannotRun(problem)
         return status
 
     def _defaults(self, home: Path, temporary: Path) -> dict[str, str]:
-        contained = self.engine.contained
-        libraries = [str(self.prefix / "lib"), *(DRIVER_FOLDERS if contained else ())]
-        return {
+        contained, driver = self.engine.contained, self.engine.driver_variables()
+        libraries = filter(None, [str(self.prefix / "lib"), driver.get("LD_LIBRARY_PATH")])
+        return driver | {
             "PATH": f"{self.prefix}/bin" + (":/usr/bin" if contained else ""),
             "LD_LIBRARY_PATH": ":".join(libraries),
             "HOME": str(home),

@@ -1,5 +1,6 @@
 """Turns a lock into something that runs: a folder on the host, or the root folder of a container's image."""
 
+import hashlib
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,6 +61,11 @@ def layout(lock: Lock) -> str:
     """With the lock's digest, all that decides what `lay_out` makes."""
     keep = _kept_whole(lock)
     return str(LAYOUT) if keep is None else f"{LAYOUT} slim but for {' '.join(sorted(keep))}"
+
+
+def root_name(which: LockId, lock: Lock) -> str:
+    """Equal for two locks only if `lay_out` makes the same of them."""
+    return f"py{which.python}-{hashlib.sha256(f'{layout(lock)} {lock.digest}'.encode()).hexdigest()[:16]}"
 
 
 def _kept_whole(lock: Lock) -> frozenset[str] | None:

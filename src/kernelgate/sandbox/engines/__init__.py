@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from kernelgate.errors import BadInput, CannotRun
+from kernelgate.sandbox.engines.apptainer import Apptainer
 from kernelgate.sandbox.engines.containers import Docker, Podman
 from kernelgate.sandbox.engines.engine import Engine, Mount
 from kernelgate.sandbox.engines.host import Host
@@ -13,7 +14,7 @@ from kernelgate.sandbox.messages import say
 __all__ = ["CHOICES", "ENGINES", "HOST", "Engine", "EngineName", "Mount", "choose_engine", "first_working"]
 
 HOST = Host()
-ENGINES: dict[str, Engine] = {engine.name: engine for engine in (Docker(), Podman(), HOST)}
+ENGINES: dict[str, Engine] = {engine.name: engine for engine in (Docker(), Podman(), Apptainer(), HOST)}
 CHOICES = ("auto", *ENGINES)
 
 

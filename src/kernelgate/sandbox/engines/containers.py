@@ -1,8 +1,6 @@
 """Docker and Podman."""
 
-import csv
 import hashlib
-import io
 import json
 import os
 import shutil
@@ -18,20 +16,20 @@ from pathlib import Path
 from kernelgate.config.variants import LockId
 from kernelgate.errors import CannotRun
 from kernelgate.files import cache_dir, write_atomic
-from kernelgate.sandbox.engines.engine import Engine, Mount
-from kernelgate.sandbox.engines.probe import PROGRAM, lay_out_probe
+from kernelgate.sandbox.engines.engine import Engine, Mount, mount_option
+from kernelgate.sandbox.engines.probe import PROGRAM, START_SECONDS, lay_out_probe
 from kernelgate.sandbox.folders import scratch
 from kernelgate.sandbox.images import DOCKERFILE, IMAGE_PREFIX, UNUSED, lay_out, layout, one_at_a_time
 from kernelgate.sandbox.locks import Lock
 from kernelgate.sandbox.messages import failure, say
 
 ANSWER_SECONDS = 30
-START_SECONDS = 120
 ENGINE_FAILED = 125
 REPOSITORY = "localhost/kernelgate"
 PROBE_IMAGE = "localhost/kernelgate-probe:1"
 BOOT = Path("/proc/sys/kernel/random/boot_id")
 CHUNK = 1 << 16
+DRIVER_FOLDERS = "/usr/lib/x86_64-linux-gnu:/usr/lib64"  # where NVIDIA's container toolkit puts libcuda
 RUN_OPTIONS = (
     *("--rm", "--interactive", "--pull=never", "--label=kernelgate", "--log-driver=none"),
     *("--read-only", "--tmpfs=/tmp:exec,mode=1777", "--shm-size=1g", "--cap-drop=ALL"),
@@ -117,7 +115,10 @@ class DockerLike(Engine):
     def entry(self, image: str | None, mounts: Sequence[Mount], gpu: bool, network: bool) -> list[str]:
         assert image
         options = [*RUN_OPTIONS, f"--network={'host' if network else 'none'}", *self._as_caller()]
-        return [self.name, "run", *options, *[self.gpu_option] * gpu, *map(_mount_option, mounts), image]
+        return [self.name, "run", *options, *[self.gpu_option] * gpu, *map(mount_option, mounts), image]
+
+    def driver_variables(self) -> dict[str, str]:
+        return {"LD_LIBRARY_PATH": DRIVER_FOLDERS}
 
     def start_problem(self, status: int, gpu: bool) -> str | None:
         if status != ENGINE_FAILED:
@@ -173,13 +174,6 @@ def _answer(*command: str) -> str:
     if done.returncode:
         raise CannotRun(f"`{' '.join(command[:2])}` failed: {done.stderr.strip()}")
     return done.stdout
-
-
-def _mount_option(mount: Mount) -> str:
-    fields = ["type=bind", f"source={mount.source}", f"target={mount.inside}"]
-    line = io.StringIO()  # both engines read the option as CSV
-    csv.writer(line, lineterminator="").writerow(fields if mount.writable else [*fields, "readonly"])
-    return f"--mount={line.getvalue()}"
 
 
 def _exists(program: str, tag: str) -> bool:

@@ -1,5 +1,7 @@
 """What an engine must be able to do."""
 
+import csv
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +17,14 @@ class Mount:
     source: Path
     inside: Path
     writable: bool
+
+
+def mount_option(mount: Mount) -> str:
+    """As Docker, Podman and Apptainer all read it, which is as CSV."""
+    fields = ["type=bind", f"source={mount.source}", f"destination={mount.inside}"]
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(fields if mount.writable else [*fields, "readonly"])
+    return f"--mount={line.getvalue()}"
 
 
 class Engine(ABC):
@@ -54,8 +64,12 @@ class Engine(ABC):
     def entry(self, image: str | None, mounts: Sequence[Mount], gpu: bool, network: bool) -> list[str]:
         """The words to put before a command, so that it runs in the environment."""
 
+    def driver_variables(self) -> dict[str, str]:
+        """How a command finds the GPU's driver. LD_LIBRARY_PATH comes after the environment's own libraries."""
+        return {}
+
     def start_problem(self, status: int, gpu: bool) -> str | None:
-        """The cause and the fix, if that exit status is the engine's own failure, and not the command's."""
+        """The cause and the fix, if the engine ends with that status when it fails. The command has none."""
         return None
 
     def __str__(self) -> str:

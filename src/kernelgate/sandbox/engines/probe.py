@@ -4,6 +4,7 @@ import struct
 from pathlib import Path
 
 PROGRAM = "/exit"
+START_SECONDS = 120
 _ADDRESS, _ELF_HEADER, _SEGMENT_HEADER = 0x400000, 64, 56
 _CODE = bytes.fromhex("b83c000000 31ff 0f05")  # mov eax, 60 (exit); xor edi, edi; syscall
 

@@ -23,13 +23,15 @@ def children() -> list[int]:
     return found
 
 
-def finish(status: int) -> NoReturn:
+def finish(status: int, ended: Path) -> NoReturn:
     """Orphans become our children, so this reaches every descendant, in whichever group or session."""
     while left := children():
         for pid in left:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
+    with contextlib.suppress(OSError):
+        os.close(os.open(ended, os.O_CREAT | os.O_EXCL))
     os._exit(status)
 
 
@@ -53,7 +55,7 @@ def main() -> None:
         sys.exit(127)
     threading.Thread(target=watch_lifeline, args=[process], daemon=True).start()
     status = process.wait()
-    finish(status if status >= 0 else 128 - status)
+    finish(status if status >= 0 else 128 - status, Path(job["ended"]))
 
 
 if __name__ == "__main__":
