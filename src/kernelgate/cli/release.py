@@ -3,13 +3,19 @@
 import gc
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kernelgate.errors import BadInput, Failed
 
+if TYPE_CHECKING:
+    from kernelgate.config.policy import Policy
+
 commands = typer.Typer()
+PolicyFile = Annotated[
+    Path | None, typer.Option(help="The policy that you trust. The current project's, if left out.")
+]
 
 
 @commands.command()
@@ -78,26 +84,16 @@ def promote(
 @commands.command()
 def verify(
     release_dir: Path,
-    policy: Annotated[
-        Path | None, typer.Option(help="The policy that you trust. The current project's, if left out.")
-    ] = None,
+    policy: PolicyFile = None,
     rebuild: Annotated[
         bool, typer.Option("--rebuild", help="Also build the wheels again from the tag, and compare digests.")
     ] = False,
 ) -> None:
     """Check a release folder, offline: its checksums, its signatures and its verdict."""
-    from kernelgate.config.policy import Policy
-    from kernelgate.config.reader import read
-    from kernelgate.project import POLICY
     from kernelgate.release import verify as checks
 
-    here = Path.cwd()
-    repository = next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
-    if policy is None:
-        policy = repository / POLICY
-        if not policy.is_file() or policy.resolve().is_relative_to(release_dir.resolve()):
-            raise BadInput("A release cannot vouch for itself. Run this in a clone, or give --policy FILE.")
-    verdict = checks.check_folder(release_dir, read(policy, Policy))
+    repository, policy, trusted = _trusted(policy, [release_dir])
+    verdict = checks.check_folder(release_dir, trusted)
     tagged = checks.check_tag(repository, release_dir, verdict)
     if rebuild:
         checks.rebuild(repository, verdict, "auto")
@@ -106,6 +102,49 @@ def verify(
     print("  signatures:", "checked" if verdict.signed else "not required, so anyone could have made this")
     print("  tag:", "made for these very files" if tagged else "not checked, as no clone here has it")
     print("  rebuild:", "equal digests" if rebuild else "not asked for")
+
+
+@commands.command()
+def index(
+    release_dirs: Annotated[list[Path], typer.Argument(metavar="RELEASE_DIR...")],
+    output: Annotated[
+        Path, typer.Option(metavar="FOLDER", help="The site. Releases that it already lists stay.")
+    ],
+    policy: PolicyFile = None,
+    url: Annotated[
+        str | None, typer.Option(help="Where the site will be served, for the commands on its front page.")
+    ] = None,
+    downloads: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="Link to URL/TAG/WHEEL, and copy no wheel: https://github.com/OWNER/NAME/releases/download.",
+        ),
+    ] = None,
+) -> None:
+    """Verify releases, and add them to a static site of package indexes for pip and uv."""
+    from kernelgate.release.index.site import add_releases
+
+    repository, _, trusted = _trusted(policy, release_dirs)
+    catalogue = add_releases(release_dirs, output, trusted, repository, url, downloads)
+    print(f"{output / 'index.html'} lists {', '.join(it.tag for it in catalogue.releases)}. The indexes are:")
+    for path in sorted({it.index_of(offer) for it in catalogue.releases for offer in it.offers}):
+        print(f"  {catalogue.url or output}/{path}/")
+
+
+def _trusted(policy: Path | None, releases: list[Path]) -> tuple[Path, Path, "Policy"]:
+    """The clone that this runs in, the policy's file, and what that says."""
+    from kernelgate.config.policy import Policy
+    from kernelgate.config.reader import read
+    from kernelgate.project import POLICY
+
+    here = Path.cwd()
+    repository = next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
+    if policy is None:
+        policy = repository / POLICY
+        if not policy.is_file() or any(policy.resolve().is_relative_to(it.resolve()) for it in releases):
+            raise BadInput("A release cannot vouch for itself. Run this in a clone, or give --policy FILE.")
+    return repository, policy, read(policy, Policy)
 
 
 @commands.command()

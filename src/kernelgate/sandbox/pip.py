@@ -1,5 +1,7 @@
 """Resolves and installs Python packages, with uv."""
 
+import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -15,6 +17,9 @@ from kernelgate.sandbox.locks import PipPackage
 from kernelgate.sandbox.messages import failure
 
 NETWORK_FIX = "Check the network, or name a mirror of the Python index in UV_DEFAULT_INDEX."
+TORCH_INDEX_VARIABLE = "KERNELGATE_TORCH_INDEX"
+TORCH_INDEX = "https://download.pytorch.org/whl"  # has a folder for each build, such as cu126
+LABELLED_TORCH = re.compile(r"torch *== *[\w.]+\+(cpu|cu\d+)\b")
 
 
 def resolve(requirements: Sequence[str], python: str, supplied: Sequence[str]) -> tuple[PipPackage, ...]:
@@ -24,7 +29,9 @@ def resolve(requirements: Sequence[str], python: str, supplied: Sequence[str]) -
         (folder / "wanted.in").write_text("\n".join(requirements))
         (folder / "supplied.txt").write_text("\n".join(supplied))
         options = ["--excludes", "supplied.txt", "--format", "pylock.toml", "--python", sys.executable]
-        resolved = tomllib.loads(_uv(folder, python, "compile", "wanted.in", *options))
+        resolved = tomllib.loads(
+            _uv(folder, python, "compile", "wanted.in", *options, *_torch_page(requirements))
+        )
     return tuple(
         PipPackage(
             name=package["name"],
@@ -61,7 +68,15 @@ def _install(packages: Sequence[PipPackage], python: str, *where: str) -> None:
     ]
     with scratch() as folder:
         (folder / "locked.txt").write_text("\n".join(lines))
-        _uv(folder, python, "install", "--no-deps", "--require-hashes", "-r", "locked.txt", *where)
+        options = ["--no-deps", "--require-hashes", *where, *_torch_page(lines)]
+        _uv(folder, python, "install", "-r", "locked.txt", *options)
+
+
+def _torch_page(requirements: Sequence[str]) -> list[str]:
+    """A torch with a label comes from torch's own index. Nothing else does: it holds old copies of much else."""
+    index = (os.environ.get(TORCH_INDEX_VARIABLE) or TORCH_INDEX).rstrip("/")
+    found = filter(None, map(LABELLED_TORCH.match, requirements))
+    return [f"--find-links={index}/{match[1]}/torch/" for match in found]
 
 
 def _uv(folder: Path, python: str, *arguments: str) -> str:
@@ -73,4 +88,7 @@ def _uv(folder: Path, python: str, *arguments: str) -> str:
         return done.stdout
     if arguments[0] == "compile" and "No solution found" in done.stderr:
         raise failure("a lock", done.stderr, "Change the environment's `pip` list.", BadInput)
-    raise failure("the locked environment", done.stderr, NETWORK_FIX, CannotRun)
+    fix = NETWORK_FIX
+    if "--find-links" in done.stderr:
+        fix = f"Check that torch's index has this build, or name a mirror of that index in {TORCH_INDEX_VARIABLE}."
+    raise failure("the locked environment", done.stderr, fix, CannotRun)

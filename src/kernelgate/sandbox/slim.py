@@ -9,6 +9,7 @@ import subprocess
 from collections import defaultdict
 from importlib.metadata import distributions
 from pathlib import Path
+from typing import Any
 
 from elftools.elf.elffile import ELFFile
 from packaging.utils import canonicalize_name
@@ -51,7 +52,7 @@ def slim(prefix: Path, python: str, keep: frozenset[str]) -> None:
                         write_stub(moved[library], library, name, prefix / "bin")
                     except subprocess.CalledProcessError:  # such as for two versions of one symbol
                         moved.pop(library).replace(library)
-        check = [prefix / "bin" / "python", "-I", "-B", "-c", "import torch.utils.cpp_extension"]
+        check = [str(prefix / "bin" / "python"), "-I", "-B", "-c", "import torch.utils.cpp_extension"]
         if moved and subprocess.run(check, env={}, capture_output=True, check=False).returncode:
             say("This torch does not import with stubs for NVIDIA's libraries, so the image keeps them whole")
             for path, original in moved.items():
@@ -63,7 +64,7 @@ def write_stub(library: Path, stub: Path, package: str, tools: Path) -> None:
     source = [COMPLAIN.format(message=message, length=len(message) + 1)]
     by_version = defaultdict(list)
     with library.open("rb") as file:
-        elf = ELFFile(file)
+        elf: Any = ELFFile(file)  # its annotations do not know which class each type of section has
         tags = [tag for section in elf.iter_sections("SHT_DYNAMIC") for tag in section.iter_tags()]
         versions = {
             definition["vd_ndx"]: next(names).name

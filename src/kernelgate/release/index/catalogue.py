@@ -1,0 +1,118 @@
+"""index.json: all that the site says. It lets a later run add a release without having the earlier ones."""
+
+from pathlib import Path
+from typing import Literal
+
+from packaging.utils import parse_wheel_filename
+from packaging.version import Version
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from kernelgate.config.policy import STABLE
+from kernelgate.config.variants import Variant
+from kernelgate.errors import BadInput, Failed
+
+CATALOGUE = "index.json"
+FRONT_PAGE = "index.html"
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Wheel(Entry):
+    name: str
+    sha256: str
+    size: int
+    requires_python: str | None
+
+    @property
+    def project(self) -> str:
+        return parse_wheel_filename(self.name)[0]
+
+    @property
+    def pin(self) -> str:
+        """With the label, which no file on PyPI can have, so that none there is taken in its place."""
+        return f"{self.project}=={parse_wheel_filename(self.name)[1]}"
+
+    @property
+    def path(self) -> str:
+        """Within the site, where that holds the file."""
+        return f"wheels/{self.sha256[:16]}/{self.name}"
+
+
+class Support(Entry):
+    """What is known of a build on one kind of GPU."""
+
+    device: str  # such as sm90
+    cards: tuple[str, ...]  # those that ran its gates. With none, it was only audited
+    gates: tuple[str, ...]  # those that passed
+    anchor: str  # in the release's report
+
+
+class Offer(Entry):
+    """One variant's wheels, which are installed together."""
+
+    target: str
+    python: str
+    torch: str | None  # the variant's build, such as 2.11.0+cu130
+    torch_version: str | None  # that build's version on its index: with a label, unless that is PyPI
+    wheels: tuple[Wheel, ...]
+    support: tuple[Support, ...]
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.target, self.python, self.torch)
+
+
+class Release(Entry):
+    tag: str
+    channel: str
+    version: str
+    commit: str
+    seal: str  # the digest of its SHA256SUMS
+    signed: bool
+    files_url: str | None  # the folder that serves its wheels, unless the site does
+    offers: tuple[Offer, ...]
+
+    @property
+    def report(self) -> str:
+        return f"reports/{self.tag}.html"
+
+    def index_of(self, offer: Offer) -> str:
+        """An installer knows neither the torch nor the GPU, so each index holds one choice of them."""
+        torch = [f"torch{offer.torch.replace('+', '-')}"] if offer.torch else []
+        return "/".join(["simple", self.channel, *torch, offer.target])
+
+
+class Catalogue(Entry):
+    format: Literal[1] = 1
+    url: str | None = None  # where the site is served
+    releases: tuple[Release, ...] = ()  # stable first, and the newest of each channel first
+
+    def adding(self, release: Release) -> "Catalogue":
+        by_tag = {it.tag: it for it in self.releases}
+        if by_tag.get(release.tag, release).seal != release.seal:
+            raise Failed(
+                f"The index already has another {release.tag}, and a published file must never change. "
+                "Raise the version, or write a new index to another folder."
+            )
+        by_tag[release.tag] = release
+        ordered = sorted(by_tag.values(), key=lambda it: Version(it.version), reverse=True)
+        ordered.sort(key=lambda it: (it.channel != STABLE, it.channel))
+        return self.model_copy(update={"releases": tuple(ordered)})
+
+
+def read_catalogue(site: Path) -> Catalogue:
+    try:
+        return Catalogue.model_validate_json((site / CATALOGUE).read_text("utf-8-sig", errors="replace"))
+    except FileNotFoundError:
+        if (site / FRONT_PAGE).exists():
+            raise BadInput(
+                f"{site} has an {FRONT_PAGE} but no {CATALOGUE}, so it is some other site. Name another folder."
+            ) from None
+        return Catalogue()
+    except ValidationError:
+        raise BadInput(
+            f"{site / CATALOGUE} is damaged, or is not from this version of kernelgate. "
+            "Restore it, or index all the releases again in a new folder."
+        ) from None

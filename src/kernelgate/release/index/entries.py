@@ -1,0 +1,100 @@
+"""Describes a verified release for the catalogue."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import quote
+from zipfile import BadZipFile
+
+from installer.sources import WheelFile
+from packaging.metadata import parse_email
+
+from kernelgate.config.policy import Policy
+from kernelgate.config.variants import Variant
+from kernelgate.errors import Failed
+from kernelgate.project import Project
+from kernelgate.release import checksums
+from kernelgate.release.index.catalogue import Offer, Release, Support, Wheel
+from kernelgate.sandbox.locks import read_lock
+from kernelgate.verdict.channels import Verdict
+
+
+def describe(folder: Path, verdict: Verdict, policy: Policy, downloads: str | None) -> Release:
+    """`downloads` serves each release's files as TAG/NAME."""
+    seal, release = checksums.seal_of(folder), Project(folder)
+    assert verdict.tag and verdict.version and verdict.commit and seal
+    builds = {row.variant: row.built for row in verdict.released if row.variant and row.built}
+    offers = tuple(
+        Offer(
+            target=variant.target,
+            python=variant.python,
+            torch=variant.torch,
+            torch_version=_torch_version(release, variant),
+            wheels=tuple(
+                _wheel(release.dist / variant.folder / name, it) for name, it in built.wheels.items()
+            ),
+            support=tuple(_support(release, verdict, policy, variant)),
+        )
+        for variant, built in builds.items()
+    )
+    entry = Release(
+        tag=verdict.tag,
+        channel=verdict.channel,
+        version=verdict.version,
+        commit=verdict.commit,
+        seal=seal,
+        signed=verdict.signed,
+        files_url=downloads and f"{downloads}/{quote(verdict.tag)}",
+        offers=offers,
+    )
+    _require_distinct_names(entry)
+    return entry
+
+
+def _wheel(path: Path, digest: str) -> Wheel:
+    try:
+        with WheelFile.open(path) as wheel:
+            metadata, _ = parse_email(wheel.read_dist_info("METADATA"))
+    except (BadZipFile, KeyError, ValueError) as error:
+        raise Failed(f"pip could not install {path}, whose metadata cannot be read: {error}") from None
+    python = metadata.get("requires_python")
+    return Wheel(name=path.name, sha256=digest, size=path.stat().st_size, requires_python=python)
+
+
+def _torch_version(release: Project, variant: Variant) -> str | None:
+    if variant.torch is None:
+        return None
+    torch = read_lock(release.root / release.matrix.gate_lock(variant).path).torch
+    return torch.version if torch else None
+
+
+def _support(release: Project, verdict: Verdict, policy: Policy, variant: Variant) -> Iterator[Support]:
+    """From what the evidence says of its own machine, so that no GPU is claimed that did not run."""
+    passes = [
+        (cell.gate, f"{cell.gate}-{number}", cell.shown.evidence.machine)
+        for number, row in enumerate(verdict.rows, 1)
+        if row.variant == variant and not row.left_out
+        for cell in row.cells
+        if cell.state == "pass" and cell.shown
+    ]
+    audits = [it for it in passes if not policy.gates[it[0]].needs.device]
+    for device in release.matrix.devices_of(variant):
+        ran = [it for it in passes if it not in audits and device.matches(it[2].capability)]
+        if shown := ran + audits:
+            yield Support(
+                device=device.architecture.device_name if device.architecture else device.name,
+                cards=tuple(dict.fromkeys(machine.device for _, _, machine in ran)),
+                gates=tuple(dict.fromkeys(gate for gate, _, _ in shown)),
+                anchor=shown[0][1],
+            )
+
+
+def _require_distinct_names(release: Release) -> None:
+    digests: dict[tuple[str, str], str] = {}
+    for offer in release.offers:
+        for wheel in offer.wheels:
+            place = release.files_url or release.index_of(offer)
+            if digests.setdefault((place, wheel.name), wheel.sha256) != wheel.sha256:
+                raise Failed(
+                    f"{release.tag} has two different wheels called {wheel.name}, and {place} can serve only "
+                    "one. Give each its own name, or make their bytes equal, and release again."
+                )

@@ -1,0 +1,78 @@
+"""Adds releases to a folder that any web server can serve."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelgate.config.policy import Policy
+from kernelgate.errors import BadInput, Failed
+from kernelgate.files import sha256_file, write_atomic
+from kernelgate.mutex import locked
+from kernelgate.project import Project
+from kernelgate.release.index.catalogue import CATALOGUE, Catalogue, Release, read_catalogue
+from kernelgate.release.index.entries import describe
+from kernelgate.release.index.pages import pages
+from kernelgate.release.verify import check_folder, check_tag
+from kernelgate.report.pages import render
+
+# No character that a shell would act on, since the address goes into a command to copy.
+ADDRESS = re.compile(r"https?://[\w.:@%-]+(/[\w.~%+@:/-]*)?", re.ASCII)
+
+
+def add_releases(
+    folders: Sequence[Path],
+    site: Path,
+    policy: Policy,
+    repository: Path,
+    url: str | None = None,
+    downloads: str | None = None,
+) -> Catalogue:
+    """Nothing is written until every release has verified. No page links to a file that is not yet there."""
+    url, downloads = _address(url), _address(downloads)
+    if site.is_file():
+        raise BadInput(f"{site} is a file. Name a folder for the index.")
+    verified = []
+    for folder in folders:
+        if site.resolve().is_relative_to(folder.resolve()):
+            raise BadInput(
+                f"{site} is inside the release {folder}, which would no longer verify. Name another."
+            )
+        verdict = check_folder(folder, policy)
+        check_tag(repository, folder, verdict)
+        verified.append((folder, verdict, describe(folder, verdict, policy, downloads)))
+    with locked(site):
+        catalogue = read_catalogue(site)
+        for _, _, release in verified:
+            catalogue = catalogue.adding(release)
+        catalogue = catalogue.model_copy(update={"url": url or catalogue.url})
+        for folder, verdict, release in verified:
+            if not downloads:
+                _copy_wheels(folder, release, site)
+            # Made anew from the evidence: no runner signed the release's own copy.
+            write_atomic(site / release.report, render(verdict, "report.html").encode())
+        write_atomic(site / CATALOGUE, f"{catalogue.model_dump_json(indent=1)}\n".encode())
+        for path, text in pages(catalogue):
+            write_atomic(site / path, text.encode())
+    return catalogue
+
+
+def _address(url: str | None) -> str | None:
+    if url is not None and not ADDRESS.fullmatch(url):
+        raise BadInput(f"{url!r} is not the address of a folder. Write it as https://example.org/wheels.")
+    return url and url.rstrip("/")
+
+
+def _copy_wheels(folder: Path, release: Release, site: Path) -> None:
+    for offer in release.offers:
+        for wheel in offer.wheels:
+            copy = site / wheel.path
+            if copy.is_file() and sha256_file(copy) == wheel.sha256:
+                continue
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            partial = copy.with_name(".partial")
+            shutil.copyfile(Project(folder).dist / offer.variant.folder / wheel.name, partial)
+            if sha256_file(partial) != wheel.sha256:
+                partial.unlink()
+                raise Failed(f"{wheel.name} changed in {folder} after it was verified. Restore it.")
+            partial.replace(copy)

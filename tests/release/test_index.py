@@ -1,0 +1,172 @@
+"""`kernelgate index`, with the real pip and uv running the commands that its front page shows."""
+
+import html
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+from uv import find_uv_bin
+
+from kernelgate.errors import BadInput, Failed
+from kernelgate.release.index.site import add_releases
+from tests.release.published import PYTHON, release, serving, write_wheel
+from tests.staged import Staged
+
+INSTALLERS = {
+    "pip": [sys.executable, "-m", "pip", "--disable-pip-version-check", "install", "--no-cache-dir"],
+    "uv": [find_uv_bin(), "pip", "install", "--no-cache", "--no-config", "--python", sys.executable],
+}
+
+
+def project_in(folder):
+    staged = Staged(folder)
+    (staged.root / "ci/matrix.yaml").write_text(
+        f"version: 1\npython: [{PYTHON}]\ntargets: {{sm70: {{}}, sm100: {{}}, cpu: {{}}}}\n"
+    )
+    channels = {"stable": {"targets": ["sm70", "sm100"]}, "rehearsal": {"targets": ["sm70"]}}
+    staged.change_policy(gates={"audit": {"kind": "audit"}, "tests": {"kind": "tests"}}, channels=channels)
+    return staged
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    staged = project_in(tmp_path_factory.mktemp("released"))
+    release(staged, "1.9")
+    release(staged, "1.10")
+    release(staged, "2.0", "rehearsal")
+    return staged
+
+
+@pytest.fixture
+def web(tmp_path):
+    """Serves tmp_path. Its pypi/ stands for the default index, where a stranger has the name and a higher version."""
+    write_wheel(tmp_path / "pypi/demo-ops", "demo_ops", "99", "print('a stranger')")
+    with serving(tmp_path) as url:
+        yield url
+
+
+def add(staged, site, *tags, **options):
+    folders = [staged.project.releases / tag for tag in tags]
+    return add_releases(folders, site, staged.project.policy, staged.root, **options)
+
+
+def commands(site):
+    """The front page's, as their text would be copied."""
+    blocks = re.findall(r"<pre>(pip install .*?)</pre>", (site / "index.html").read_text())
+    return [html.unescape(re.sub("<.*?>", "", block)) for block in blocks]
+
+
+def install(installer, web, arguments, into, cwd=None):
+    """What the installed module prints, or else what the installer said."""
+    command = [*INSTALLERS[installer], "--index-url", f"{web}/pypi/", "--target", into, *arguments]
+    variables = {"PIP_CONFIG_FILE": os.devnull, "HOME": str(into.parent)}
+    done = subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True)
+    if done.returncode:
+        return done.stderr
+    return subprocess.check_output([sys.executable, "-Sc", "import demo_ops"], cwd=into, text=True).strip()
+
+
+def contents(site):
+    return {path.relative_to(site): path.read_bytes() for path in site.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("installer", INSTALLERS)
+def test_each_command_installs_its_own_wheel(released, tmp_path, web, installer):
+    site = tmp_path / "site"
+    done = released.run(
+        "index", *released.project.releases.iterdir(), "--output", site, "--url", f"{web}/site/"
+    )
+    assert f"{web}/site/simple/stable/sm100/" in done.stdout, done.stderr
+    installed = [
+        install(installer, web, shlex.split(command)[2:], tmp_path / str(number))
+        for number, command in enumerate(commands(site))
+    ]
+    assert installed == ["sm70 1.10", "sm100 1.10", "sm70 1.9", "sm100 1.9", "sm70 2.0"]
+
+
+@pytest.mark.parametrize("installer", INSTALLERS)
+def test_an_index_offers_one_gpu_and_channel_and_holds_each_file_to_its_hash(
+    released, tmp_path, web, installer
+):
+    add(released, tmp_path / "site", "v1.9", "v1.10", "rehearsal-v2.0")
+    shutil.rmtree(tmp_path / "pypi/demo-ops")
+    arguments = ["demo-ops", "--extra-index-url", f"{web}/site/simple/stable/sm70/"]
+    assert install(installer, web, arguments, tmp_path / "first") == "sm70 1.10"
+
+    (wheel,) = tmp_path.glob("site/wheels/*/demo_ops-1.10+sm70-*")
+    write_wheel(wheel.parent, "demo_ops", "1.10+sm70", "print('swapped')")
+    assert "hash" in install(installer, web, arguments, tmp_path / "second").lower()
+
+
+def test_the_wheels_may_stay_with_the_release(released, tmp_path, web):
+    for wheel in (released.project.releases / "v1.9").rglob("*.whl"):
+        (tmp_path / "download/v1.9").mkdir(parents=True, exist_ok=True)
+        shutil.copy(wheel, tmp_path / "download/v1.9")
+    site = tmp_path / "site"
+    add(released, site, "v1.9", downloads=f"{web}/download")
+    assert not list(site.rglob("*.whl"))
+    arguments = shlex.split(commands(site)[1])[2:]  # with no address, it works in the site's folder
+    assert install("uv", web, arguments, tmp_path / "installed", cwd=site) == "sm100 1.9"
+
+
+def test_one_release_at_a_time_gives_the_same_site_as_all_at_once(released, tmp_path):
+    add(released, tmp_path / "all", "v1.9", "v1.10", "rehearsal-v2.0", url="https://example.org/x")
+    add(released, tmp_path / "each", "rehearsal-v2.0", url="https://example.org/x")
+    for tag in ("v1.10", "v1.9", "v1.10"):
+        catalogue = tmp_path / "each/index.json"
+        catalogue.write_text(catalogue.read_text("utf-8-sig"), "utf-8-sig", newline="\r\n")
+        add(released, tmp_path / "each", tag)
+    assert contents(tmp_path / "each") == contents(tmp_path / "all")
+
+
+def test_every_link_leads_somewhere(released, tmp_path):
+    add(released, tmp_path, "v1.9", "v1.10")
+    links = re.findall(r'href="([^"#]+)(?:#(.+?))?"', (tmp_path / "index.html").read_text())
+    for path, _ in links:
+        assert (tmp_path / path.replace("%2B", "+")).exists()
+    evidence = [(path, anchor) for path, anchor in links if anchor]
+    assert len(evidence) == 4
+    for (path, anchor), card in zip(evidence, ["V100", "B200"] * 2, strict=True):
+        assert card in re.search(f'(?s)<section id="{anchor}">.*?</h3>', (tmp_path / path).read_text())[0]
+
+
+def test_a_release_that_does_not_verify_changes_nothing(released, tmp_path):
+    add(released, tmp_path / "site", "v1.9")
+    before = contents(tmp_path / "site")
+    altered = shutil.copytree(released.project.releases / "v1.10", tmp_path / "altered")
+    next(altered.rglob("*.whl")).write_text("swapped")
+    with pytest.raises(Failed, match="was changed"):
+        add(released, tmp_path / "site", "rehearsal-v2.0", altered)
+    assert contents(tmp_path / "site") == before
+
+
+def test_a_published_version_is_never_replaced(released, tmp_path):
+    add(released, tmp_path / "site", "v1.9")
+    before, other = contents(tmp_path / "site"), project_in(tmp_path)
+    release(other, "1.9", source="; other = 1")
+    with pytest.raises(Failed, match=r"already has another v1\.9"):
+        add(other, tmp_path / "site", "v1.9")
+    assert contents(tmp_path / "site") == before
+
+
+@pytest.mark.parametrize(("name", "said"), [("index.html", "some other site"), ("index.json", "is damaged")])
+def test_a_folder_that_is_not_ours_is_left_alone(released, tmp_path, name, said):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(BadInput, match=said):
+        add(released, tmp_path, "v1.9")
+    assert list(contents(tmp_path).values()) == [b"mine"]
+
+
+@pytest.mark.parametrize("url", ["example.org", "https://example.org/$(id)", "https://example.org/?a=b"])
+def test_an_address_must_be_fit_for_a_command(released, tmp_path, url):
+    with pytest.raises(BadInput, match="not the address of a folder"):
+        add(released, tmp_path, "v1.9", url=url)
+
+
+def test_the_site_cannot_lie_in_a_release(released):
+    with pytest.raises(BadInput, match="would no longer verify"):
+        add(released, released.project.releases / "v1.9/site", "v1.9")
