@@ -149,5 +149,6 @@ channels:
     python: [3.11, 3.12, 3.13]
     container_build: true
     container_gates: true
+    verified_build: true
   hopper: {targets: [sm90]}
   rehearsal: {targets: [cpu]}

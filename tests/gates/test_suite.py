@@ -7,20 +7,26 @@ SKIPPED = "def test_other():\n    pytest.skip('no GPU')\n"
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        (GOOD + "def test_other():\n    assert toy.native.twice(2) == 5\n", "assert 4 == 5"),
         (GOOD + SKIPPED, "no GPU"),
         (GOOD + "@pytest.mark.xfail\ndef test_other():\n    assert False\n", "skipped"),
         (GOOD + "def test_other():\n    pytest.exit('enough', 0)\n", "not run"),
         ("import pytest, toy\npytest.importorskip('absent')\n", "absent"),
         ("import toy\n", "no tests"),
     ],
-    ids=["failure", "skip", "xfail", "early exit", "skipped module", "no tests"],
+    ids=["skip", "xfail", "early exit", "skipped module", "no tests"],
 )
-def test_it_fails(toy, text, reason):
+def test_a_test_that_did_not_run_is_inconclusive(toy, text, reason):
     toy.write("tests/test_it.py", text)
     code, result = toy.gate(kind="tests")
-    assert code == 1
+    assert code == 3
     assert reason in result.reason
+
+
+def test_a_failed_test_fails(toy):
+    toy.write("tests/test_it.py", GOOD + "def test_other():\n    assert toy.native.twice(2) == 5\n")
+    code, result = toy.gate(kind="tests")
+    assert code == 1
+    assert "assert 4 == 5" in result.reason
 
 
 def test_only_the_policy_can_excuse_a_skip(toy):
@@ -33,4 +39,4 @@ def test_absent_tests_are_bad_input_and_no_evidence(toy, capsys):
     toy.set_gates(tests={"kind": "tests", "paths": ["checks"]})
     assert toy.run() == 2
     assert "not at checks" in capsys.readouterr().err
-    assert not (toy.root / "evidence").exists()
+    assert not list(toy.root.glob("evidence/**/*.json"))

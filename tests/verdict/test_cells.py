@@ -27,7 +27,7 @@ def first_cell(staged, channel="stable"):
         ("unsigned-wrong pass", "fail", "1 failed"),
         ("slow pass", "pass", "1 failed"),
         ("pass slow", "fail", "1 failed"),
-        ("pass slow unsure", "fail", "1 inconclusive, 1 failed"),
+        ("pass slow unsure", "fail", "1 failed, 1 inconclusive"),
         ("slow stand-in-pass", "fail", "1 failed, 1 passed on a stand-in"),
         ("unsure unsure pass", "pass", "2 inconclusive"),
         ("pass unsure", "pass", "1 inconclusive"),
@@ -48,14 +48,14 @@ def test_a_failure_follows_its_wheels_to_another_commit_and_policy(staged):
     staged.gate("cpu", "tests", "fail")
     staged.change_policy(channels={"rehearsal": {"targets": ["cpu"]}})
     staged.complete("cpu")
-    assert "No later pass on these wheels erases this" in staged.reasons("rehearsal")
+    assert "No later pass erases a wrong result" in staged.reasons("rehearsal")
     staged.complete("cpu", content="mended")
     assert staged.verdict("rehearsal").passed
 
 
-def test_a_failure_under_other_settings_of_that_gate_is_shown_but_does_not_block(staged):
+def test_a_slow_run_under_other_settings_of_that_gate_is_shown_but_does_not_block(staged):
     staged.build("cpu")
-    staged.gate("cpu", "tests", "fail")
+    staged.gate("cpu", "tests", "fail", speed=True)
     staged.change_policy(gates={"tests": {"kind": "tests", "paths": ["the/right/folder"]}})
     staged.complete("cpu")
     cell = first_cell(staged, "rehearsal")

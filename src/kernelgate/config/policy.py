@@ -47,8 +47,32 @@ class Channel(Settings):
     """Only evidence signed by one of `keys` counts. The stable channel always requires this."""
     container_build: bool = False
     """Wheels built on the host do not count."""
+    verified_build: bool = False
+    """Only wheels from `kernelgate build --verify`, which were built twice with equal bytes, count."""
     container_gates: bool = False
     """Gates run on the host do not count. There, the code under test could read the signing key."""
+
+
+def _attempt_digest(text: str) -> str:
+    digest = text.strip().lower().removeprefix("sha256:")
+    if not re.fullmatch(r"[0-9a-f]{16,64}", digest):
+        raise ValueError(
+            f"{text!r} is not an attempt's digest, or its first 16 hex digits. `kernelgate status` prints it."
+        )
+    return digest
+
+
+def _not_blank(reason: str) -> str:
+    if not any(map(str.isalnum, reason)):
+        raise ValueError("a waiver needs a reason. Say why this attempt shows no fault of the code.")
+    return " ".join("".join(it if it.isprintable() else " " for it in reason).split())
+
+
+class Waiver(Settings):
+    attempt: Annotated[str, AfterValidator(_attempt_digest)]
+    """The attempt's digest, or at least its first 16 hex digits. `kernelgate status` prints it."""
+    reason: Annotated[str, Field(max_length=1000), AfterValidator(_not_blank)]
+    """Why the attempt shows no fault of the code. It goes into the reports and the tag."""
 
 
 class Policy(Settings):
@@ -58,6 +82,8 @@ class Policy(Settings):
     """The runners' public keys, each under a name of your choice."""
     channels: dict[Name, Channel] = Field(min_length=1)
     """`stable` tags vX.Y.Z. Any other channel tags CHANNEL-vX.Y.Z."""
+    waivers: tuple[Waiver, ...] = ()
+    """Failed or damaged attempts that do not block a release. The gate must still pass."""
 
     @model_validator(mode="after")
     def _stable_is_signed(self) -> Self:
@@ -68,6 +94,12 @@ class Policy(Settings):
 
     def needs_signatures(self, channel: str) -> bool:
         return channel == STABLE or self.channels[channel].signed
+
+    def waiver_for(self, digest: str) -> Waiver | None:
+        """`digest` may be as short as in a file's name."""
+        return next(
+            (it for it in self.waivers if it.attempt[: len(digest)] == digest[: len(it.attempt)]), None
+        )
 
     def gates_for(self, target: str) -> dict[str, Gate]:
         return {

@@ -4,19 +4,26 @@
     evidence/TARGET/log-DIGEST.json                       the digests of all the attempts that a machine holds
 
 A pass counts only while a log lists it, and a logged attempt must be present. So removing a failure, with
-or without its log, leaves the target blocked.
+or without its log, leaves the target blocked. A log also names the code of each wrong result, so that it is
+found again when other wheels hold that code.
 """
 
 import hashlib
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC
 from pathlib import Path
 
+from pydantic import Field
+
 from kernelgate.config.variants import LABELS, Variant
-from kernelgate.evidence import envelope
+from kernelgate.evidence import envelope, running
+from kernelgate.evidence.code import Files, holds
 from kernelgate.evidence.envelope import Opened, Statement, Unreadable
-from kernelgate.evidence.records import Evidence, Record
+from kernelgate.evidence.records import Code, Evidence, Record
 
 EVIDENCE_TYPE = "urn:kernelgate:gate:v1"
 LOG_TYPE = "urn:kernelgate:log:v1"
@@ -29,6 +36,7 @@ MAX_MIB = 64
 
 class LogOf(Record):
     target: str
+    wrong: dict[str, Code] = Field(default_factory=dict)  # an attempt's path -> the code of its wrong result
 
 
 @dataclass(frozen=True)
@@ -44,16 +52,18 @@ class AttemptLog:
     path: str
     signers: frozenset[str]
     entries: dict[str, str]  # an attempt's path -> its digest
+    wrong: dict[str, Code] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class TargetEvidence:
-    """What one target's folder holds about the wheels that are built now."""
+    """What one target's folder holds about the wheels that are built now, and about the code in them."""
 
     attempts: tuple[Attempt, ...] = ()
     logs: tuple[AttemptLog, ...] = ()
     damaged: dict[str, str] = field(default_factory=dict)  # path -> what is wrong with the file
     superseded: frozenset[tuple[Variant, str]] = frozenset()  # the gates with evidence for other wheels
+    wrong: dict[str, Code] = field(default_factory=dict)  # as in a log, whether the attempt is whole or not
 
 
 def build_folder(variant: Variant, wheels: dict[str, str]) -> str:
@@ -63,6 +73,25 @@ def build_folder(variant: Variant, wheels: dict[str, str]) -> str:
 
 def gate_folder(variant: Variant, wheels: dict[str, str], gate: str) -> str:
     return f"{build_folder(variant, wheels)}/{gate}"
+
+
+def gate_of(path: str) -> str:
+    return path.split("/")[1]
+
+
+def short_digest(path: str) -> str | None:
+    """The start of an attempt's digest, from its file's name."""
+    found = re.search(rf"Z-([0-9a-f]{{{SHORT}}})\.json$", path)
+    return found[1] if found else None
+
+
+def as_stored(evidence: Evidence) -> tuple[Attempt, bytes]:
+    """The attempt, as yet unsigned, and the statement to sign."""
+    payload = envelope.statement(evidence.wheels, EVIDENCE_TYPE, evidence)
+    digest = hashlib.sha256(payload).hexdigest()
+    home = gate_folder(evidence.variant, evidence.wheels, evidence.gate)
+    time = evidence.finished.astimezone(UTC).strftime("%Y%m%dT%H%M%SZ")
+    return Attempt(f"{home}/{time}-{digest[:SHORT]}.json", digest, frozenset(), evidence), payload
 
 
 def read_attempt(folder: Path, path: str) -> Attempt:
@@ -82,34 +111,59 @@ def read_log(folder: Path, path: str) -> AttemptLog:
     statement = envelope.parse(opened.payload, Statement[LogOf], LOG_TYPE)
     if statement.predicate.target != folder.name:
         raise Unreadable(f"is for another target, {statement.predicate.target}")
-    return AttemptLog(path, opened.signers, statement.digests)
+    return AttemptLog(path, opened.signers, statement.digests, statement.predicate.wrong)
 
 
-def read_evidence(folder: Path, current: Iterable[str]) -> TargetEvidence:
-    """`current` names the builds' folders. Evidence for other wheels is counted, never opened."""
+def read_evidence(folder: Path, current: Iterable[str], code: Collection[Files] = ()) -> TargetEvidence:
+    """`current` names the builds' folders, and `code` is what their wheels hold.
+
+    Logged evidence for other wheels is counted, and opened only if it has a wrong result of that code.
+    """
     current = set(current)
-    attempts, logs, damaged = [], [], {}
+    found: dict[str, Attempt] = {}
+    logs, damaged = [], {}
+    for path in find(folder, f"{running.RUNNING}/[!.]*"):  # first, as a run may be stored while we read
+        try:
+            if failure := running.failure_in(folder / path):
+                attempt, _ = as_stored(failure)
+                found[attempt.path] = attempt
+        except (OSError, ValueError):
+            damaged[path] = "is from an unfinished gate, and cannot be read"
     for path in find(folder, LOGS):
         try:
             logs.append(read_log(folder, path))
         except Unreadable as problem:
             damaged[path] = str(problem)
-    for path in (path for build in sorted(current) for path in find(folder, f"{build}/{ATTEMPTS}")):
+    logged = {path: digest for log in logs for path, digest in log.entries.items()}
+    wrong = {path: its for log in logs for path, its in log.wrong.items()}
+    wrong |= {path: it.evidence.code for path, it in found.items() if it.evidence.code}
+    paths = find(folder, ALL_ATTEMPTS)
+    for path in paths:
+        if path not in logged:
+            with suppress(Unreadable):
+                if its := read_attempt(folder, path).evidence.code:
+                    wrong[path] = its
+    wrong = {path: its for path, its in wrong.items() if any(holds(files, its) for files in code)}
+
+    def matters(path: str) -> bool:
+        return path.partition("/")[0] in current or path in wrong
+
+    for path in filter(matters, paths):
         try:
-            attempts.append(read_attempt(folder, path))
+            found[path] = read_attempt(folder, path)
         except Unreadable as problem:
             damaged[path] = str(problem)
-    present = {attempt.path: attempt.digest for attempt in attempts}
     for log in logs:
         for path, digest in log.entries.items():
-            if path.partition("/")[0] in current and present.get(path) != digest:
+            if matters(path) and (path not in found or found[path].digest != digest):
                 damaged.setdefault(path, "is in the log of attempts, but was removed")
+    attempts = [attempt for path, attempt in found.items() if matters(path)]
     superseded = frozenset(
         (Variant.parse(folder.name, gate.parent.name.rpartition("-")[0]), gate.name)
         for gate in folder.glob(f"{LABELS}/*")
         if gate.parent.name not in current
     )
-    return TargetEvidence(tuple(attempts), tuple(logs), damaged, superseded)
+    return TargetEvidence(tuple(attempts), tuple(logs), damaged, superseded, wrong)
 
 
 def find(folder: Path, pattern: str) -> list[str]:

@@ -67,9 +67,13 @@ class Result(Record):
         return "pass" if outcomes == {"pass"} else "inconclusive"
 
     @property
+    def wrong(self) -> list[Check]:
+        """The checks of correctness that failed, as opposed to those of speed."""
+        return [check for check in self.checks if check.outcome == "fail" and not check.speed]
+
+    @property
     def incorrect(self) -> bool:
-        """Whether a check of correctness failed, as opposed to one of speed."""
-        return any(check.outcome == "fail" and not check.speed for check in self.checks)
+        return bool(self.wrong)
 
     @property
     def reason(self) -> str:
@@ -91,6 +95,13 @@ class Machine(Record):
     software: dict[str, str] = {}  # driver, torch, transformers
 
 
+class Code(Record):
+    """The part of the wheels that gave a wrong result. See `kernelgate.evidence.code`."""
+
+    digest: str
+    modules: tuple[str, ...] | None = None  # of the wheels, imported by then. None: any of them may have run
+
+
 class Evidence(Record):
     format: Literal[1] = 1
     gate: str
@@ -108,6 +119,11 @@ class Evidence(Record):
     build: Build | None = None  # build.json as the gate found it
     settings: str | None = None  # the digest of this gate's settings alone
     wanted_capability: str | None = None  # the target's, in the runner's matrix
+    wanted_torch: str | None = None  # the build of torch that the wheels link, if they link one
+    code: Code | None = None  # only with a wrong result
+    # The short digests of this gate's attempts on these wheels that were logged before this one.
+    # None in evidence from kernelgate 0.1.0.
+    follows: tuple[str, ...] | None = None
 
     @property
     def variant(self) -> Variant:

@@ -3,39 +3,77 @@
 import contextlib
 import hashlib
 import os
-from datetime import UTC
+import shutil
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from securesystemslib.signer import Signer  # type: ignore[attr-defined]
 
-from kernelgate.build.record import read_build
+from kernelgate.build.record import read_build, wheel_digests
 from kernelgate.config.policy import digest_of
 from kernelgate.errors import CannotRun
-from kernelgate.evidence import attempts, envelope, keys
+from kernelgate.evidence import attempts, envelope, keys, running
+from kernelgate.evidence.code import Files, code_files, code_of
 from kernelgate.evidence.envelope import Unreadable
 from kernelgate.evidence.junit import junit_xml
 from kernelgate.evidence.records import Evidence
 from kernelgate.files import write_atomic
 from kernelgate.mutex import locked
 from kernelgate.project import Project
+from kernelgate.sandbox.folders import explaining_full_disk
 
 ARCHIVE_VARIABLE = "KERNELGATE_EVIDENCE_ARCHIVE"
 
 
 def save(project: Project, evidence: Evidence) -> Path:
     """Store one attempt, signed if this machine has a key, with JUnit XML beside it."""
-    signer = keys.runner_signer()
-    path, data = sealed(with_context(project, evidence), signer)
-    folder = project.evidence / evidence.target
+    folder, built = project.evidence / evidence.target, project.dist / evidence.variant.folder
+    files = code_files(built)
+    evidence = with_context(project, evidence)
+    gate = project.policy.gates.get(evidence.gate)
+    wrong = evidence.result.incorrect and (gate is None or gate.needs.device)
+    if wrong and evidence.code is None and wheel_digests(built) == evidence.wheels:
+        evidence = evidence.model_copy(update={"code": code_of(files, None)})
     with locked(folder):
-        write_atomic(folder / path, data)
-        if archive := os.environ.get(ARCHIVE_VARIABLE):
-            archived = Path(archive) / evidence.target
-            write_atomic(archived / path, data)
-            _restore(archived, folder, attempts.build_folder(evidence.variant, evidence.wheels))
-        write_log(folder, signer)
-        write_atomic((folder / path).with_suffix(".xml"), junit_xml(evidence))
-    return folder / path
+        if archive := _archive(evidence.target):
+            _restore(archive, folder, attempts.build_folder(evidence.variant, evidence.wheels), files)
+        home = attempts.gate_folder(evidence.variant, evidence.wheels, evidence.gate)
+        earlier = filter(None, map(attempts.short_digest, attempts.find(folder, f"{home}/*.json")))
+        return _write(folder, evidence.model_copy(update={"follows": tuple(earlier)}))
+
+
+@contextlib.contextmanager
+def room_for_failures(project: Project, draft: running.Draft) -> Iterator[tuple[Path, ...]]:
+    """Folders for a gate's wrong results while it runs. If the block raises, those become an attempt."""
+    target, name = draft.evidence.target, uuid.uuid4().hex
+    folders = tuple(place / name for place in _running_places(project, target))
+    try:
+        with explaining_full_disk(), contextlib.ExitStack() as held:
+            recover(project, target)
+            for folder in folders:
+                held.enter_context(locked(folder))
+                running.prepare(folder, draft)
+            yield folders
+            for folder in folders:
+                shutil.rmtree(folder)
+    finally:
+        with contextlib.suppress(OSError):  # on a full disk the folders stay, and block in its place
+            recover(project, target)
+
+
+def recover(project: Project, target: str) -> None:
+    """Store the wrong results of gates that were interrupted or killed."""
+    for place in _running_places(project, target):
+        for left in sorted(place.glob("*/")):
+            with (
+                contextlib.suppress(BlockingIOError, ValueError),
+                locked(left, wait=False),
+            ):  # running, or damaged
+                if failure := running.failure_in(left):
+                    with locked(project.evidence / target):
+                        _write(project.evidence / target, failure)
+                shutil.rmtree(left)
 
 
 def with_context(project: Project, evidence: Evidence) -> Evidence:
@@ -54,10 +92,8 @@ def with_context(project: Project, evidence: Evidence) -> Evidence:
 
 def sealed(evidence: Evidence, signer: Signer | None) -> tuple[str, bytes]:
     """An attempt's path within its target's folder, and its bytes."""
-    payload = envelope.statement(evidence.wheels, attempts.EVIDENCE_TYPE, evidence)
-    home = attempts.gate_folder(evidence.variant, evidence.wheels, evidence.gate)
-    time = evidence.finished.astimezone(UTC).strftime("%Y%m%dT%H%M%SZ")
-    return f"{home}/{time}-{_short(payload)}.json", envelope.seal(payload, signer)
+    attempt, payload = attempts.as_stored(evidence)
+    return attempt.path, envelope.seal(payload, signer)
 
 
 def write_log(folder: Path, signer: Signer | None) -> None:
@@ -67,12 +103,17 @@ def write_log(folder: Path, signer: Signer | None) -> None:
         with contextlib.suppress(Unreadable):  # it stays where it is, and blocks
             logs.append(attempts.read_log(folder, path))
     entries = {path: digest for log in logs for path, digest in log.entries.items()}
+    wrong = {path: code for log in logs for path, code in log.wrong.items()}
     for path in set(attempts.find(folder, attempts.ALL_ATTEMPTS)) - entries.keys():
         with contextlib.suppress(Unreadable):
-            entries[path] = attempts.read_attempt(folder, path).digest
+            attempt = attempts.read_attempt(folder, path)
+            entries[path] = attempt.digest
+            if attempt.evidence.code:
+                wrong[path] = attempt.evidence.code
 
-    payload = envelope.statement(entries, attempts.LOG_TYPE, attempts.LogOf(target=folder.name))
-    name = f"log-{_short(payload)}.json"
+    predicate = attempts.LogOf(target=folder.name, wrong=dict(sorted(wrong.items())))
+    payload = envelope.statement(entries, attempts.LOG_TYPE, predicate)
+    name = f"log-{hashlib.sha256(payload).hexdigest()[: attempts.SHORT]}.json"
     write_atomic(folder / name, envelope.seal(payload, signer))
     mine = {signer.public_key.keyid} if signer else set()
     for log in logs:
@@ -80,12 +121,33 @@ def write_log(folder: Path, signer: Signer | None) -> None:
             (folder / log.path).unlink()
 
 
-def _restore(archived: Path, folder: Path, build: str) -> None:
-    """Bring back earlier attempts on these wheels: each CI job starts from an empty workspace."""
-    for path in attempts.find(archived, f"{build}/{attempts.ATTEMPTS}"):
-        if not (folder / path).exists():
-            write_atomic(folder / path, (archived / path).read_bytes())
+def _write(folder: Path, evidence: Evidence) -> Path:
+    """The caller holds the folder's lock."""
+    signer = keys.runner_signer()
+    path, data = sealed(evidence, signer)
+    write_atomic(folder / path, data)
+    if archive := _archive(evidence.target):
+        with locked(archive):
+            write_atomic(archive / path, data)
+            write_log(archive, signer)
+    write_log(folder, signer)
+    write_atomic((folder / path).with_suffix(".xml"), junit_xml(evidence))
+    return folder / path
 
 
-def _short(payload: bytes) -> str:
-    return hashlib.sha256(payload).hexdigest()[: attempts.SHORT]
+def _archive(target: str) -> Path | None:
+    """Where a runner keeps its attempts, since each CI job starts from an empty workspace."""
+    chosen = os.environ.get(ARCHIVE_VARIABLE)
+    return Path(chosen).absolute() / target if chosen else None
+
+
+def _running_places(project: Project, target: str) -> list[Path]:
+    return [folder / running.RUNNING for folder in (project.evidence / target, _archive(target)) if folder]
+
+
+def _restore(archive: Path, folder: Path, build: str, files: Files) -> None:
+    """Bring back the earlier attempts on these wheels, and the wrong results of their code."""
+    wrong = attempts.read_evidence(archive, (), [files]).wrong
+    for path in {*attempts.find(archive, f"{build}/{attempts.ATTEMPTS}"), *wrong}:
+        if (archive / path).exists() and not (folder / path).exists():
+            write_atomic(folder / path, (archive / path).read_bytes())

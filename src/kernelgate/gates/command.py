@@ -11,6 +11,7 @@ from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.records import Result
 from kernelgate.gates.measure.checks import exit_check, only, precondition, with_checks
 from kernelgate.gates.measure.job import Job
+from kernelgate.gates.measure.trouble import blame, machine_trouble
 
 KEPT_LINES = 40
 
@@ -34,6 +35,13 @@ def run(job: Job, gate: CommandGate) -> Result:
         check = precondition(
             "command", False, f"{shown} could not decide: {tail[-1] if tail else 'exit code 3'}"
         )
+    elif process.returncode == 1 and _one_traceback(tail) and machine_trouble(tail[-1], job.site):
+        check = blame("command", f"{shown} ended in {tail[-1]}", tail[-1], job.site)
     else:
         check = exit_check("command", shown, process.returncode)
     return with_checks(only(check), output=list(tail))
+
+
+def _one_traceback(lines: deque[str]) -> bool:
+    """With more than one, an earlier error may have been a wrong result."""
+    return lines.count("Traceback (most recent call last):") == 1

@@ -2,23 +2,27 @@
 
 from collections import Counter
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 import pytest
 
 from kernelgate.config.gates import PytestGate
 from kernelgate.errors import BadInput
 from kernelgate.evidence.records import Check, Result
-from kernelgate.gates.measure.checks import require
+from kernelgate.gates.measure.checks import precondition
 from kernelgate.gates.measure.job import Job
+from kernelgate.gates.measure.trouble import blame
 
 REASON_LENGTH = 500
 
 
 class _Recorder:
-    """A pytest plugin that keeps each test's worst outcome."""
+    """A pytest plugin that keeps each test's worst outcome, and judges a failure as soon as it is reported."""
 
-    def __init__(self) -> None:
+    def __init__(self, site: Path) -> None:
+        self.site = site
         self.outcomes: dict[str, tuple[str, str]] = {}  # test id -> outcome, reason
+        self.failures: dict[str, Check] = {}
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.outcomes |= {item.nodeid: ("not run", "pytest stopped before it") for item in session.items}
@@ -37,9 +41,16 @@ class _Recorder:
             reason = report.longrepr[2]
         elif crash := getattr(report.longrepr, "reprcrash", None):
             reason = crash.message
+        elif missing_fixture := getattr(report.longrepr, "errorstring", None):
+            reason = missing_fixture.partition("\n")[0]
         else:
             reason = report.longreprtext.rpartition("\n")[2]
         self.outcomes[report.nodeid] = (report.outcome, reason[:REASON_LENGTH])
+        earlier = self.failures.get(report.nodeid)
+        if report.failed and not (earlier and earlier.outcome == "fail"):
+            self.failures[report.nodeid] = blame(
+                report.nodeid, f"failed: {reason[:REASON_LENGTH]}", reason, self.site
+            )
 
 
 def run(job: Job, gate: PytestGate) -> Result:
@@ -47,7 +58,7 @@ def run(job: Job, gate: PytestGate) -> Result:
         raise BadInput(
             f"The gate's tests are not at {missing[0]}. Copy them here, or correct `paths` in the policy."
         )
-    recorder = _Recorder()
+    recorder = _Recorder(job.site)
     # The last two keep pytest from putting the checkout ahead of the wheels.
     fixed = [
         "-q",
@@ -63,11 +74,13 @@ def run(job: Job, gate: PytestGate) -> Result:
         raise BadInput("pytest could not start: see above, and check the gate's `args` and any conftest.py.")
     counts = Counter(outcome for outcome, _ in recorder.outcomes.values())
     summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or "no tests"
-    checks = [_check(gate, test, *seen) for test, seen in recorder.outcomes.items()]
-    checks.append(require("pytest", status == pytest.ExitCode.OK and counts["passed"] > 0, summary))
+    checks = [
+        recorder.failures.get(test) or _check(gate, test, *seen) for test, seen in recorder.outcomes.items()
+    ]
+    checks.append(precondition("pytest", status == pytest.ExitCode.OK and counts["passed"] > 0, summary))
     return Result(summary=summary, checks=tuple(checks))
 
 
 def _check(gate: PytestGate, test: str, outcome: str, reason: str) -> Check:
     excused = outcome == "skipped" and any(fnmatchcase(test, pattern) for pattern in gate.may_skip)
-    return require(test, outcome == "passed" or excused, f"{outcome}: {reason}" if reason else outcome)
+    return precondition(test, outcome == "passed" or excused, f"{outcome}: {reason}" if reason else outcome)

@@ -22,6 +22,7 @@ from kernelgate.release.sbom import SBOM, build_locks, sbom_json
 from kernelgate.release.summary import SUMMARY, read_summary, released_wheels, summary_json
 from kernelgate.release.verify import check_folder, refusal
 from kernelgate.report.pages import write_reports
+from kernelgate.report.table import waiver_lines
 from kernelgate.verdict import tags
 from kernelgate.verdict.candidate import gather
 from kernelgate.verdict.channels import Verdict, decide
@@ -89,6 +90,8 @@ def _contents(project: Project, verdict: Verdict) -> set[Path]:
         evidence = project.evidence / row.target
         tried = evidence / attempts.build_folder(row.variant, row.built.wheels)
         files |= {*evidence.glob(attempts.LOGS), *tried.glob(attempts.ATTEMPTS), *tried.glob("*/*.xml")}
+        # Waived failures of this code in other wheels. One that was lost is waived as lost.
+        files |= set(filter(Path.exists, (evidence / it.path for it in row.waived)))
         files.add(project.dist / row.variant.folder / RECORD)
         for lock in build_locks(row):
             if not (project.root / lock).resolve().is_relative_to(project.root.resolve()):
@@ -113,7 +116,8 @@ def _move_into_place(staging: Path, folder: Path) -> None:
 def _tag_or_undo(project: Project, verdict: Verdict, seal: str, staging: Path) -> None:
     assert verdict.tag and verdict.commit
     try:
-        tags.create(project.root, verdict.tag, tags.Tag(verdict.commit, seal, released_wheels(verdict)))
+        tag = tags.Tag(verdict.commit, seal, released_wheels(verdict))
+        tags.create(project.root, verdict.tag, tag, waiver_lines(verdict))
     except CannotRun:
         made = tags.read_tags(project.root).get(verdict.tag)
         if not staging.exists() and not (made and made.seal == seal):

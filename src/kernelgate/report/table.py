@@ -2,6 +2,7 @@
 
 import re
 import sys
+import textwrap
 from collections import defaultdict
 from typing import Any
 
@@ -11,12 +12,15 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from kernelgate.evidence.attempts import SHORT
+from kernelgate.project import POLICY
 from kernelgate.text import visible
 from kernelgate.verdict.cells import Cell
 from kernelgate.verdict.channels import Row, Verdict
 
 COLOURS = {"pass": "green", "fail": "bold red", "damaged": "bold red", "untrusted": "red", "missing": "dim"}
 LOG_WIDTH = 200
+LONGEST_FINDING = 200
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 
 
@@ -26,6 +30,16 @@ def one_line(text: str) -> str:
 
 def gate_names(verdict: Verdict) -> list[str]:
     return list(dict.fromkeys(cell.gate for row in verdict.rows for cell in row.cells))
+
+
+def waiver_lines(verdict: Verdict) -> list[str]:
+    return [
+        one_line(
+            f"Waived: {target} {it.gate}, attempt {it.waiver.attempt[:SHORT]} "
+            f"({textwrap.shorten(it.finding, LONGEST_FINDING, placeholder=' ...')}): {it.waiver.reason}"
+        )
+        for target, it in verdict.waived
+    ]
 
 
 def show(verdict: Verdict) -> None:
@@ -46,6 +60,8 @@ def _grid(verdict: Verdict) -> Table:
         grid.add_column(Text(heading), overflow="fold")
     for row in verdict.rows:
         states = {cell.gate: Text(cell.state, COLOURS.get(cell.state, "yellow")) for cell in row.cells}
+        for gate in {it.gate for it in row.waived} & states.keys():
+            states[gate].append(" (waiver)", "yellow")
         name = Text(f"{row.name} (left out)" if row.left_out else row.name)
         grid.add_row(name, *(states.get(gate, Text("-", "dim")) for gate in gates))
     return grid
@@ -58,18 +74,23 @@ def _explanations(verdict: Verdict) -> list[Text]:
         for cell in row.cells:
             notes = f" [{', '.join(cell.notes)}]" if cell.notes else ""
             groups[row.target, cell.state, cell.reason + notes].append((row, cell))
-    lines = []
+    # These come first, because the fixes below are in vain on a dirty tree or without a key.
+    lines = [Text(f"  blocked: {one_line(blocker)}", "red") for blocker in verdict.blockers]
     for (target, state, reason), members in groups.items():
         labels = dict.fromkeys(f" {row.variant.label}" for row, _ in members if row.variant)
         gates = list(dict.fromkeys(cell.gate for _, cell in members))
         every = len(gates) == len(members[0][0].cells) > 1
         who = f"  {target}{','.join(labels)} {'(all gates)' if every else ', '.join(gates)}: "
         lines.append(Text.assemble(who, (state, COLOURS.get(state, "yellow")), f": {one_line(reason)}"))
-        if fix := members[0][1].fix:  # it ends in the first gate's name
-            command = fix.removesuffix(f" {gates[0]}") if every else " ".join([fix, *gates[1:]])
-            lines.append(Text(f"      fix: {command}", "cyan"))
+        if fix := members[0][1].fix:
+            if fix.endswith(f" {target} {gates[0]}"):
+                fix = fix.removesuffix(f" {gates[0]}") if every else " ".join([fix, *gates[1:]])
+            lines.append(Text(f"      fix: {one_line(fix)}", "cyan"))
+        if entries := dict.fromkeys(entry for _, cell in members for entry in cell.waiver_entries):
+            advice = f"or, if the code is not at fault, commit this under `waivers:` in {POLICY}, with your reason:"
+            lines += [Text(f"      {line}", "cyan") for line in (advice, *(f"  {it}" for it in entries))]
     lines += [Text(f"  {row.name}: {one_line(row.problem)}", "red") for row in verdict.rows if row.problem]
-    return lines + [Text(f"  blocked: {one_line(blocker)}", "red") for blocker in verdict.blockers]
+    return lines + [Text(f"  {line}", "yellow") for line in waiver_lines(verdict)]
 
 
 def as_json(verdict: Verdict) -> dict[str, Any]:
@@ -79,6 +100,10 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
         "commit": verdict.commit,
         "policy": verdict.policy,
         "reasons": verdict.reasons,
+        "waivers": [
+            {"target": target, "gate": it.gate, "finding": it.finding} | it.waiver.model_dump()
+            for target, it in verdict.waived
+        ],
         "builds": [
             {
                 "target": row.target,
@@ -98,6 +123,7 @@ def _cell_json(row: Row, cell: Cell) -> dict[str, Any]:
         "state": cell.state,
         "reason": cell.reason,
         "fix": cell.fix,
+        "waivable": cell.waivable,
         "attempts": len(cell.attempts),
         "notes": cell.notes,
         "evidence": f"evidence/{row.target}/{cell.shown.path}" if cell.shown else None,

@@ -9,6 +9,7 @@ from kernelgate.config.devices import Device
 from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.attempts import TargetEvidence, build_folder, read_evidence
+from kernelgate.evidence.code import Files, code_files
 from kernelgate.git import Checkout, checkout
 from kernelgate.project import POLICY, Project
 from kernelgate.verdict.history import History, read_history
@@ -21,6 +22,7 @@ class Built:
 
     record: Build | None  # None if build.json cannot be read
     wheels: dict[str, str]  # file name -> sha256, of the files as they are now
+    files: Files = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def read_target(project: Project, target: str) -> TargetState:
     found = {variant: _read(project.dist / variant.folder) for variant in variants_in(project.dist, target)}
     builds = {variant: built for variant, built in found.items() if built}
     current = [build_folder(variant, built.wheels) for variant, built in builds.items()]
-    evidence = read_evidence(project.evidence / target, current)
+    evidence = read_evidence(project.evidence / target, current, [built.files for built in builds.values()])
     return TargetState(project.matrix.device(target), builds, evidence)
 
 
@@ -63,6 +65,6 @@ def channel_name(project: Project, spelling: str) -> str:
 def _read(folder: Path) -> Built | None:
     wheels = wheel_digests(folder)
     try:
-        return Built(read_build(folder), wheels)
+        return Built(read_build(folder), wheels, code_files(folder))
     except CannotRun:
         return Built(None, wheels) if wheels or (folder / RECORD).exists() else None

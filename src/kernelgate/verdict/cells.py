@@ -4,16 +4,21 @@ Doubt always counts against the release: a failure stands whoever signed it and 
 pass must meet every condition.
 """
 
-from dataclasses import dataclass
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from kernelgate.config.gates import Gate
-from kernelgate.config.policy import Policy, digest_of
+from kernelgate.config.policy import Policy, Waiver, digest_of
 from kernelgate.config.variants import Variant
-from kernelgate.evidence.attempts import Attempt, gate_folder
+from kernelgate.evidence.attempts import SHORT, Attempt, build_folder, gate_of, short_digest
+from kernelgate.evidence.code import holds
 from kernelgate.evidence.records import Evidence
+from kernelgate.evidence.software import mismatch
 from kernelgate.sandbox.engines import ENGINES
-from kernelgate.verdict.candidate import TargetState
+from kernelgate.verdict.candidate import Built, TargetState
 from kernelgate.verdict.history import Release
 
 State = Literal["pass", "fail", "inconclusive", "missing", "stale", "stand-in", "untrusted", "damaged"]
@@ -29,6 +34,25 @@ class Cell:
     attempts: tuple[Attempt, ...] = ()  # all on these wheels, oldest first
     shown: Attempt | None = None  # the one that the state rests on
     notes: tuple[str, ...] = ()
+    waivable: tuple[str, ...] = ()  # the short digests of the attempts that block it until they are waived
+
+    @property
+    def waiver_entries(self) -> list[str]:
+        """For the policy's `waivers`. The reason is the user's to give."""
+        return [f'- {{attempt: "{digest}", reason: ""}}' for digest in self.waivable]
+
+
+@dataclass(frozen=True)
+class Waived:
+    """An attempt that would have blocked a build."""
+
+    waiver: Waiver
+    path: str  # within evidence/TARGET/
+    finding: str
+
+    @property
+    def gate(self) -> str:
+        return gate_of(self.path)
 
 
 @dataclass(frozen=True)
@@ -44,43 +68,106 @@ class Judge:
     earlier: Release | None  # the target's last release
     gates: dict[str, Gate]
 
-    def cell(self, variant: Variant | None, gate: str) -> Cell:
-        run = f"kernelgate gate {self.target} {gate}"
-        if variant is None or (built := self.state.builds.get(variant)) is None:
-            return Cell(gate, "missing", "not built", f"kernelgate build {self.target} && {run}")
+    @property
+    def build_command(self) -> str:
+        return (
+            f"kernelgate build {self.target}"
+            + " --verify" * self.policy.channels[self.channel].verified_build
+        )
 
-        stored = self.state.evidence
-        home = gate_folder(variant, built.wheels, gate) + "/"
-        mine = (attempt for attempt in stored.attempts if attempt.path.startswith(home))
-        attempts = tuple(sorted(mine, key=_order))
-        for path, problem in stored.damaged.items():
-            if path.startswith(home) or "/" not in path:  # a log could have listed any gate's attempts
-                reason = f"evidence/{self.target}/{path} {problem}. Restore it from the machine that ran it"
-                return Cell(gate, "damaged", reason, None, attempts)
-        if not attempts:
-            if (variant, gate) in stored.superseded:
+    def cells(self, variant: Variant | None) -> tuple[Cell, ...]:
+        """One for each gate, and one for each former gate that still has a wrong result against this code."""
+        paths = [*(attempt.path for attempt in self.state.evidence.attempts), *self.state.evidence.wrong]
+        former = (self.cell(variant, gate) for gate in sorted(set(map(gate_of, paths)) - self.gates.keys()))
+        return (*(self.cell(variant, gate) for gate in self.gates), *(it for it in former if it.waivable))
+
+    def cell(self, variant: Variant | None, gate: str) -> Cell:
+        run = f"kernelgate gate {self.target}" + f" {gate}" * (gate in self.gates)
+        again = f"{self.build_command} && {run}"
+        if variant is None or (built := self.state.builds.get(variant)) is None:
+            return Cell(gate, "missing", "not built", again)
+
+        related = [it for it in self._related(variant, built) if it.evidence.gate == gate]
+        own = tuple(attempt for attempt in related if attempt.path.startswith(_home(variant, built)))
+        if damaged := self._damage(variant, built, gate):
+            return replace(damaged, attempts=own)
+        if wrong := [it for it in related if self._lasts(it.evidence) and not self._is_waived(it)]:
+            reason = wrong[0].evidence.result.reason
+            if wrong[0] not in own:
+                seen = wrong[0].evidence
+                reason += f" (the same code, in the {seen.variant.label} build of {seen.commit[:10]})"
+            reason += ". No later pass erases a wrong result, so mend the code and commit it first"
+            digests = tuple(attempt.digest[:SHORT] for attempt in wrong)
+            return Cell(gate, "fail", reason, again, tuple(related), wrong[0], self._notes(related), digests)
+        attempts = [attempt for attempt in own if not self._is_waived(attempt)]
+        if not attempts or gate not in self.gates:
+            if own:
+                return Cell(gate, "missing", "every attempt on these wheels is waived", run, own)
+            if (variant, gate) in self.state.evidence.superseded:
                 return Cell(gate, "stale", "the evidence is for other wheels than those in dist/", run)
             return Cell(gate, "missing", "never run on these wheels", run)
+        shown, (state, reason) = self._decide(attempts)
+        notes = (*shown.evidence.result.notes, *self._notes(own))
+        return Cell(gate, state, reason, None if state == "pass" else run, own, shown, notes)
 
-        settings = digest_of(self.gates[gate])
-        shown, (state, reason) = self._decide(attempts, settings)
-        fix = None if state == "pass" else run
-        if state == "fail" and shown.evidence.result.incorrect:
-            reason += ". No later pass on these wheels erases this, so mend the code first"
-            fix = f"kernelgate build {self.target} && {run}"
-        notes = (*shown.evidence.result.notes, *self._notes(attempts, settings))
-        return Cell(gate, state, reason, fix, attempts, shown, notes)
+    def waived(self, variant: Variant | None) -> tuple[Waived, ...]:
+        if variant is None or (built := self.state.builds.get(variant)) is None:
+            return ()
+        findings = {
+            it.path: it.evidence.result.reason for it in self._related(variant, built) if self._is_waived(it)
+        }
+        findings |= {path: f"the file {problem}" for path, problem in self._damaged(variant, built).items()}
+        return tuple(
+            Waived(waiver, path, finding)
+            for path, finding in findings.items()
+            if (digest := short_digest(path)) and (waiver := self.policy.waiver_for(digest))
+        )
 
-    def _decide(self, attempts: tuple[Attempt, ...], settings: str) -> tuple[Attempt, Ruling]:
-        for attempt in attempts:
-            if attempt.evidence.result.incorrect and self._failure_counts(attempt.evidence, settings):
-                return attempt, ("fail", attempt.evidence.result.reason)
+    def _concerns(self, variant: Variant, built: Built, path: str) -> bool:
+        """Whether that attempt ran on these wheels, or had a wrong result from code that they hold."""
+        code = self.state.evidence.wrong.get(path)
+        return path.startswith(_home(variant, built)) or bool(code and holds(built.files, code))
+
+    def _related(self, variant: Variant, built: Built) -> list[Attempt]:
+        return sorted(
+            (it for it in self.state.evidence.attempts if self._concerns(variant, built, it.path)), key=_order
+        )
+
+    def _damaged(self, variant: Variant, built: Built) -> dict[str, str]:
+        return {
+            path: it
+            for path, it in self.state.evidence.damaged.items()
+            if self._concerns(variant, built, path)
+        }
+
+    def _damage(self, variant: Variant, built: Built, gate: str) -> Cell | None:
+        run = f"kernelgate gate {self.target}"
+        # A log, or an unfinished run, could have been about any gate.
+        general = {path: it for path, it in self.state.evidence.damaged.items() if path.count("/") < 2}
+        mine = {path: it for path, it in self._damaged(variant, built).items() if gate_of(path) == gate}
+        for path, problem in (general | mine).items():
+            file, digest = f"evidence/{self.target}/{path}", short_digest(path)
+            reason = f"{file} {problem}. Restore it from the machine that ran it"
+            if digest is None:
+                return Cell(
+                    gate, "damaged", f"{reason}, or else remove it", f"rm -r {shlex.quote(file)} && {run}"
+                )
+            if not self.policy.waiver_for(digest):
+                return Cell(gate, "damaged", reason, waivable=(digest,))
+        return None
+
+    def _is_waived(self, attempt: Attempt) -> bool:
+        return attempt.evidence.result.outcome == "fail" and bool(self.policy.waiver_for(attempt.digest))
+
+    def _decide(self, attempts: list[Attempt]) -> tuple[Attempt, Ruling]:
+        """Where no wrong result stands, a failure is one of speed or of an audit, and a later pass ends it."""
+        passes = [it for it in attempts if it.evidence.result.outcome == "pass" and not self._objection(it)]
         for attempt in reversed(attempts):
-            result = attempt.evidence.result
-            if result.outcome == "fail" and self._failure_counts(attempt.evidence, settings):
-                return attempt, ("fail", result.reason)
-            if result.outcome == "pass" and self._objection(attempt) is None:
-                return attempt, ("pass", result.reason)
+            counts = self._is_failure(attempt.evidence) and self._same_test(attempt.evidence)
+            if counts and not any(_is_later(it, attempt) for it in passes):
+                return attempt, ("fail", attempt.evidence.result.reason)
+        if passes:
+            return passes[-1], ("pass", passes[-1].evidence.result.reason)
         own = [attempt for attempt in attempts if not self.is_stand_in(attempt.evidence)]
         latest = (own or attempts)[-1]
         return latest, self._objection(latest) or ("inconclusive", latest.evidence.result.reason)
@@ -94,11 +181,33 @@ class Judge:
 
     def _runs_no_code(self, evidence: Evidence) -> bool:
         """An audit only reads the wheels, so it needs neither the GPU nor a container."""
-        return not self.gates[evidence.gate].needs.device
+        gate = self.policy.gates.get(evidence.gate)
+        if evidence.follows is not None and evidence.result.incorrect and (evidence.code or gate is None):
+            return evidence.code is None  # the gate may have been renamed, or its name reused
+        return gate is not None and not gate.needs.device
 
-    def _failure_counts(self, evidence: Evidence, settings: str) -> bool:
-        same_test = evidence.policy == self.policy_digest or evidence.settings == settings
-        return evidence.result.outcome == "fail" and same_test and not self.is_stand_in(evidence)
+    def _wrong_software(self, evidence: Evidence) -> str | None:
+        if self._runs_no_code(evidence):
+            return None
+        return mismatch(evidence.machine, evidence.python, evidence.wanted_torch)
+
+    def _is_failure(self, evidence: Evidence) -> bool:
+        """Of committed work, on the hardware and the software that the wheels are for."""
+        excused = evidence.dirty or self.is_stand_in(evidence) or self._wrong_software(evidence)
+        return evidence.result.outcome == "fail" and not excused
+
+    def _same_test(self, evidence: Evidence) -> bool:
+        gate = self.gates.get(evidence.gate)
+        return evidence.policy == self.policy_digest or bool(gate and evidence.settings == digest_of(gate))
+
+    def _lasts(self, evidence: Evidence) -> bool:
+        """Whether this is a wrong result, which only other code or a waiver ends."""
+        if not (evidence.result.incorrect and self._is_failure(evidence)) or self._runs_no_code(evidence):
+            return False
+        # For kernelgate 0.1.0 other settings ended it too, and the releases that it made must still verify.
+        return self._same_test(evidence) or any(
+            it.evidence.follows is not None for it in self.state.evidence.attempts
+        )
 
     def _objection(self, attempt: Attempt) -> Ruling | None:
         evidence, result = attempt.evidence, attempt.evidence.result
@@ -109,6 +218,8 @@ class Judge:
             )
         if stale := self._staleness(evidence):
             return "stale", f"{stale} ({result.outcome}: {result.reason})"
+        if software := self._wrong_software(evidence):
+            return "inconclusive", software
         if result.outcome == "pass" and (distrust := self._distrust(attempt)):
             return "untrusted", distrust
         return None
@@ -147,6 +258,8 @@ class Judge:
             return f"no trusted log lists this pass. Copy all of evidence/{self.target}/, or run it again"
         if channel.container_build and not (evidence.build and ENGINES[evidence.build.engine].contained):
             return f"the gate saw a host build, and {self.channel} needs a container build"
+        if channel.verified_build and not (evidence.build and evidence.build.verified):
+            return f"the gate saw a build without --verify, and {self.channel} needs one with it"
         contained = ENGINES[evidence.machine.engine].contained
         if channel.container_gates and not contained and not self._runs_no_code(evidence):
             return f"ran on the host, and {self.channel} needs gates to run in a container"
@@ -164,24 +277,42 @@ class Judge:
             return f"signed by an unknown key, {min(signers)[:16]}, that is not in the policy"
         return f"not signed, and {self.channel} needs a signature. Set KERNELGATE_SIGNING_KEY on the runner"
 
-    def _notes(self, attempts: tuple[Attempt, ...], settings: str) -> tuple[str, ...]:
+    def _notes(self, attempts: Sequence[Attempt]) -> tuple[str, ...]:
         """What the other attempts found, so that a pass never hides them."""
-        own = [attempt.evidence for attempt in attempts if not self.is_stand_in(attempt.evidence)]
-        others = [attempt.evidence for attempt in attempts if self.is_stand_in(attempt.evidence)]
-        failed = [evidence for evidence in own if evidence.result.outcome == "fail"]
-        counts = {
-            "inconclusive": sum(evidence.result.outcome == "inconclusive" for evidence in own),
-            "failed": sum(self._failure_counts(evidence, settings) for evidence in failed),
-            "failed under other settings": sum(not self._failure_counts(it, settings) for it in failed),
-            "passed on a stand-in": sum(evidence.result.outcome == "pass" for evidence in others),
-            "did not pass on a stand-in": sum(evidence.result.outcome != "pass" for evidence in others),
-        }
         if len(attempts) == 1:
             return ()
-        return (f"{len(attempts)} attempts", *(f"{count} {what}" for what, count in counts.items() if count))
+        counts = Counter(map(self._note, attempts))
+        return (f"{len(attempts)} attempts", *(f"{count} {note}" for note, count in counts.items() if note))
+
+    def _note(self, attempt: Attempt) -> str | None:
+        evidence, outcome = attempt.evidence, attempt.evidence.result.outcome
+        if self.is_stand_in(evidence):
+            return "passed on a stand-in" if outcome == "pass" else "did not pass on a stand-in"
+        if outcome == "pass":
+            return None
+        if outcome == "inconclusive" or self._wrong_software(evidence):
+            return "inconclusive"
+        if evidence.dirty:
+            return "failed on uncommitted work"
+        if self._is_waived(attempt):
+            return "failed and waived"
+        return (
+            "failed" if self._lasts(evidence) or self._same_test(evidence) else "failed under other settings"
+        )
 
 
-def _order(attempt: Attempt) -> tuple[float, bool, str]:
-    """Of two attempts that ended together, the failure is taken as the later."""
-    evidence = attempt.evidence
-    return evidence.finished.timestamp(), evidence.result.outcome == "fail", attempt.path
+def _home(variant: Variant, built: Built) -> str:
+    return build_folder(variant, built.wheels) + "/"
+
+
+def _is_later(attempt: Attempt, other: Attempt) -> bool:
+    """By the log. Of two attempts from machines that had not seen each other's, neither is the later."""
+    if attempt.evidence.follows is not None:
+        return other.digest[:SHORT] in attempt.evidence.follows
+    return other.evidence.follows is None and attempt.evidence.finished > other.evidence.finished
+
+
+def _order(attempt: Attempt) -> tuple[int, float, str]:
+    """Oldest first. The clock orders only what the log does not."""
+    follows = attempt.evidence.follows
+    return -1 if follows is None else len(follows), attempt.evidence.finished.timestamp(), attempt.path

@@ -10,7 +10,7 @@ from kernelgate.config.policy import Policy
 from kernelgate.config.variants import Variant
 from kernelgate.sandbox.engines import ENGINES
 from kernelgate.verdict.candidate import Built, ReleaseCandidate
-from kernelgate.verdict.cells import Cell, Judge
+from kernelgate.verdict.cells import Cell, Judge, Waived
 from kernelgate.verdict.tags import same_release, tag_name
 
 
@@ -24,6 +24,7 @@ class Row:
     cells: tuple[Cell, ...]
     problem: str | None  # with the build itself
     left_out: bool = False
+    waived: tuple[Waived, ...] = ()
 
     @property
     def name(self) -> str:
@@ -51,6 +52,11 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return not self.blockers and all(row.passed for row in self.released)
+
+    @property
+    def waived(self) -> list[tuple[str, Waived]]:
+        """Each with its target, and once, however many of the target's builds it would have blocked."""
+        return list(dict.fromkeys((row.target, it) for row in self.released for it in row.waived))
 
     @property
     def tag(self) -> str | None:
@@ -113,10 +119,11 @@ def _rows(judge: Judge) -> list[Row]:
     rows = []
     for variant in dict.fromkeys([*required, *judge.state.builds]) or (None,):
         built = judge.state.builds.get(variant) if variant else None
-        cells = tuple(judge.cell(variant, gate) for gate in judge.gates)
-        problem = _tampering(variant, built) or _unfitness(judge, built)
-        rebuild = problem and f"{problem}. Run `kernelgate build {judge.target}`"
-        rows.append(Row(judge.target, variant, built, cells, rebuild))
+        cells = judge.cells(variant)
+        if problem := _tampering(variant, built) or _unfitness(judge, built):
+            problem += f". Run `{judge.build_command}`"
+            cells = tuple(_after_building(cell, judge.build_command) for cell in cells)
+        rows.append(Row(judge.target, variant, built, cells, problem, waived=judge.waived(variant)))
 
     def may_be_left_out(row: Row) -> bool:
         if _tampering(row.variant, row.built) or {"fail", "damaged"} & {c.state for c in row.cells}:
@@ -124,6 +131,13 @@ def _rows(judge: Judge) -> list[Row]:
         return row.variant not in required if required else not row.passed and any(r.passed for r in rows)
 
     return [replace(row, left_out=may_be_left_out(row)) for row in rows]
+
+
+def _after_building(cell: Cell, command: str) -> Cell:
+    """Gating a build that cannot count would be in vain."""
+    if cell.fix is None or cell.fix.startswith(command):
+        return cell
+    return replace(cell, fix=f"{command} && {cell.fix}")
 
 
 def _tampering(variant: Variant | None, built: Built | None) -> str | None:
@@ -151,6 +165,8 @@ def _unfitness(judge: Judge, built: Built | None) -> str | None:
         return "built from a dirty tree"
     if judge.policy.channels[judge.channel].container_build and not ENGINES[built.record.engine].contained:
         return f"built on the host, and {judge.channel} needs a container build"
+    if judge.policy.channels[judge.channel].verified_build and not built.record.verified:
+        return f"built without --verify, and {judge.channel} needs a build that was compared with a second"
     return None
 
 

@@ -54,9 +54,10 @@ def read_tags(root: Path) -> dict[str, Tag]:
     return tags
 
 
-def create(root: Path, name: str, tag: Tag) -> None:
+def create(root: Path, name: str, tag: Tag, remarks: Iterable[str] = ()) -> None:
     wheels = "".join(f"{digest}  {path}\n" for path, digest in sorted(tag.wheels.items()))
-    message = f"Release {name}\n\n{wheels}\nChecksums: sha256:{tag.seal}\n"
+    said = "".join(f"{remark}\n\n" for remark in remarks)
+    message = f"Release {name}\n\n{said}{wheels}\nChecksums: sha256:{tag.seal}\n"
     git(root, *_identity(root), "tag", "--annotate", "--file=-", name, tag.commit, stdin=message)
 
 

@@ -54,7 +54,7 @@ def test_a_gpu_target_leaves_no_evidence_without_a_gpu(toy, monkeypatch, capsys)
     toy.set_gates(smoke=PASSES)
     assert toy.run(target="sm70") == 3
     assert "GPU" in capsys.readouterr().err
-    assert not (toy.root / "evidence").exists()
+    assert not list(toy.root.glob("evidence/**/*.json"))
 
 
 def test_a_missing_data_set_is_inconclusive_and_says_how_to_supply_it(toy, tmp_path, monkeypatch):

@@ -1,16 +1,38 @@
 """Short ways to state a check."""
 
 import signal
+from collections.abc import Callable
 from typing import Any
 
+from kernelgate.errors import CannotRun
 from kernelgate.evidence.records import Check, Result, Timing
 
-_SENT_FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_SENT_FROM_OUTSIDE = {
+    signal.SIGKILL,
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGPIPE,
+    signal.SIGXFSZ,
+}
+_NO_FAULT_OF_THE_CODE = {
+    CannotRun.exit_code: "could not decide",
+    120: "could not write its output",  # Python's code for that
+    126: "could not start a program",  # these two are the shell's
+    127: "did not find a program",
+}
+
+# Told of each failed check of correctness as it is made. A gate's child writes those to disk.
+on_wrong_result: list[Callable[[Check], None]] = []
 
 
 def require(name: str, holds: bool, reason: str, *, speed: bool = False) -> Check:
-    """A claim about the wheels: it fails if it does not hold."""
-    return Check(name=name, outcome="pass" if holds else "fail", reason=reason, speed=speed)
+    """A claim about the wheels: it fails if it does not hold. Unless it is of speed, it cannot be taken back."""
+    check = Check(name=name, outcome="pass" if holds else "fail", reason=reason, speed=speed)
+    if not holds and not speed:
+        for listener in on_wrong_result:
+            listener(check)
+    return check
 
 
 def precondition(name: str, holds: bool, reason: str) -> Check:
@@ -20,6 +42,8 @@ def precondition(name: str, holds: bool, reason: str) -> Check:
 
 def exit_check(name: str, who: str, code: int) -> Check:
     """A crash is the wheels' fault. A kill, as for want of memory, is not."""
+    if code in _NO_FAULT_OF_THE_CODE:
+        return precondition(name, False, f"{who} {_NO_FAULT_OF_THE_CODE[code]} (exit code {code})")
     number = -code if code < 0 else code - 128  # shells and container engines add 128
     if number not in signal.valid_signals():
         return require(name, code == 0, f"{who} exited with code {code}")

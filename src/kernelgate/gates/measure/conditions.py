@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import runpy
 import time
 from contextlib import suppress
 from functools import cache
@@ -14,6 +15,7 @@ import pynvml
 
 from kernelgate.errors import CannotRun
 from kernelgate.evidence.records import Machine, Result
+from kernelgate.evidence.software import TORCH_BUILD
 from kernelgate.gates.measure.checks import precondition, with_checks
 from kernelgate.gpu import MIG_REFUSAL
 
@@ -34,11 +36,19 @@ def processor_name() -> str:
     return found[1] if found else platform.machine()
 
 
+def _torch_build() -> str | None:
+    """Read from its file, as importing torch takes seconds."""
+    path = Path(str(metadata.distribution("torch").locate_file("torch/version.py")))
+    return str(runpy.run_path(str(path))["__version__"]) if path.exists() else None
+
+
 def describe_machine(device: str, engine: str) -> Machine:
     software = {"python": platform.python_version()}
     for name in ("torch", "transformers"):
         with suppress(metadata.PackageNotFoundError):
             software[name] = metadata.version(name)
+    if "torch" in software and (build := _torch_build()):
+        software[TORCH_BUILD] = build
     if device == "cpu":
         software["cores"] = str(len(os.sched_getaffinity(0)))
         return Machine(device=processor_name(), capability=None, engine=engine, software=software)

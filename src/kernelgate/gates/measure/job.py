@@ -32,6 +32,8 @@ class Job(BaseModel):
     model: Path | None = None
     dataset: Path | None = None
     journal: Path | None = None  # where finished answers outlive an interruption
+    running: tuple[Path, ...] = ()  # where wrong results do: see kernelgate.evidence.running
+    torch: str | None = None  # the build that the wheels need, if they need one
     unavailable: str | None = None  # an input that could not be had, and how to supply it
 
     @property

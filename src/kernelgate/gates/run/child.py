@@ -3,17 +3,21 @@
 import faulthandler
 import sys
 import traceback
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.records import Result
+from kernelgate.evidence.software import torch_mismatch
 from kernelgate.files import write_atomic
 from kernelgate.gates.measure import provenance
-from kernelgate.gates.measure.checks import only, precondition, require, with_checks
+from kernelgate.gates.measure.checks import only, precondition, with_checks
 from kernelgate.gates.measure.conditions import describe_machine
 from kernelgate.gates.measure.job import ChildReport, Job
 from kernelgate.gates.measure.kinds import module_of
+from kernelgate.gates.measure.trouble import blame
+from kernelgate.gates.measure.witness import Witness
 
 
 def main(job: Job) -> None:
@@ -22,7 +26,11 @@ def main(job: Job) -> None:
     try:
         machine = describe_machine(job.device, job.engine)
         write_atomic(job.report_path, ChildReport(machine=machine).model_dump_json().encode())
-        report = ChildReport(machine=machine, result=run_gate(job))
+        Witness(job, machine).watch()
+        unavailable = job.unavailable or torch_mismatch(machine, job.torch)
+        report = ChildReport(
+            machine=machine, result=run_gate(job.model_copy(update={"unavailable": unavailable}))
+        )
     except (BadInput, CannotRun, ModuleNotFoundError) as error:
         report = ChildReport(error=str(error), bad_input=isinstance(error, BadInput))
     write_atomic(job.report_path, report.model_dump_json().encode())
@@ -53,14 +61,15 @@ def _from_error(error: Exception, site: Path) -> Result:
         return only(precondition("gate ran", False, str(error)))
     traceback.print_exception(error)
     reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
-    absent = isinstance(error, ModuleNotFoundError) and (
-        str(error.name).partition(".")[0] not in provenance.top_level_names(site)
-    )
-    exhausted = isinstance(error, MemoryError) or "out of memory" in reason or "allocate memory" in reason
-    if absent or exhausted or (isinstance(error, OSError) and error.errno):
+    if isinstance(error, OSError) and error.errno:
         return only(precondition("gate ran", False, reason))
-    return only(require("gate ran", False, reason))
+    return only(blame("gate ran", reason, reason, site))
 
 
 if __name__ == "__main__":
-    main(Job.model_validate_json(Path(sys.argv[1]).read_bytes()))
+    try:
+        main(Job.model_validate_json(Path(sys.argv[1]).read_bytes()))
+    except OSError as error:  # such as a full disk. An exit code of 1 would fail the wheels
+        with suppress(OSError):
+            print(f"error: {error}", file=sys.stderr)
+        sys.exit(CannotRun.exit_code)

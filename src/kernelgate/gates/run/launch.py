@@ -56,7 +56,7 @@ def run_child(
         code = environment.run(
             [str(environment.python), *program, str(job.work / "job.json")],
             read_only=[job.root, job.site.parent, *read_only],
-            writable=[job.work, *filter(None, [job.journal])],
+            writable=[job.work, *job.running, *filter(None, [job.journal])],
             variables=_variables(job, job.gate, environment),
             cwd=job.root,
             gpu=job.device == "cuda",
@@ -84,6 +84,11 @@ def run_child(
 def _variables(job: Job, gate: ProcessGate, environment: InstalledEnvironment) -> dict[str, str]:
     names = [*INHERITED]
     path = [str(job.site), str(job.root / "ci"), str(job.work / "harness")]
+    if split := next((entry for entry in path if os.pathsep in entry), None):
+        raise BadInput(
+            f"Python cannot import from {split}, which has a {os.pathsep!r} in its name. "
+            "Move the project, or the cache (KERNELGATE_CACHE), to a path without one."
+        )
     programs = [str(job.site.parent / "bin"), str(environment.python.parent)]
     variables = {"HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     if isinstance(environment, RunningInterpreter):

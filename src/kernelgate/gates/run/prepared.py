@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from kernelgate.gates.measure.kinds import module_of
 from kernelgate.gates.run import downloads, project_files
 from kernelgate.gates.run.install import install_wheels
 from kernelgate.gates.run.launch import choose_environment, run_child
+from kernelgate.gates.run.wanted_torch import wanted_torch
 from kernelgate.gpu import MIG_REFUSAL, first_gpu
 from kernelgate.project import Project
 from kernelgate.release.previous import EarlierBuild, earlier_build
@@ -52,7 +54,11 @@ class PreparedBuild:
     copies: downloads.Copies
     files: Snapshot | None = None  # None: gates run in the project's own folder
 
-    def run(self, name: str, gate: Gate) -> tuple[Machine, Result]:
+    @cached_property
+    def torch(self) -> str | None:
+        return wanted_torch(self.project, self.variant, self.wheels)
+
+    def run(self, name: str, gate: Gate, running: tuple[Path, ...] = ()) -> tuple[Machine, Result]:
         if not gate.needs.device:
             return describe_machine("cpu", HOST.name), module_of(gate).run(
                 self.project, self.variant.target, self.wheels
@@ -87,6 +93,8 @@ class PreparedBuild:
                 site=site,
                 work=work,
                 unavailable=unavailable,
+                running=running,
+                torch=self.torch,
                 **given.paths,
             )
             machine, result = run_child(job, environment, given.read_only, self.program())

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 
 from kernelgate.build.record import Build, built_variants
 from kernelgate.config.devices import Device
 from kernelgate.config.gates import Gate
 from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun, Failed, KernelgateError
-from kernelgate.evidence import keys, store
-from kernelgate.evidence.records import Evidence
+from kernelgate.evidence import keys, running, store
+from kernelgate.evidence.code import code_files
+from kernelgate.evidence.records import Evidence, Machine, Result
 from kernelgate.gates.run.downloads import Copies
 from kernelgate.gates.run.install import private_copy
 from kernelgate.gates.run.prepared import PreparedBuild
@@ -63,12 +65,18 @@ def _select(project: Project, target: str, names: Sequence[str]) -> dict[str, Ga
 def _run_and_record(prepared: PreparedBuild, build: Build, name: str, gate: Gate) -> int:
     label = f"{prepared.variant} {name}"
     say(f"Running {label}")
-    files, started = prepared.files, datetime.now(UTC)
     try:
-        machine, result = prepared.run(name, gate)
+        evidence, path = _attempt(prepared, name, gate, _draft(prepared, build, name))
     except KernelgateError as error:
         say(f"error: {label}: {error}")
         return error.exit_code
+    _show(label, evidence, prepared.device)
+    print(f"  evidence: {path.relative_to(prepared.project.root)}", flush=True)
+    return _EXIT_CODES[evidence.result.outcome]
+
+
+def _draft(prepared: PreparedBuild, build: Build, name: str) -> running.Draft:
+    files, now = prepared.files, datetime.now(UTC)
     evidence = Evidence(
         gate=name,
         target=prepared.variant.target,
@@ -77,15 +85,29 @@ def _run_and_record(prepared: PreparedBuild, build: Build, name: str, gate: Gate
         commit=files.commit if files else build.commit,
         dirty=build.dirty or bool(files and files.changes),
         policy=prepared.project.policy.digest,
-        machine=machine,
-        started=started,
-        finished=datetime.now(UTC),
-        result=result,
+        machine=Machine(device="unknown", capability=None, engine=prepared.engine.name),
+        started=now,
+        finished=now,
+        result=Result(summary="not run yet", checks=()),
+        wanted_torch=prepared.torch,
+        follows=(),
     )
-    path = store.save(prepared.project, evidence)
-    _show(label, evidence, prepared.device)
-    print(f"  evidence: {path.relative_to(prepared.project.root)}", flush=True)
-    return _EXIT_CODES[result.outcome]
+    return running.Draft(
+        evidence=store.with_context(prepared.project, evidence), files=code_files(prepared.wheels)
+    )
+
+
+def _attempt(prepared: PreparedBuild, name: str, gate: Gate, draft: running.Draft) -> tuple[Evidence, Path]:
+    with store.room_for_failures(prepared.project, draft) as folders:
+        machine, result = prepared.run(name, gate, folders)
+        if (
+            gate.needs.device and result.wrong and not running.sightings(folders[0])
+        ):  # a crash, which only we see
+            for folder in folders:
+                running.keep(folder, running.Sighting(check=result.wrong[0], machine=machine))
+        evidence = running.complete(draft, machine, result, running.sightings(folders[0]))
+        evidence = evidence.model_copy(update={"finished": datetime.now(UTC)})
+        return evidence, store.save(prepared.project, evidence)
 
 
 def _show(label: str, evidence: Evidence, device: Device) -> None:

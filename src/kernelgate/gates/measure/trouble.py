@@ -1,0 +1,35 @@
+"""Tells trouble with the machine from a fault of the wheels, by the error's own line."""
+
+import re
+from pathlib import Path
+
+from kernelgate.evidence.records import Check
+from kernelgate.gates.measure.checks import precondition, require
+from kernelgate.gates.measure.provenance import top_level_names
+
+_MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '(\w+)")
+_MEND = {
+    r"\w*MemoryError|(Runtime|Accelerator)Error: .*(out of memory|allocate memory|ALLOC_FAILED)": "Free some memory",
+    r"\w+Error: .*(No space left on device|Disk quota exceeded)": "Free some space",
+    r"(Import|OS)Error: .*(cannot open shared object file|version `[\w.]+' not found)": "Install that library",
+    r"(Runtime|Accelerator)Error: .*(driver version is insufficient|driver on your system is too old"
+    r"|busy or unavailable|uncorrectable ECC|No CUDA GPUs are available)": "Run `kernelgate doctor`",
+    r"\w+Error: \[Errno \d+\]": "Mend that on this machine",
+    r"fixture '\w+' not found": "Supply it, or name its plugin in the gate's `args`, with -p",
+}
+
+
+def machine_trouble(error: str, site: Path) -> str | None:
+    """How to mend the machine, if it is to blame. `error` is as at the end of a traceback: "Type: message"."""
+    line = re.sub(r"^(E\s+)?(\w+\.)*", "", error.strip().partition("\n")[0])
+    if missing := _MISSING_MODULE.match(line):
+        ours = missing[1] in top_level_names(site)
+        return None if ours else "Install it on the host, or add it to the gate environment in ci/matrix.yaml"
+    return next((fix for pattern, fix in _MEND.items() if re.match(pattern, line)), None)
+
+
+def blame(name: str, reason: str, error: str, site: Path) -> Check:
+    """The check for something that ended in `error`: inconclusive if the machine is to blame, else a failure."""
+    if fix := machine_trouble(error, site):
+        return precondition(name, False, f"{reason.rstrip('.')}. {fix}")
+    return require(name, False, reason)
