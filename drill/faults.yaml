@@ -304,7 +304,7 @@ faults:
     gate: tests
     shorter: {paths: [tests/ops/test_weights.py]}
     python:
-      - {file: src/kernelgate/ops/weights.py, old: "if (codes & 0x7F).amax() == 0x7F:", new: "if False:"}
+      - {file: src/kernelgate/ops/weights.py, old: "if codes.amax() == 0xFF or", new: "if False and"}
 
   ignores-strides:
     what: rows are read as if they had no gaps
