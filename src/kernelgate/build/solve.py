@@ -1,13 +1,16 @@
-"""`kernelgate lock`: solves each environment for each Python."""
+"""`kernelgate lock`: solves each environment for each Python and torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from kernelgate.audit.cuobjdump import main_architectures
-from kernelgate.config.variants import LOCK_FILES, LOCKS, LockId
+from kernelgate.build import feasible
+from kernelgate.config.matrix import Matrix
+from kernelgate.config.torch_builds import TorchBuild
+from kernelgate.config.variants import LOCK_FILES, LOCKS, LockId, Variant
 from kernelgate.errors import BadInput
 from kernelgate.files import write_atomic
-from kernelgate.project import Project
+from kernelgate.project import MATRIX, Project
 from kernelgate.sandbox import conda, pip
 from kernelgate.sandbox.folders import explaining_full_disk, scratch
 from kernelgate.sandbox.locks import (
@@ -24,7 +27,7 @@ from kernelgate.sandbox.messages import say
 def refresh(project: Project, environments: Sequence[str] = ()) -> None:
     """Nothing is written until every environment has been solved."""
     with explaining_full_disk():
-        locks = {which.path: _solve(project, which) for which in _locks(project, environments)}
+        locks = {which.path: lock for which, lock in _solve(project, _locks(project, environments)).items()}
         for path, lock in locks.items():
             write_atomic(project.root / path, lock.text().encode())
             say(f"Wrote {path}: {len(lock.conda)} conda and {len(lock.pip)} Python packages")
@@ -38,18 +41,16 @@ def refresh(project: Project, environments: Sequence[str] = ()) -> None:
 
 def check(project: Project, environments: Sequence[str] = ()) -> None:
     locks, matrix = _locks(project, environments), project.matrix
-    for which in locks:
-        current_lock(project, which)
-    for target in matrix.targets:
-        for variant in matrix.variants(target):
-            if matrix.gate_lock(variant) in locks:
-                checked_gate_lock(project, variant)
+    _require_feasible(matrix, {which: current_lock(project, which) for which in locks})
+    for variant in _variants(matrix):
+        if matrix.gate_lock(variant) in locks:
+            checked_gate_lock(project, variant)
 
 
 def _locks(project: Project, environments: Sequence[str]) -> list[LockId]:
     """Those environments' locks, or else all that a variant uses."""
     matrix = project.matrix
-    variants = [variant for target in matrix.targets for variant in matrix.variants(target)]
+    variants = _variants(matrix)
     used = sorted(
         {*map(matrix.build_lock, variants), *map(matrix.gate_lock, variants)}, key=lambda it: it.path
     )
@@ -61,19 +62,77 @@ def _locks(project: Project, environments: Sequence[str]) -> list[LockId]:
     ] or used
 
 
-def _solve(project: Project, which: LockId) -> Lock:
-    name, python, wanted = which.environment, which.python, request(project, which)
-    say(f"Solving {name} for Python {python}")
-    packages, supplied = conda.solve(wanted.conda)
-    lock = Lock(format=1, requested=wanted, conda=packages, pip=pip.resolve(wanted.pip, python, supplied))
-    gates_a_gpu = any(target.gate == name and target.capability for target in project.matrix.targets.values())
-    if lock.torch is None or not gates_a_gpu:
-        return lock
-    with suppress(BadInput):
-        before = read_lock(project.root / which.path)
-        if before.torch == lock.torch and before.torch_architectures is not None:
-            return lock.model_copy(update={"torch_architectures": before.torch_architectures})
-    return lock.model_copy(update={"torch_architectures": _torch_architectures(lock.torch, python)})
+def _variants(matrix: Matrix) -> list[Variant]:
+    return [variant for target in matrix.targets for variant in matrix.variants(target)]
+
+
+def _require_feasible(matrix: Matrix, locks: Mapping[LockId, Lock]) -> None:
+    """As far as the locks that there are so far can tell."""
+    for variant in _variants(matrix):
+        feasible.check_torch_build(matrix, variant)
+        if build := locks.get(matrix.build_lock(variant)):
+            feasible.check_compiler(matrix, variant, build)
+        if gate := locks.get(matrix.gate_lock(variant)):
+            feasible.check_gate_torch(matrix, variant, gate)
+
+
+def _solve(project: Project, wanted: Sequence[LockId]) -> dict[LockId, Lock]:
+    """In the order of cost, so that a refusal comes before any large download."""
+    matrix, locks, supplied = project.matrix, dict[LockId, Lock](), {}
+    _require_feasible(matrix, locks)
+    for which in wanted:
+        say(
+            f"Solving {which.environment} for Python {which.python}"
+            + f" and torch {which.torch}" * bool(which.torch)
+        )
+        requested = request(project, which)
+        packages, supplied[which] = conda.solve(requested.conda)
+        locks[which] = Lock(format=1, requested=requested, conda=packages)
+        _require_feasible(matrix, locks)
+    for which in wanted:
+        locks[which] = _with_python_packages(locks[which], which, supplied[which])
+        _require_feasible(matrix, locks)
+    known = _known_architectures(project)
+    for variant in _variants(matrix):
+        which = matrix.gate_lock(variant)
+        if (lock := locks.get(which)) and lock.torch and matrix.settings(variant).chips:
+            if lock.torch.version not in known:
+                known[lock.torch.version] = _torch_architectures(lock.torch, which.python)
+            locks[which] = lock.model_copy(update={"torch_architectures": known[lock.torch.version]})
+    return locks
+
+
+def _with_python_packages(lock: Lock, which: LockId, supplied: Sequence[str]) -> Lock:
+    """The default index has one build of each torch, with no label. It is taken if it is the one that is wanted."""
+
+    def resolved(requirements: Sequence[str]) -> Lock:
+        return lock.model_copy(update={"pip": pip.resolve(requirements, which.python, supplied)})
+
+    requirements = lock.requested.pip
+    if which.torch is None:
+        return resolved(requirements)
+    if "torch" in supplied:
+        raise BadInput(f"{MATRIX} lists `torch`, so remove pytorch from the `conda` of {which.environment}.")
+    torch = TorchBuild.parse(which.torch)
+    if torch.cuda:
+        default = resolved(
+            [f"torch=={torch.version}" if it == f"torch=={torch}" else it for it in requirements]
+        )
+        if default.torch_cuda == torch.cuda:
+            return default
+        say(f"The default index's torch {torch.version} is not for {torch.backend}. Asking torch's own index")
+    return resolved(requirements)
+
+
+def _known_architectures(project: Project) -> dict[str, tuple[str, ...]]:
+    """By torch's version, from the locks that there are. Its wheels for each Python hold the same device code."""
+    known = {}
+    for path in sorted((project.root / LOCKS).glob(LOCK_FILES)):
+        with suppress(BadInput):
+            lock = read_lock(path)
+            if lock.torch and lock.torch_architectures is not None:
+                known[lock.torch.version] = lock.torch_architectures
+    return known
 
 
 def _torch_architectures(torch: PipPackage, python: str) -> tuple[str, ...]:

@@ -2,17 +2,22 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kernelgate.config.architecture import Architecture
+from kernelgate.config.devices import Device
 from kernelgate.config.matrix import Environment
 from kernelgate.config.reader import suggest
+from kernelgate.config.torch_builds import Cuda, TorchBuild
 from kernelgate.config.variants import LockId, Variant
 from kernelgate.errors import BadInput
 from kernelgate.project import MATRIX, Project
+from kernelgate.sandbox import derived
 
 # An image starts from nothing, so these are its operating system.
 SYSTEM = ("bash", "coreutils", "sysroot_linux-64 2.28.*")
@@ -67,6 +72,20 @@ class Lock(Pinned):
     def torch(self) -> PipPackage | None:
         return next((package for package in self.pip if package.name == "torch"), None)
 
+    @property
+    def torch_cuda(self) -> Cuda | None:
+        """The CUDA of its torch, which is that of the runtime that torch depends on."""
+        if self.torch is None:
+            return None
+        if "+cu" in self.torch.version:
+            with suppress(ValueError):  # a nightly, say
+                return TorchBuild.parse(self.torch.version).cuda
+        return _release(it.version for it in self.pip if it.name.startswith("nvidia-cuda-runtime"))
+
+    @property
+    def nvcc(self) -> Cuda | None:
+        return _release(it.version for it in self.conda if it.name == "cuda-nvcc-tools")
+
     def text(self) -> str:
         """JSON with one package a line, for readable diffs."""
         fields = []
@@ -78,6 +97,10 @@ class Lock(Pinned):
             else:
                 fields.append(f'  "{key}": {json.dumps(value)}')
         return "{\n" + ",\n".join(fields) + "\n}\n"
+
+
+def _release(versions: Iterable[str]) -> Cuda | None:
+    return next(((int(major), int(minor)) for major, minor, *_ in (it.split(".") for it in versions)), None)
 
 
 def read_lock(path: Path) -> Lock:
@@ -94,13 +117,22 @@ def read_lock(path: Path) -> Lock:
 def request(project: Project, which: LockId) -> Environment:
     """What the matrix asks of an environment, with what kernelgate itself needs there."""
     matrix, environment = project.matrix, which.environment
-    if environment not in matrix.environments:
+    builds = any(target.build == environment for target in matrix.targets.values())
+    gates = any(target.gate == environment for target in matrix.targets.values())
+    if environment not in matrix.environments and not (which.torch and (builds or gates)):
         raise BadInput(
             f"{MATRIX} has no environment {environment!r}. {suggest(environment, matrix.environments)}"
         )
-    parts = [matrix.environments[environment], Environment(conda=(*SYSTEM, f"python {which.python}.* *_cp*"))]
-    parts += [BUILD_TOOLS for target in matrix.targets.values() if target.build == environment]
-    parts += [GATE_TOOLS for target in matrix.targets.values() if target.gate == environment]
+    own = matrix.environments.get(environment, Environment())
+    parts = [own, Environment(conda=(*SYSTEM, f"python {which.python}.* *_cp*"))]
+    for used, tools, derive in (
+        (builds, BUILD_TOOLS, derived.for_building),
+        (gates, GATE_TOOLS, derived.for_gating),
+    ):
+        if used:
+            parts.append(tools)
+        if used and which.torch:
+            parts.append(derive(project, own, TorchBuild.parse(which.torch)))
     conda = {spec for part in parts for spec in part.conda}
     pip = {requirement for part in parts for requirement in part.pip}
     return Environment(conda=tuple(sorted(conda)), pip=tuple(sorted(pip)))
@@ -120,21 +152,29 @@ def current_lock(project: Project, which: LockId) -> Lock:
 
 
 def checked_gate_lock(project: Project, variant: Variant) -> Lock:
-    """The variant's gate lock, provided that its torch has code for the target's GPU."""
-    which, device = project.matrix.gate_lock(variant), project.matrix.device(variant.target)
+    """The variant's gate lock, provided that its torch has code for each of the variant's GPUs."""
+    which = project.matrix.gate_lock(variant)
     lock = current_lock(project, which)
+    for device in project.matrix.devices_of(variant):
+        require_torch_code(which, lock, device)
+    return lock
+
+
+def require_torch_code(which: LockId, lock: Lock, device: Device) -> None:
     has_torch = lock.torch is not None or any(package.name == "pytorch" for package in lock.conda)
     if device.architecture is None or not has_torch:
-        return lock
+        return
     if lock.torch is not None and lock.torch_architectures is None:
         raise BadInput(
             f"The torch of {which.environment} was not checked for {device.name}. Run `kernelgate lock`."
         )
     built = lock.torch_architectures or ()
     if not any(Architecture.parse(name).cubin_runs_on(device.architecture) for name in built):
+        fix = f"Under `pip` in {MATRIX}, pin one that has: torch==2.10.0 serves sm70 to sm120"
+        if which.torch:
+            entry = f"torch: {which.torch}, architecture: {device.architecture.device_name}"
+            fix = f"Add `- {{{entry}}}` under `exclude` in {MATRIX}"
         raise BadInput(
             f"The torch in {which.path} has no code for {device.name} "
-            f"(it has: {', '.join(built) or 'none that was found'}). Under `pip` in {MATRIX}, "
-            "pin one that has: torch==2.10.0 serves sm70 to sm120. Then run `kernelgate lock`."
+            f"(it has: {', '.join(built) or 'none that was found'}). {fix}. Then run `kernelgate lock`."
         )
-    return lock

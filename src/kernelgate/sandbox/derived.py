@@ -1,0 +1,82 @@
+"""The environments that follow from a build of torch, for a matrix that lists some."""
+
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from kernelgate.config.matrix import Environment
+from kernelgate.config.torch_builds import Cuda, TorchBuild
+from kernelgate.errors import BadInput
+from kernelgate.project import Project
+
+# The first nvcc with --frandom-seed, without which no build repeats. Its code runs on any CUDA 12.
+OLDEST_NVCC = (12, 9)
+# Each newer GCC asks for a newer libstdc++, and so for a manylinux tag that fewer systems accept.
+COMPILERS = ("gxx 11.*", "ninja")
+CUDA_TOOLS = ("cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static", "cuda-driver-dev")
+SETUPTOOLS = ("setuptools", "wheel", "packaging")  # a setup.py imports these without declaring them
+
+
+def nvcc_for(cuda: Cuda) -> Cuda:
+    return max(cuda, OLDEST_NVCC)
+
+
+def for_building(project: Project, own: Environment, torch: TorchBuild) -> Environment:
+    """What to add to the matrix's `own` entry. Its `pip` list replaces what the build files require."""
+    conda, pip = [*COMPILERS, *_cuda(torch, CUDA_TOOLS)], [f"torch=={torch}"]
+    for path in (package.path for package in project.matrix.packages):
+        system = _pyproject(project.root / path).get("build-system", {})
+        if (project.root / path / "CMakeLists.txt").is_file():
+            conda.append("cmake")
+        if "pip" not in own.model_fields_set:
+            pip += _lockable(system.get("requires", ()), path)
+            pip += SETUPTOOLS if "setuptools" in system.get("build-backend", "setuptools") else ()
+    return Environment(conda=_not_named_in(own, conda), pip=tuple(pip))
+
+
+def for_gating(project: Project, own: Environment, torch: TorchBuild) -> Environment:
+    """What to add to the matrix's `own` entry. Its `pip` list replaces the packages' dependencies."""
+    pip = [f"torch=={torch}"]
+    if "pip" not in own.model_fields_set:
+        paths = [package.path for package in project.matrix.packages]
+        tables = {path: _pyproject(project.root / path).get("project", {}) for path in paths}
+        ours = {canonicalize_name(table.get("name", "")) for table in tables.values()}
+        needed = (
+            it for path, table in tables.items() for it in _lockable(table.get("dependencies", ()), path)
+        )
+        pip += ["pytest", *(it for it in needed if canonicalize_name(Requirement(it).name) not in ours)]
+    return Environment(conda=_not_named_in(own, _cuda(torch, ["cuda-sanitizer-api"])), pip=tuple(pip))
+
+
+def _cuda(torch: TorchBuild, tools: Iterable[str]) -> list[str]:
+    return ["cuda-version {}.{}.*".format(*nvcc_for(torch.cuda)), *tools] if torch.cuda else []
+
+
+def _not_named_in(own: Environment, specs: Iterable[str]) -> tuple[str, ...]:
+    def name(spec: str) -> str:
+        return re.split(r"[\s=<>!~\[]", spec.strip().lower())[0]
+
+    return tuple(spec for spec in specs if name(spec) not in map(name, own.conda))
+
+
+def _pyproject(folder: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads((folder / "pyproject.toml").read_text("utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise BadInput(f"{folder / 'pyproject.toml'} is not valid TOML: {error}. Mend it first.") from None
+
+
+def _lockable(texts: Iterable[str], path: str) -> list[str]:
+    try:
+        return [str(requirement) for requirement in map(Requirement, texts) if requirement.url is None]
+    except InvalidRequirement as error:
+        raise BadInput(
+            f"{Path(path, 'pyproject.toml')} has a requirement that is not valid: {error}"
+        ) from None
