@@ -10,7 +10,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from kernelgate.config.matrix import Environment
-from kernelgate.config.torch_builds import Cuda, TorchBuild
+from kernelgate.config.torch_builds import TorchBuild
 from kernelgate.errors import BadInput
 from kernelgate.project import Project
 
@@ -22,13 +22,11 @@ CUDA_TOOLS = ("cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static", "cuda-d
 SETUPTOOLS = ("setuptools", "wheel", "packaging")  # a setup.py imports these without declaring them
 
 
-def nvcc_for(cuda: Cuda) -> Cuda:
-    return max(cuda, OLDEST_NVCC)
-
-
 def for_building(project: Project, own: Environment, torch: TorchBuild) -> Environment:
     """What to add to the matrix's `own` entry. Its `pip` list replaces what the build files require."""
-    conda, pip = [*COMPILERS, *_cuda(torch, CUDA_TOOLS)], [f"torch=={torch}"]
+    conda, pip = [*COMPILERS], [f"torch=={torch}"]
+    if torch.cuda:
+        conda += ["cuda-version {}.{}.*".format(*max(torch.cuda, OLDEST_NVCC)), *CUDA_TOOLS]
     for path in (package.path for package in project.matrix.packages):
         system = _pyproject(project.root / path).get("build-system", {})
         if (project.root / path / "CMakeLists.txt").is_file():
@@ -50,11 +48,8 @@ def for_gating(project: Project, own: Environment, torch: TorchBuild) -> Environ
             it for path, table in tables.items() for it in _lockable(table.get("dependencies", ()), path)
         )
         pip += ["pytest", *(it for it in needed if canonicalize_name(Requirement(it).name) not in ours)]
-    return Environment(conda=_not_named_in(own, _cuda(torch, ["cuda-sanitizer-api"])), pip=tuple(pip))
-
-
-def _cuda(torch: TorchBuild, tools: Iterable[str]) -> list[str]:
-    return ["cuda-version {}.{}.*".format(*nvcc_for(torch.cuda)), *tools] if torch.cuda else []
+    conda = [f"cuda-sanitizer-api {torch.cuda[0]}.*"] if torch.cuda else []
+    return Environment(conda=_not_named_in(own, conda), pip=tuple(pip))
 
 
 def _not_named_in(own: Environment, specs: Iterable[str]) -> tuple[str, ...]:
