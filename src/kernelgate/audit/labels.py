@@ -69,6 +69,13 @@ def _platform_problems(name: str, elf: Elf, platforms: list[str]) -> Iterator[st
             yield f"{name} needs {needed or ', '.join(sorted(too_new))}, which {platform} does not promise"
 
 
+def oldest_manylinux(versions: frozenset[str], since: str) -> str | None:
+    """The first tag for x86-64, from that glibc on, that promises these symbol versions."""
+    policies = _policies("x86_64")
+    tags = (policies[glibc].name for glibc in sorted(policies) if glibc >= Version(since))
+    return next((tag for tag in tags if not _beyond(tag, "x86_64", versions)), None)
+
+
 def _beyond(platform: str, machine: str, versions: frozenset[str]) -> list[str]:
     """The symbol versions that a system of this tag may lack."""
     tag = platform.removesuffix(f"_{machine}")

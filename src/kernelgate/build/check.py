@@ -7,30 +7,29 @@ from kernelgate.audit import AuditReport, Finding, audit
 from kernelgate.build.excuses import kernels_entries
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.matrix import Matrix, Target
+from kernelgate.config.variants import Variant
 from kernelgate.errors import Failed
 from kernelgate.project import MATRIX, Project
 from kernelgate.sandbox.messages import say
 
 
-def audit_build(project: Project, target: str, folder: Path) -> list[AuditReport]:
+def audit_build(project: Project, variant: Variant, folder: Path) -> list[AuditReport]:
     matrix = project.matrix
-    settings = matrix.targets[target]
+    settings = matrix.settings(variant)
     reports = []
     for wheel in sorted(folder.glob("*.whl")):
         if wheel.name.endswith("-any.whl"):
             reports.append(audit(wheel))
             continue
-        report = audit(
-            wheel, [settings.capability] if settings.capability else [], matrix.kernels, strict=True
-        )
+        report = audit(wheel, [chip.capability for chip in settings.chips], matrix.kernels, strict=True)
         reports.append(_with(report, *_check_declared(report, settings)))
     if reports:
         reports[-1] = _with(reports[-1], *_check_count(reports, matrix))
     return reports
 
 
-def require_sound(project: Project, target: str, folder: Path) -> None:
-    errors, reports = [], audit_build(project, target, folder)
+def require_sound(project: Project, variant: Variant, folder: Path) -> None:
+    errors, reports = [], audit_build(project, variant, folder)
     for report in reports:
         for finding in report.findings:
             if finding.level == "error":
@@ -38,14 +37,17 @@ def require_sound(project: Project, target: str, folder: Path) -> None:
             elif finding.level == "warning":
                 say(f"warning: {report.file}: {finding.check}: {finding.message}")
     if errors:
-        lines = [f"The wheels for {target} failed their audit, and dist/ was left as it was:", *errors]
+        lines = [
+            f"The wheels for {variant.target} failed their audit, and dist/ was left as it was:",
+            *errors,
+        ]
         if any(
             finding.check == "declared" and finding.level == "error"
             for it in reports
             for finding in it.findings
         ):
             lines.append(f"In {MATRIX}, `force_architectures` overrides hard-coded -gencode flags.")
-        elif entries := kernels_entries(reports, _chips(project.matrix, target), _chips(project.matrix)):
+        elif entries := kernels_entries(reports, _chips(project.matrix, variant), _chips(project.matrix)):
             lines.append(
                 f"If those kernels are meant for other chips, add this to {MATRIX}. Nothing will be compiled again."
             )
@@ -53,10 +55,10 @@ def require_sound(project: Project, target: str, folder: Path) -> None:
         raise Failed("\n".join(lines))
 
 
-def _chips(matrix: Matrix, target: str | None = None) -> list[Architecture]:
-    """Of one target, or of all."""
-    targets = [matrix.targets[target]] if target else matrix.targets.values()
-    return [Architecture.parse(it.capability) for it in targets if it.capability]
+def _chips(matrix: Matrix, variant: Variant | None = None) -> list[Architecture]:
+    """Of one variant, or of all."""
+    targets = [matrix.settings(variant)] if variant else matrix.targets.values()
+    return list(dict.fromkeys(Architecture.parse(chip.capability) for it in targets for chip in it.chips))
 
 
 def _with(report: AuditReport, *findings: Finding) -> AuditReport:
@@ -70,8 +72,8 @@ def _check_declared(report: AuditReport, target: Target) -> Iterator[Finding]:
     """
     built = {label for library in report.libraries for label in library.architectures}
     built |= {label.rstrip("af") for label in built if label.startswith("sm_")}
-    chip = target.architecture
-    declared = [f"sm_{chip.number}", f"compute_{chip.number}"][: 1 + target.ptx] if chip else []
+    declared = [f"sm_{chip.number}" for chip in target.chips]
+    declared += [f"compute_{chip.number}" for chip in target.chips[-1:] if target.ptx]
     if not any(it.links or it.architectures or not it.unread for it in report.libraries):
         yield Finding(check="declared", level="error", message="the wheel holds no compiled code")
     elif absent := [label for label in declared if label not in built]:

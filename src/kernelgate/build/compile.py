@@ -17,7 +17,15 @@ from kernelgate.sandbox.images import SYSROOT
 from kernelgate.sandbox.messages import failure
 
 INSIDE = Path(__file__).parent / "inside"
-TOOLS = ("cached_compile.py", "compiler", "make_wheel.py", "nvcc", "real-ld", "toolchain.cmake")
+TOOLS = (
+    "cached_compile.py",
+    "compiler",
+    "make_wheel.py",
+    "nvcc",
+    "pretend_gpu.py",
+    "real-ld",
+    "toolchain.cmake",
+)
 GCC_NAMES = ("cc", "c++", "gcc", "g++")
 OUT_OF_MEMORY = ("Killed", "signal 9", "out of memory", "Cannot allocate memory")
 NEARLY_FULL = 1 << 20
@@ -42,12 +50,16 @@ def build_variables(name: str, target: Target, package: Package) -> dict[str, st
     if package.pure:
         return dict(package.env)
     variables = {"KERNELGATE_TARGET": name}
-    if chip := target.architecture:
-        codes = [f"sm_{chip.number}", f"compute_{chip.number}"][: 1 + target.ptx]
-        variables["CUDAARCHS"] = f"{chip.number}-real" + f";{chip.number}-virtual" * target.ptx
-        variables["TORCH_CUDA_ARCH_LIST"] = f"{chip.capability}{chip.suffix}" + "+PTX" * target.ptx
+    if chips := target.chips:
+        real, virtual = [chip.number for chip in chips], [chips[-1].number] * target.ptx
+        variables["CUDAARCHS"] = ";".join([f"{n}-real" for n in real] + [f"{n}-virtual" for n in virtual])
+        listed = ";".join(f"{chip.capability}{chip.suffix}" for chip in chips)
+        variables["TORCH_CUDA_ARCH_LIST"] = listed + "+PTX" * target.ptx
+        if package.pretend_gpu:
+            variables["KERNELGATE_CAPABILITIES"] = " ".join(chip.capability for chip in chips)
         if package.force_architectures:
-            flags = [f"-gencode=arch=compute_{chip.number},code={code}" for code in codes]
+            flags = [f"-gencode=arch=compute_{n},code=sm_{n}" for n in real]
+            flags += [f"-gencode=arch=compute_{n},code=compute_{n}" for n in virtual]
             variables["KERNELGATE_GENCODE"] = " ".join(flags)
     return variables | package.env | target.env
 
@@ -68,18 +80,21 @@ def compile_wheel(
     target: Target,
     conditions: Conditions,
     into: Path,
+    label: bool = True,
 ) -> Path:
+    """With `label`, a native wheel gets its target as a local version, and the package's `platform`."""
     fixed = fixed_path(name, environment)
     if not environment.engine.contained and any(character.isspace() for character in str(environment.prefix)):
         raise CannotRun(f"GCC cannot run from {cache_dir()}. Set KERNELGATE_CACHE to a path with no spaces.")
     with scratch() if environment.engine.contained else claim(fixed) as workspace:
         _lay_out(workspace, fixed, staged)
         command = ["python", str(fixed / "tools" / "make_wheel.py"), str(fixed / "out")]
-        if not package.pure:
+        if label and not package.pure:
             command += [f"--target={name}", f"--platform={package.platform or ''}"]
         variables = _toolchain_variables(environment.prefix, fixed, conditions)
         for key, value in build_variables(name, target, package).items():
             variables[key] = f"{variables[key]} {value}" if key in ("CFLAGS", "CXXFLAGS") else value
+        variables["PYTHONPATH"] = ":".join(filter(None, [f"{fixed}/tools/site", variables.get("PYTHONPATH")]))
         variables["MAX_JOBS"] = str(conditions.jobs)  # which has taken the matrix's into account
         mounts = [
             Mount(workspace, fixed, writable=True),
@@ -110,13 +125,14 @@ def compile_wheel(
 
 def _lay_out(workspace: Path, fixed: Path, staged: Path) -> None:
     shutil.copytree(staged, workspace / "src", symlinks=True)
-    for folder in ("build", "out", "tmp", "tools"):
+    for folder in ("build", "out", "tmp", "tools", "tools/site"):
         (workspace / folder).mkdir()
     for tool in TOOLS:
         shutil.copyfile(INSIDE / tool, workspace / "tools" / tool)
         (workspace / "tools" / tool).chmod(0o755)
     for name in GCC_NAMES:
         (workspace / "tools" / name).hardlink_to(workspace / "tools" / "compiler")
+    (workspace / "tools" / "pretend_gpu.py").rename(workspace / "tools" / "site" / "sitecustomize.py")
     outside_sources = f"[build]\nbuild_base = {fixed}/build\n[egg_info]\negg_base = {fixed}/build\n"
     (workspace / "tools" / "setuptools.cfg").write_text(outside_sources)
 

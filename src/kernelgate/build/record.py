@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from kernelgate.config.variants import LABELS, Variant
+from kernelgate.config.variants import LABELS, Reach, Variant
 from kernelgate.errors import CannotRun
 from kernelgate.files import sha256_file
 from kernelgate.sandbox.engines import EngineName
@@ -19,19 +19,29 @@ class Build(BaseModel):
     format: Literal[1] = 1
     target: str
     python: str
+    torch: str | None = None  # the variant's build of torch
     version: str
     commit: str
     dirty: bool
     engine: EngineName
     locks: dict[str, str]  # path in the project -> sha256
     wheels: dict[str, str]  # file name -> sha256
+    sdists: dict[str, str] = {}  # file name -> sha256
+    architectures: tuple[str, ...] = ()  # such as sm_90a
+    reach: tuple[Reach, ...] = ()  # what else the same wheels serve
+    built_for: str | None = None  # the label of the variant that compiled them, if these are copies
     inputs: dict[str, str] = {}  # digest of all that decides a wheel's bytes -> its file name
     audited: str = ""  # digest of the matrix's `kernels` when the wheels passed their audit
     verified: bool = False  # built twice, with equal bytes
 
     @property
     def variant(self) -> Variant:
-        return Variant(self.target, self.python)
+        return Variant(self.target, self.python, self.torch)
+
+    @property
+    def maker(self) -> Variant:
+        """The variant that compiled the wheels."""
+        return Variant.parse(self.target, self.built_for) if self.built_for else self.variant
 
 
 def variants_in(dist: Path, target: str) -> list[Variant]:
@@ -46,6 +56,10 @@ def built_variants(dist: Path, target: str) -> list[Variant]:
 def wheel_digests(folder: Path) -> dict[str, str]:
     """Of the files as they are now, which need not be what the record says."""
     return {wheel.name: sha256_file(wheel) for wheel in sorted(folder.glob("*.whl"))}
+
+
+def sdist_digests(folder: Path) -> dict[str, str]:
+    return {sdist.name: sha256_file(sdist) for sdist in sorted(folder.glob("*.tar.gz"))}
 
 
 def read_build(folder: Path) -> Build:

@@ -5,17 +5,17 @@ import json
 import shutil
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from packaging.utils import parse_wheel_filename
+from packaging.utils import parse_sdist_filename, parse_wheel_filename
 
-from kernelgate.build import cache, sources
+from kernelgate.build import cache, labels, sources
 from kernelgate.build.compile import INSIDE, TOOLS, Conditions, build_variables, compile_wheel
 from kernelgate.build.jobs import job_count
 from kernelgate.build.manifest import MANIFEST, Manifest
-from kernelgate.build.record import RECORD, Build, read_build, wheel_digests
+from kernelgate.build.record import RECORD, Build, read_build, sdist_digests, wheel_digests
 from kernelgate.config.matrix import Package
 from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun, Failed
@@ -43,13 +43,23 @@ class Builder:
     def environment(self) -> InstalledEnvironment:
         return locked_environment(self.project, self.project.matrix.build_lock(self.variant), self.engine)
 
+    @cached_property
+    def labelling(self) -> labels.Labelling | None:
+        return labels.Labelling.of(self.project, self.variant)
+
     def conditions(self, package: Package) -> Conditions:
         return Conditions(job_count(package.env | self.project.matrix.targets[self.variant.target].env))
 
     def compile(self, package: Package, staged: Path, conditions: Conditions, into: Path) -> Path:
-        name = self.variant.target
-        settings = self.project.matrix.targets[name]
-        return compile_wheel(self.environment, staged, package, name, settings, conditions, into)
+        matrix, variant, environment = self.project.matrix, self.variant, self.environment
+        what = (environment, staged, package, variant.target, matrix.settings(variant), conditions)
+        if self.labelling is None:
+            return compile_wheel(*what, into)
+        with scratch() as unlabelled:
+            wheel = compile_wheel(*what, unlabelled, label=False)
+            return labels.label_wheel(
+                matrix, variant, self.labelling, environment, wheel, staged, package, into
+            )
 
 
 @dataclass(frozen=True)
@@ -61,8 +71,9 @@ class StagedPackage:
 
 
 def build(project: Project, variant: Variant, engine: Engine, verify: bool = False) -> Build:
+    """Compiles for this very variant. `sharing` knows when another's wheels serve it."""
     builder, folder = Builder(project, variant, engine), project.dist / variant.folder
-    turn = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
+    turn = _turn(folder)
     with explaining_full_disk(), locked(cache_dir() / "building" / turn), scratch() as work:
         with snapshot(project.root) as state:
             staged = [
@@ -85,12 +96,16 @@ def build(project: Project, variant: Variant, engine: Engine, verify: bool = Fal
         record = Build(
             target=variant.target,
             python=variant.python,
+            torch=variant.torch,
             version=parse_wheel_filename(wheels[0].name)[1].public,
             commit=state.commit,
             dirty=bool(state.changes),
             engine=engine.name,
             locks=builder.locks,
             wheels=digests,
+            sdists=sdist_digests(work / "wheels"),
+            architectures=tuple(map(str, project.matrix.settings(variant).chips)),
+            reach=labels.reach_of(project.matrix, variant, wheels),
             inputs=inputs,
             audited=hashlib.sha256(project.matrix.model_dump_json(include={"kernels"}).encode()).hexdigest(),
             verified=verify or bool(unchanged and earlier and earlier.verified),
@@ -105,18 +120,44 @@ def build(project: Project, variant: Variant, engine: Engine, verify: bool = Fal
     return record
 
 
+def copy_to(project: Project, record: Build, variant: Variant) -> Build:
+    """Gives a variant the wheels that were compiled for another."""
+    source, folder = project.dist / record.variant.folder, project.dist / variant.folder
+    copy = record.model_copy(
+        update={"python": variant.python, "torch": variant.torch, "built_for": record.variant.label}
+    )
+    with explaining_full_disk(), scratch() as work:
+        with locked(cache_dir() / "building" / _turn(source)):
+            if _earlier_build(source) != record:
+                raise CannotRun(f"Another build replaced {source} meanwhile. Run this one again.")
+            manifest = Manifest.model_validate_json((source / MANIFEST).read_bytes())
+            for name in record.wheels | record.sdists:
+                shutil.copyfile(source / name, work / name)
+        with locked(cache_dir() / "building" / _turn(folder)):
+            _publish(copy, manifest, work, folder)
+    return copy
+
+
+def _turn(folder: Path) -> str:
+    return hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
+
+
 def _stage(builder: Builder, state: Snapshot, package: Package, folder: Path) -> StagedPackage:
     root, matrix = state.root, builder.project.matrix
     files = sources.list_sources(state, package)
-    inputs = [
+    inputs: list[object] = [
         sources.stage(
             root, files, folder, package, sources.template_values(root, package, builder.variant.target)
         ),
         package.model_dump(mode="json"),
-        build_variables(builder.variant.target, matrix.targets[builder.variant.target], package),
+        build_variables(builder.variant.target, matrix.settings(builder.variant), package),
         [builder.engine.name, builder.locks],
         [sha256_file(path) for path in (INSIDE.parent / "compile.py", *(INSIDE / tool for tool in TOOLS))],
     ]
+    if builder.labelling:
+        code = (INSIDE.parent / "labels.py", INSIDE.parent / "needs.py", INSIDE / "label_wheel.py")
+        inputs += [asdict(builder.labelling), matrix.model_dump(mode="json", include={"exclude"})]
+        inputs += [len(matrix.packages), *map(sha256_file, code)]
     return StagedPackage(package, files, folder, hashlib.sha256(json.dumps(inputs).encode()).hexdigest())
 
 
@@ -124,7 +165,7 @@ def _earlier_build(folder: Path) -> Build | None:
     """The build in `folder`, unless its files have been touched since."""
     with suppress(CannotRun):
         record = read_build(folder)
-        if record.wheels == wheel_digests(folder):
+        if (record.wheels, record.sdists) == (wheel_digests(folder), sdist_digests(folder)):
             return record
     return None
 
@@ -134,6 +175,9 @@ def _reuse(earlier: Build | None, folder: Path, staged: StagedPackage, into: Pat
         return None
     say(f"{name} is up to date")
     into.mkdir(exist_ok=True)
+    for sdist in earlier.sdists:
+        if parse_sdist_filename(sdist)[0] == parse_wheel_filename(name)[0]:
+            shutil.copyfile(folder / sdist, into / sdist)
     return Path(shutil.copyfile(folder / name, into / name))
 
 
@@ -141,7 +185,10 @@ def _compile(builder: Builder, staged: StagedPackage, work: Path) -> Path:
     where = f"in {builder.engine}" if builder.environment.engine.contained else "on the host"
     variant, conditions = builder.variant, builder.conditions(staged.package)
     jobs = "" if staged.package.pure else f", {conditions.jobs} at a time"
-    say(f"Building {staged.package.path} for {variant.target} and Python {variant.python} {where}{jobs}")
+    torch = f" with torch {variant.torch}" if variant.torch else ""
+    say(
+        f"Building {staged.package.path} for {variant.target} and Python {variant.python}{torch} {where}{jobs}"
+    )
     started = time.monotonic()
     sharing = (builder.engine.name, variant.target, builder.environment.digest[:8], staged.package.path)
     with cache.using(cache.cache_folder(builder.project.root, *sharing)) as objects:
@@ -156,7 +203,7 @@ def _check(builder: Builder, folder: Path, record: Build, manifest: Manifest, as
     from kernelgate.build.check import require_sound  # slow to import, and an unchanged rebuild is not
 
     try:
-        require_sound(builder.project, builder.variant.target, folder)
+        require_sound(builder.project, builder.variant, folder)
     except Failed as error:
         _publish(record.model_copy(update={"audited": "", "verified": False}), manifest, folder, aside)
         raise Failed(f"{error}\nThe wheels are kept in {aside}.") from None
@@ -172,7 +219,8 @@ def _verify(builder: Builder, staged: StagedPackage, first: Path) -> None:
             sources.copy_files(staged.folder, staged.files, work / "another checkout")
         sources.stage(work / "another checkout", staged.files, work / "sources", package, {})
         second = builder.compile(package, work / "sources", conditions, work / "wheels")
-        if found := differences(first, second):
+        sdists = sdist_digests(work / "wheels").items() - sdist_digests(first.parent).items()
+        if found := [*differences(first, second), *(name for name, _ in sdists)]:
             kept = cache_dir() / "differing" / builder.variant.target
             for name, wheel in (("first", first), ("second", second)):
                 write_atomic(kept / name / wheel.name, wheel.read_bytes())

@@ -30,16 +30,15 @@ def build(
     verify: Annotated[bool, typer.Option("--verify", help="Build twice and compare the bytes.")] = False,
 ) -> None:
     """Build a target's wheels under dist/, with the locked toolchain."""
-    from kernelgate.build import wheels
+    from kernelgate.build import sharing
 
     project = Project.find()
     variants = project.variants(target, python or (), torch or ())
     chosen = choose_engine(engine)
-    for variant in variants:
-        record = wheels.build(project, variant, chosen, verify)
-        folder = (project.dist / variant.folder).relative_to(project.root)
-        for wheel, digest in record.wheels.items():
-            print(f"{digest}  {folder / wheel}", flush=True)
+    for record in sharing.build_variants(project, variants, chosen, verify):
+        folder = (project.dist / record.variant.folder).relative_to(project.root)
+        for name, digest in (record.wheels | record.sdists).items():
+            print(f"{digest}  {folder / name}", flush=True)
 
 
 @commands.command()

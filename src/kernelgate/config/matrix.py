@@ -92,6 +92,8 @@ class Package(Settings):
     """Replace the -gencode flags that the build files hard-code with the target's."""
     writes_sources: bool = False
     """The build writes among its sources, so it gets a copy that it may change."""
+    pretend_gpu: bool = True
+    """Tell a build file that asks `torch.cuda` that the target's GPUs are present."""
 
 
 class Target(Settings):

@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from kernelgate.build.check import audit_build
+from kernelgate.config.variants import Variant
 from kernelgate.evidence.records import Result
 from kernelgate.gates.measure.checks import require
 from kernelgate.project import Project
 
 
-def run(project: Project, target: str, wheels: Path) -> Result:
-    reports = audit_build(project, target, wheels)
+def run(project: Project, variant: Variant, wheels: Path) -> Result:
+    reports = audit_build(project, variant, wheels)
     findings = [finding for report in reports for finding in report.findings]
     warnings = sum(finding.level == "warning" for finding in findings)
     return Result(

@@ -61,7 +61,7 @@ class PreparedBuild:
     def run(self, name: str, gate: Gate, running: tuple[Path, ...] = ()) -> tuple[Machine, Result]:
         if not gate.needs.device:
             return describe_machine("cpu", HOST.name), module_of(gate).run(
-                self.project, self.variant.target, self.wheels
+                self.project, self.variant, self.wheels
             )
         assert isinstance(gate, ProcessGate)
         gpu = first_gpu() if self.device.is_gpu else None

@@ -1,0 +1,64 @@
+"""Runs inside a locked environment: gives a wheel its version, tag and requirement on torch, and packs its sdist.
+
+Packing happens here because compressed bytes depend on the zlib, and this one is locked.
+"""
+
+import argparse
+import gzip
+import importlib
+import io
+import os
+import tarfile
+from pathlib import Path
+
+packing = importlib.import_module("make_wheel")  # the file beside this one
+
+
+def label(wheel: Path, output: Path, version: str, platform: str, requirement: str) -> None:
+    name, _, *tags = wheel.stem.split("-")
+    members = packing.with_version(packing.read_members(wheel), version)
+    metadata = packing.metadata_folder(members)
+    tags[-1] = platform
+    packing.edit(members, f"{metadata}/WHEEL", r"^(Tag: \w+-\w+-)\S+", rf"\g<1>{platform}")
+    if requirement:  # beside the project's own, since an installer must meet both
+        added = rf"\g<0>\nRequires-Dist: {requirement}"
+        packing.edit(members, f"{metadata}/METADATA", r"^Version: .*$", added, count=1)
+    packing.write(output / f"{'-'.join([name, version, *tags])}.whl", members)
+
+
+def pack_sources(wheel: Path, sources: Path, sdist: Path, epoch: int) -> None:
+    """The very files that the wheel was built from. A backend's own sdist often lacks the headers and .cu files."""
+    top = sdist.name.removesuffix(".tar.gz")
+    members = packing.with_version(packing.read_members(wheel), top.rpartition("-")[2])
+    files = {
+        str(path.relative_to(sources)): (path.read_bytes(), bool(path.stat().st_mode & 0o100))
+        for folder, _, names in os.walk(sources, followlinks=True)  # installers refuse some links
+        for path in (Path(folder, name) for name in names)
+        if path.is_file()
+    }
+    files["PKG-INFO"] = members[f"{packing.metadata_folder(members)}/METADATA"]
+    with (
+        sdist.open("wb") as file,
+        gzip.GzipFile("", "wb", fileobj=file, mtime=epoch) as compressed,
+        tarfile.open(fileobj=compressed, mode="w", format=tarfile.PAX_FORMAT) as archive,
+    ):
+        for name, (content, executable) in sorted(files.items()):
+            info = tarfile.TarInfo(f"{top}/{name}")
+            info.size, info.mtime, info.mode = len(content), epoch, 0o755 if executable else 0o644
+            archive.addfile(info, io.BytesIO(content))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("wheel", type=Path)
+    parser.add_argument("output", type=Path)
+    for option in ("version", "platform", "requirement", "sdist", "sources", "epoch"):
+        parser.add_argument(f"--{option}", default="")
+    options = parser.parse_args()
+    label(options.wheel, options.output, options.version, options.platform, options.requirement)
+    if options.sdist:
+        pack_sources(options.wheel, Path(options.sources), options.output / options.sdist, int(options.epoch))
+
+
+if __name__ == "__main__":
+    main()

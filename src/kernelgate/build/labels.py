@@ -1,0 +1,163 @@
+"""Names a wheel so that an installer can choose it rightly. This precedes the gates, which test the final bytes."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from packaging.utils import parse_wheel_filename
+
+from kernelgate.build.compile import INSIDE
+from kernelgate.build.sources import EPOCH
+from kernelgate.config.matrix import Matrix, Package
+from kernelgate.config.torch_builds import TorchBuild
+from kernelgate.config.variants import Reach, Variant
+from kernelgate.errors import BadInput, Failed
+from kernelgate.project import POLICY, Project
+from kernelgate.sandbox.environments import InstalledEnvironment
+from kernelgate.sandbox.folders import scratch
+from kernelgate.sandbox.locks import current_lock
+from kernelgate.sandbox.messages import failure
+
+if TYPE_CHECKING:
+    from kernelgate.build.needs import Needs
+
+TOOLS = ("label_wheel.py", "make_wheel.py")
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """What the config files say about the names of one variant's wheels."""
+
+    target: str | None  # where it must tell them from another target's
+    torch: str | None
+    locked_torch: (
+        str | None
+    )  # its version as its index has it: with a label, unless that is the default index
+    for_pypi: bool
+
+    @classmethod
+    def of(cls, project: Project, variant: Variant) -> "Labelling | None":
+        """None where the wheels keep the backend's tag, and have their target for a label."""
+        matrix = project.matrix
+        pypi = project.policy.pypi if (project.root / POLICY).is_file() else None
+        for_pypi = bool(pypi and pypi.names(variant))
+        if not (for_pypi or matrix.for_an_index(variant.target)):
+            return None
+        alone = len(matrix.targets) == 1 and matrix.targets[variant.target].architectures
+        torch = current_lock(project, matrix.build_lock(variant)).torch
+        return cls(None if alone else variant.target, variant.torch, torch and torch.version, for_pypi)
+
+
+def reach_of(matrix: Matrix, variant: Variant, wheels: Sequence[Path]) -> tuple[Reach, ...]:
+    """The other variants that these wheels, built for `variant`, can serve as they are."""
+    abis = {tag.abi for wheel in wheels for tag in parse_wheel_filename(wheel.name)[3]}
+    reach: list[Reach] = []
+    if abis <= {"abi3", "none"} and (
+        "abi3" in abis or matrix.for_an_index(variant.target) or "python" in matrix.one_build_for
+    ):
+        reach += _if_it_covers(matrix, variant, "python")
+    native = [wheel for wheel in wheels if not wheel.name.endswith("-any.whl")]
+    if variant.torch and len(native) == 1:
+        reach += _torch_reach(matrix, variant, _needs(native[0]))
+    return tuple(reach)
+
+
+def label_wheel(
+    matrix: Matrix,
+    variant: Variant,
+    labelling: Labelling,
+    environment: InstalledEnvironment,
+    wheel: Path,
+    staged: Path,
+    package: Package,
+    into: Path,
+) -> Path:
+    """Writes the final wheel, and the package's sdist if its folder holds all of its sources."""
+    name, version, _, tags = parse_wheel_filename(wheel.name)
+    label, platform, requirement = [version.local] if version.local else [], "any", ""
+    if labelling.for_pypi and label:
+        raise BadInput(
+            f"{wheel.name} has a label of its own, which PyPI refuses. Turn that off under the package's `env`, "
+            f"or remove `pypi` from {POLICY}."
+        )
+    if any(tag.platform != "any" for tag in tags):
+        needs = _needs(wheel)
+        reach = _torch_reach(matrix, variant, needs)
+        if not labelling.for_pypi:
+            label += (
+                [labelling.target] if labelling.target and labelling.target not in name.split("-") else []
+            )
+            label += _torch_label(labelling, reach)
+        requirement = _requirement(labelling, needs)
+        if not (platform := package.platform or needs.platform or ""):
+            raise Failed(f"No manylinux tag allows the symbols of {wheel.name}. Build it with an older gxx.")
+    options = {
+        "version": "+".join([version.public, ".".join(label)]) if label else version.public,
+        "platform": platform,
+        "requirement": requirement,
+    }
+    if all(Path(source).is_relative_to(package.path) for source in package.sources):
+        sdist = f"{name.replace('-', '_')}-{version.public}.tar.gz"
+        options |= {"sdist": sdist, "sources": str(staged / package.path), "epoch": str(EPOCH)}
+    return _repack(environment, wheel, staged, options, into)
+
+
+def _needs(wheel: Path) -> "Needs":
+    from kernelgate.build.needs import read_needs  # slow to import, and an unchanged rebuild is not
+
+    return read_needs(wheel)
+
+
+def _torch_reach(matrix: Matrix, variant: Variant, needs: "Needs") -> list[Reach]:
+    """Several native packages are labelled one at a time, so none can know that the others reach as far."""
+    if not variant.torch or needs.torch == "exact" or sum(not it.pure for it in matrix.packages) > 1:
+        return []
+    return _if_it_covers(matrix, variant, "torch-of-its-cuda" if needs.cuda_libraries else "torch")
+
+
+def _if_it_covers(matrix: Matrix, variant: Variant, reach: Reach) -> list[Reach]:
+    """`exclude` may take an architecture from the very variant that would compile for the others."""
+    covers = all(
+        set(matrix.devices_of(other)) <= set(matrix.devices_of(matrix.maker(other, [reach])))
+        for other in matrix.variants(variant.target)
+    )
+    return [reach] if covers else []
+
+
+def _torch_label(labelling: Labelling, reach: Sequence[Reach]) -> list[str]:
+    if labelling.torch is None or "torch" in reach:
+        return []
+    torch = TorchBuild.parse(labelling.torch)
+    if "torch-of-its-cuda" in reach and torch.cuda:
+        return [f"cu{torch.cuda[0]}"]
+    return [torch.backend, f"torch{torch.version}"]
+
+
+def _requirement(labelling: Labelling, needs: "Needs") -> str:
+    if labelling.locked_torch is None or needs.torch == "none":
+        return ""
+    public = labelling.locked_torch.partition("+")[0]
+    if needs.torch == "stable":
+        return f"torch>={public}"
+    return f"torch=={public if labelling.for_pypi else labelling.locked_torch}"
+
+
+def _repack(
+    environment: InstalledEnvironment, wheel: Path, staged: Path, options: dict[str, str], into: Path
+) -> Path:
+    with scratch() as work:
+        (work / "out").mkdir()
+        for tool in TOOLS:
+            shutil.copyfile(INSIDE / tool, work / tool)
+        command = [str(environment.python), str(work / TOOLS[0]), str(wheel), str(work / "out")]
+        command += [f"--{key}={value}" for key, value in options.items()]
+        with (work / "log").open("wb") as log:
+            status = environment.run(command, read_only=[wheel.parent, staged], writable=[work], output=log)
+        if status:
+            output = (work / "log").read_text(errors="replace")
+            raise failure(f"the label of {wheel.name}", output, "Check the backend's wheel.", Failed)
+        shutil.copytree(work / "out", into, dirs_exist_ok=True)
+        (final,) = (work / "out").glob("*.whl")
+        return into / final.name
