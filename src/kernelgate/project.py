@@ -1,16 +1,16 @@
 """A project: a folder with ci/matrix.yaml and ci/policy.yaml, and the places where its outputs go."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+from kernelgate.config.agreement import mismatches
 from kernelgate.config.architecture import target_name
-from kernelgate.config.document import Document, Location
+from kernelgate.config.document import Document
 from kernelgate.config.matrix import Matrix
 from kernelgate.config.policy import Policy
-from kernelgate.config.reader import read, suggest
+from kernelgate.config.reader import read
 from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput
 
@@ -39,10 +39,8 @@ class Project:
     def policy(self) -> Policy:
         policy = read(self.root / POLICY, Policy)
         document = Document.load(self.root / POLICY)
-        for location, name in _named_targets(document.data):
-            if target_name(name) not in self.matrix.targets:  # a typo would silently drop a gate
-                problem = f"{MATRIX} has no target {name!r}. {suggest(name, self.matrix.targets)}"
-                raise BadInput(document.describe(location, problem))
+        for location, problem in mismatches(policy, self.matrix):
+            raise BadInput(document.describe(location, problem))
         return policy
 
     @property
@@ -58,11 +56,14 @@ class Project:
         return self.root / "releases"
 
     def target_name(self, spelling: str) -> str:
-        """The matrix's name for the target that the user typed."""
+        """The matrix's name for the target that the user typed, or for the only one with that architecture."""
         try:
             name = target_name(spelling)
         except ValueError:
             name = spelling
+        holders = [it for it in self.matrix.targets if name in (d.name for d in self.matrix.devices(it))]
+        if name not in self.matrix.targets and len(holders) == 1:
+            return holders[0]
         if name not in self.matrix.targets:
             raise BadInput(
                 f"No target {spelling!r} in {MATRIX}. Choose from: {', '.join(self.matrix.targets)}."
@@ -90,12 +91,3 @@ class Project:
         if not variants:
             raise BadInput(f"`exclude` in {MATRIX} removes {name} for {' and '.join([*pythons, *torches])}.")
         return variants
-
-
-def _named_targets(policy: dict[str, Any]) -> Iterator[tuple[Location, str]]:
-    for section in ("gates", "channels", "keys"):
-        for entry, settings in (policy.get(section) or {}).items():
-            for index, name in enumerate((settings or {}).get("targets") or ()):
-                yield (section, entry, "targets", index), name
-            for name in (settings or {}).get("overrides") or ():
-                yield (section, entry, "overrides", name), name

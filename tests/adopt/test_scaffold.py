@@ -1,9 +1,17 @@
 import json
 import re
+from contextlib import chdir
+from importlib.metadata import distributions
+from pathlib import Path
 
 import pytest
 
+from kernelgate.adopt import scaffold
 from kernelgate.adopt.extension import inspect
+from kernelgate.build.feasible import check_torch_build
+from kernelgate.build.record import read_build
+from kernelgate.errors import BadInput
+from kernelgate.sandbox.locks import request
 from tests.extensions import KERNEL, PYTHON, ROOT, Extension
 
 CMAKE_PROJECT = {
@@ -16,39 +24,41 @@ CMAKE_PROJECT = {
 
 
 def adopt(extension):
-    """As the manual says, but for one Python, and with only the environment that a build needs."""
+    """As the manual says, but for one Python and torch, and with only the environment that a build needs."""
     extension.run("init")
     matrix = extension.root / "ci/matrix.yaml"
-    matrix.write_text(re.sub(r"(?m)^python: .*", f"python: [{PYTHON}]", matrix.read_text()))
+    text = re.sub(r"(?m)^python: .*", f"python: [{PYTHON}]", matrix.read_text())
+    matrix.write_text(re.sub(r"(?m)^torch: .*", "torch: [2.10.0+cu128]", text))
     extension.run("lock", "build")
     extension.commit()
-
-
-def only_library(extension, target):
-    (wheel,) = extension.dist(target).glob("*.whl")
-    (library,) = json.loads(extension.run("audit", wheel, "--json", "--require", target))["libraries"]
-    return wheel.name, library
+    extension.run("build", "gpu", "--engine", "host", "--verify")
+    (wheel,) = extension.root.glob(f"dist/gpu/py{PYTHON}-torch2.10.0-cu128/*.whl")
+    (library,) = json.loads(extension.run("audit", wheel, "--json", "--require", "sm80,sm90,sm100"))[
+        "libraries"
+    ]
+    assert (library["architectures"], library["build_paths"]) == (["sm_80", "sm_90", "sm_100"], [])
+    return wheel, library
 
 
 def test_the_example_goes_from_init_to_a_reproducible_wheel(tmp_path):
     extension = Extension.copied(ROOT / "examples/scale_add", tmp_path / "example")
-    adopt(extension)
-    extension.run("build", "sm70", "--engine", "host", "--verify")
+    setup = extension.root / "setup.py"
+    setup.write_text("import torch\nassert torch.cuda.is_available()\n" + setup.read_text())
+    wheel, library = adopt(extension)
 
-    name, library = only_library(extension, "sm70")
-    assert name.startswith("scale_add-0.1.0+sm70-")
-    assert (library["architectures"], library["build_paths"]) == (["sm_70"], [])
+    assert re.fullmatch(r"scale_add-0.1.0\+cu128.torch2.10.0-cp.*-manylinux_2_28_x86_64.whl", wheel.name)
+    (installed,) = distributions(path=[str(wheel)])
+    assert "torch==2.10.0" in installed.requires
     assert "libtorch_cpu.so" in library["links"]
-    assert extension.record("sm70").items() >= {"verified": True, "dirty": False, "version": "0.1.0"}.items()
+    record = read_build(wheel.parent)
+    assert (record.verified, record.dirty, list(record.sdists)) == (True, False, ["scale_add-0.1.0.tar.gz"])
     assert extension.git("status", "--porcelain") == ""
 
 
-def test_a_scikit_build_project_does_too(tmp_path):
+def test_a_scikit_build_project_in_a_subfolder_does_too(tmp_path):
     extension = Extension(tmp_path)
-    extension.write(CMAKE_PROJECT)
-    adopt(extension)
-    extension.run("build", "sm100", "--engine", "host", "--verify")
-    assert only_library(extension, "sm100")[1]["architectures"] == ["sm_100"]
+    extension.write({f"python/{name}": text for name, text in CMAKE_PROJECT.items()})
+    assert adopt(extension)[0].name.startswith("tiny_kernels-2.0-")  # no label: it serves every torch
 
 
 def test_cmake_gives_the_same_bytes_on_the_host_and_in_a_container(tmp_path):
@@ -97,5 +107,64 @@ def test_what_is_read_from_a_setup_py_without_running_it(tmp_path):
         True,
     )
     assert found.variables == {"FORCE_CUDA": "1", "THING_FORCE_BUILD": "TRUE"}
-    assert found.build_requires == ["packaging", "setuptools", "torch<2.9", "wheel"]
-    assert found.run_requires == ["einops", "pytest", "torch<2.9"]
+    assert (list(map(str, found.torches)), found.run_requires) == (["2.8.0+cu128"], ["einops"])
+
+
+def adopted(root, files, *arguments, within="."):
+    extension = Extension(root)
+    extension.commit(files)
+    with chdir(root / within):
+        list(scaffold.init(Path(*arguments)))
+    return extension.project
+
+
+@pytest.mark.parametrize(
+    ("required", "torches", "architectures"),
+    [
+        ("torch", ["2.10.0+cu128", "2.11.0+cu130"], 3),
+        ("torch>=2.11", ["2.11.0+cu130"], 3),
+        ("torch>2.11", ["2.12.1+cu130"], 3),
+        ("torch>2.30", ["2.31.0+cu130"], 3),
+        ("Torch==2.9.0", ["2.9.0+cu128"], 3),
+        ("torch==2.10.0+cu126", ["2.10.0+cu126"], 2),
+        ("torch~=2.4.0", ["2.4.0+cu121"], 2),
+    ],
+)
+def test_the_matrix_is_one_that_the_required_torch_can_serve(tmp_path, required, torches, architectures):
+    project = adopted(tmp_path, {"setup.py": f"setup(name='a', install_requires=[{required!r}])"})
+    assert (list(project.matrix.torch), len(project.matrix.devices("gpu"))) == (torches, architectures)
+    for variant in project.variants("sm90"):
+        check_torch_build(project.matrix, variant)
+        assert f"torch=={variant.torch}" in request(project, project.matrix.build_lock(variant)).pip
+    assert len(project.policy.channels["rehearsal"].audit_only) == architectures - 1
+
+
+@pytest.mark.parametrize(("within", "arguments"), [(".", []), ("libs/my op", []), ("libs", ["my op"])])
+def test_a_package_in_a_subfolder(tmp_path, within, arguments):
+    files = {"pyproject.toml": "[tool.ruff]", "libs/my op/setup.py": "", "examples/demo/setup.py": ""}
+    (package,) = adopted(tmp_path, files, *arguments, within=within).matrix.packages
+    assert (package.path, package.sources) == ("libs/my op", ())
+
+
+def test_a_subfolder_that_reads_files_above_it_gets_them(tmp_path):
+    project = adopted(tmp_path, {"python/setup.py": "sources = ['../csrc/op.cu']"})
+    assert project.matrix.packages[0].sources == (".",)
+
+
+def test_several_packages_are_named(tmp_path):
+    with pytest.raises(BadInput, match="several packages: one, two"):
+        adopted(tmp_path, {"one/setup.py": "", "two/setup.py": ""})
+
+
+def test_a_cmake_project_that_needs_three_settings(tmp_path):
+    lists = """
+        set(GPU_BACKEND "cpu" CACHE STRING "cpu or cuda")
+        target_link_libraries(tiny CUDA::cudart CUDA::cublasLt CUDA::cusparse)
+        set_target_properties(tiny PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/tiny")
+    """
+    project = adopted(tmp_path, CMAKE_PROJECT | {"CMakeLists.txt": lists})
+    (package,) = project.matrix.packages
+    assert (package.writes_sources, package.env) == (True, {"CMAKE_ARGS": "-DGPU_BACKEND=cuda"})
+    wanted = request(project, project.matrix.build_lock(project.variants("gpu")[0]))
+    assert {"libcublas-dev", "libcusparse-dev", "cmake", "cuda-version 12.9.*"} <= set(wanted.conda)
+    assert wanted.pip == ("build", "scikit-build-core")  # and no torch, which this build never reads

@@ -12,11 +12,15 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
+from kernelgate.adopt import torch_choice
+from kernelgate.build import feasible, hints
+from kernelgate.config.architecture import Architecture
+from kernelgate.config.torch_builds import TorchBuild
 from kernelgate.errors import BadInput
 
 PYTHONS = ("3.11", "3.12", "3.13")
-TORCH = "2.10.0"  # the last default build with code for both a V100 and a B200
-SETUPTOOLS = ("setuptools", "wheel", "packaging")  # a setup.py imports these without declaring them
+ARCHITECTURES = ("sm80", "sm90", "sm100")
+OUTSIDE = re.compile(r"\.\./|[\"']\.\.[\"']|\.parent\.parent|\.parents\[|pardir|dirname\([\w.]*dirname")
 HARD_CODED = re.compile(
     r"arch=compute_|-arch[= ]sm_|CUDA_ARCHITECTURES\s+[\"'a-z\d]|TORCH_CUDA_ARCH_LIST\W+\d"
 )
@@ -26,39 +30,46 @@ HARD_CODED = re.compile(
 class Extension:
     module: str
     pythons: list[str]
+    torches: list[TorchBuild]
+    architectures: list[str]
+    # What setup.py requires. `lock` reads pyproject.toml itself.
     build_requires: list[str]
     run_requires: list[str]
-    uses_cmake: bool
+    cuda_libraries: list[str]
     hard_codes_architectures: bool
+    writes_sources: bool
+    looks_outside: bool  # of its own folder
     variables: dict[str, str]
     notes: list[str]
 
 
 def inspect(root: Path) -> Extension:
-    if not any((root / name).is_file() for name in ("pyproject.toml", "setup.py")):
-        raise BadInput(f"No pyproject.toml or setup.py in {root}. Run this at the root of an extension.")
-    pyproject, setup_source = _pyproject(root), _text(root / "setup.py")
+    pyproject, setup_source, cmake = (
+        _pyproject(root),
+        _text(root / "setup.py"),
+        _text(root / "CMakeLists.txt"),
+    )
     setup, project = _setup_arguments(setup_source), pyproject.get("project", {})
-    build_files = setup_source + _text(root / "CMakeLists.txt")
-    system = pyproject.get("build-system", {})
-    build = [*system.get("requires", ()), *setup.get("setup_requires", ())]
-    if "setuptools" in system.get("build-backend", "setuptools"):
-        build += SETUPTOOLS
-    if re.search(r"(import|from) torch\b|find_package\(\s*Torch", build_files):
-        build.append("torch")
-    run = [*project.get("dependencies", ()), *setup.get("install_requires", ()), "torch", "pytest"]
-    notes = list(_notes(build, run))
-    torch = _torch(_requirements([*build, *run]))
+    build_files = "\n".join([setup_source, cmake, _text(root / "pyproject.toml")])
+    build, run = (_requirements(setup.get(key, ())) for key in ("setup_requires", "install_requires"))
+    declared = [*pyproject.get("build-system", {}).get("requires", ()), *project.get("dependencies", ())]
+    every = [*build, *run, *_requirements(declared)]
+    torches = torch_choice.choose(_allowed_torch(every))
     name = project.get("name") or setup.get("name") or root.name
+    arguments = hints.cmake_arguments(cmake)
     return Extension(
         module=re.sub(r"\W|^(?=\d)", "_", str(name).lower(), flags=re.ASCII),
         pythons=_pythons(project.get("requires-python") or setup.get("python_requires") or ""),
-        build_requires=_with_torch(build, torch),
-        run_requires=_with_torch(run, torch),
-        uses_cmake=(root / "CMakeLists.txt").is_file(),
+        torches=torches,
+        architectures=[name for name in ARCHITECTURES if _served(name, torches)],
+        build_requires=_lockable(build),
+        run_requires=_lockable(run),
+        cuda_libraries=hints.linked_libraries(build_files),
         hard_codes_architectures=bool(HARD_CODED.search(build_files)),
-        variables=_forcing_variables(setup_source),
-        notes=notes,
+        writes_sources=hints.writes_sources(build_files),
+        looks_outside=bool(OUTSIDE.search(build_files)),
+        variables=_forcing_variables(setup_source) | ({"CMAKE_ARGS": arguments} if arguments else {}),
+        notes=list(_notes(every)),
     )
 
 
@@ -99,18 +110,24 @@ def _requirements(texts: Iterable[str]) -> list[Requirement]:
         raise BadInput(f"The build files hold a requirement that is not valid: {error}") from None
 
 
-def _torch(requirements: list[Requirement]) -> str:
-    """A module that links libtorch works only with the torch that built it, so both environments get one pin."""
+def _allowed_torch(requirements: list[Requirement]) -> SpecifierSet:
     allowed = SpecifierSet()
     for requirement in requirements:
-        if canonicalize_name(requirement.name) == "torch":
+        here = requirement.marker is None or requirement.marker.evaluate()
+        if canonicalize_name(requirement.name) == "torch" and here:
             allowed &= requirement.specifier
-    return f"torch=={TORCH}" if TORCH in allowed else f"torch{allowed}"
+    return allowed
 
 
-def _with_torch(texts: list[str], torch: str) -> list[str]:
-    lockable = [requirement for requirement in _requirements(texts) if requirement.url is None]
-    return sorted({torch if canonicalize_name(r.name) == "torch" else str(r) for r in lockable})
+def _served(architecture: str, torches: list[TorchBuild]) -> bool:
+    chip = Architecture.parse(architecture)
+    return all(feasible.supports(torch.cuda, chip) for torch in torches if torch.cuda)
+
+
+def _lockable(requirements: list[Requirement]) -> list[str]:
+    return sorted(
+        {str(it) for it in requirements if it.url is None and canonicalize_name(it.name) != "torch"}
+    )
 
 
 def _pythons(specifier: str) -> list[str]:
@@ -132,8 +149,8 @@ def _forcing_variables(setup_source: str) -> dict[str, str]:
     return {name: "TRUE" if name in wants_true else "1" for name in sorted(names)}
 
 
-def _notes(build: list[str], run: list[str]) -> Iterator[str]:
-    for requirement in _requirements([*build, *run]):
+def _notes(requirements: list[Requirement]) -> Iterator[str]:
+    for requirement in requirements:
         if requirement.url:
             yield f"{requirement.name} comes from a URL, which cannot be locked, so it was left out."
         if canonicalize_name(requirement.name) in ("setuptools-scm", "hatch-vcs"):

@@ -3,11 +3,13 @@
 import json
 import subprocess
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import jinja2
 
 from kernelgate.adopt.extension import inspect
+from kernelgate.adopt.location import locate
 from kernelgate.automation import starter_files
 from kernelgate.project import MATRIX, POLICY, Project
 from kernelgate.sandbox.images import DOCKERFILE
@@ -16,26 +18,34 @@ SCREENS = Path("ci/screens.py")
 IGNORED = ("/dist/", "/evidence/", "/releases/", "/.nox/", "__pycache__/")
 
 
-def init(root: Path) -> Iterator[str]:
+def init(start: Path) -> Iterator[str]:
     """Yields what to tell the user, a line at a time."""
-    extension = inspect(root)
+    root, folder = locate(start)
+    extension, package = inspect(folder), folder.relative_to(root).as_posix()
+    if root != Path.cwd().resolve():
+        yield f"The pipeline's files go to {root}"
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("kernelgate.adopt"),
         undefined=jinja2.StrictUndefined,
         keep_trailing_newline=True,
         trim_blocks=True,
     )
-    templates.filters["quote"] = json.dumps
+    templates.filters["quote"] = partial(json.dumps, ensure_ascii=False)
     for path in (MATRIX, POLICY, SCREENS, DOCKERFILE):
-        yield _write(root, path, templates.get_template(f"{path.name}.jinja").render(extension=extension))
-    for name, text in starter_files.files(Project(root)).items():
+        template = templates.get_template(f"{path.name}.jinja")
+        yield _write(root, path, template.render(extension=extension, path=package))
+    project = Project(root)
+    if package not in (it.path for it in project.matrix.packages):
+        yield f"note: {MATRIX} was there before. Add `- path: {package}` to its `packages`."
+    for name, text in starter_files.files(project).items():
         yield _write(root, Path(name), text)
     if not (root / ".gitignore").exists():
         yield _write(root, Path(".gitignore"), "".join(f"{pattern}\n" for pattern in IGNORED))
     elif absent := [pattern for pattern in IGNORED if not _ignored(root, pattern)]:
         yield f"note: Add {' '.join(absent)} to .gitignore, since an untracked file blocks a release."
     yield from (f"note: {note}" for note in extension.notes)
-    yield f"\nNext: describe your kernels in {SCREENS}, run `kernelgate lock`, commit, and `kernelgate build sm90`."
+    build = f"kernelgate build {next(iter(project.matrix.targets))}"
+    yield f"\nNext: describe your kernels in {SCREENS}, run `kernelgate lock`, commit, and `{build}`."
 
 
 def _write(root: Path, path: Path, text: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernelgate.audit import AuditReport, Finding, audit
+from kernelgate.build import hints
 from kernelgate.build.excuses import kernels_entries
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.matrix import Matrix, Target
@@ -41,7 +42,16 @@ def require_sound(project: Project, variant: Variant, folder: Path) -> None:
             f"The wheels for {variant.target} failed their audit, and dist/ was left as it was:",
             *errors,
         ]
-        if any(
+        if _chips(project.matrix, variant) and not any(
+            library.architectures for report in reports for library in report.libraries
+        ):
+            files = (project.root / package.path / "CMakeLists.txt" for package in project.matrix.packages)
+            lines.append(
+                hints.for_missing_kernels(
+                    "".join(it.read_text(errors="replace") for it in files if it.is_file())
+                )
+            )
+        elif any(
             finding.check == "declared" and finding.level == "error"
             for it in reports
             for finding in it.findings

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kernelgate.build import hints
 from kernelgate.build.jobs import job_count
 from kernelgate.build.sources import EPOCH
 from kernelgate.build.watch import watching
@@ -181,11 +182,7 @@ def _explain(log: Path, package: Package, target: str) -> KernelgateError:
     kept = cache_dir() / "logs" / f"{target}.log"
     kept.parent.mkdir(exist_ok=True)
     kept.write_text(output)
-    fix = f"The whole log is in {kept}."
-    if "Read-only file system" in output:
-        fix += " If the build must write among its sources, give its package `writes_sources: true`."
-    if "Missing dependencies" in output or "ModuleNotFoundError" in output:
-        fix += " Add what is missing to the build environment's `pip` list, and run `kernelgate lock`."
+    fix = " ".join([f"The whole log is in {kept}.", *hints.for_failed_build(output, package.path)])
     if any(sign in output for sign in OUT_OF_MEMORY):
         fix += (
             " If memory ran out, set MAX_JOBS to fewer jobs. The files that were compiled are in the cache."

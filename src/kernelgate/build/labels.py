@@ -32,10 +32,9 @@ class Labelling:
 
     target: str | None  # where it must tell them from another target's
     torch: str | None
-    locked_torch: (
-        str | None
-    )  # its version as its index has it: with a label, unless that is the default index
+    locked_torch: str | None  # its version: with a label, unless it is from the default index
     for_pypi: bool
+    with_other_targets: bool  # on PyPI
 
     @classmethod
     def of(cls, project: Project, variant: Variant) -> "Labelling | None":
@@ -47,7 +46,14 @@ class Labelling:
             return None
         alone = len(matrix.targets) == 1 and matrix.targets[variant.target].architectures
         torch = current_lock(project, matrix.build_lock(variant)).torch
-        return cls(None if alone else variant.target, variant.torch, torch and torch.version, for_pypi)
+        crowded = bool(for_pypi and pypi and pypi.target is None and len(matrix.targets) > 1)
+        return cls(
+            None if alone else variant.target,
+            variant.torch,
+            torch.version if torch else None,
+            for_pypi,
+            crowded,
+        )
 
 
 def reach_of(matrix: Matrix, variant: Variant, wheels: Sequence[Path]) -> tuple[Reach, ...]:
@@ -85,11 +91,14 @@ def label_wheel(
     if any(tag.platform != "any" for tag in tags):
         needs = _needs(wheel)
         reach = _torch_reach(matrix, variant, needs)
-        if not labelling.for_pypi:
-            label += (
-                [labelling.target] if labelling.target and labelling.target not in name.split("-") else []
+        target = [labelling.target] if labelling.target and labelling.target not in name.split("-") else []
+        if target and labelling.with_other_targets:
+            raise BadInput(
+                f"Every target's wheel of {name} would have the same name on PyPI. "
+                f"Give `pypi` in {POLICY} one `target`."
             )
-            label += _torch_label(labelling, reach)
+        if not labelling.for_pypi:
+            label += target + _torch_label(labelling, reach)
         requirement = _requirement(labelling, needs)
         if not (platform := package.platform or needs.platform or ""):
             raise Failed(f"No manylinux tag allows the symbols of {wheel.name}. Build it with an older gxx.")

@@ -109,11 +109,11 @@ def _with_python_packages(lock: Lock, which: LockId, supplied: Sequence[str]) ->
         return lock.model_copy(update={"pip": pip.resolve(requirements, which.python, supplied)})
 
     requirements = lock.requested.pip
-    if which.torch is None:
+    if f"torch=={which.torch}" not in requirements:
         return resolved(requirements)
     if "torch" in supplied:
         raise BadInput(f"{MATRIX} lists `torch`, so remove pytorch from the `conda` of {which.environment}.")
-    torch = TorchBuild.parse(which.torch)
+    torch = TorchBuild.parse(str(which.torch))
     if torch.cuda:
         default = resolved(
             [f"torch=={torch.version}" if it == f"torch=={torch}" else it for it in requirements]

@@ -102,9 +102,13 @@ def clean(
 
 
 @commands.command()
-def init() -> None:
-    """Give the extension in this folder a matrix, a policy, a noxfile and workflows. Nothing is overwritten."""
+def init(
+    folder: Annotated[
+        Path, typer.Argument(help="The package's folder, if the repository has several.")
+    ] = Path(),
+) -> None:
+    """Give an extension a matrix, a policy, a noxfile and workflows. Nothing is overwritten."""
     from kernelgate.adopt import scaffold
 
-    for line in scaffold.init(Path.cwd()):
+    for line in scaffold.init(folder):
         print(line)

@@ -7,11 +7,13 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
-from kernelgate.config.architecture import TargetName
+from kernelgate.config.architecture import DeviceName, TargetName
 from kernelgate.config.devices import Device
 from kernelgate.config.gates import Gate
 from kernelgate.config.matrix import PythonVersion
 from kernelgate.config.reader import Settings
+from kernelgate.config.torch_builds import TorchName
+from kernelgate.config.variants import Variant
 
 STABLE = "stable"
 
@@ -28,14 +30,26 @@ def _plain(name: str) -> str:
 Name = Annotated[str, AfterValidator(_plain)]
 
 
+class PyPI(Settings):
+    """The wheels that go to PyPI, one for each Python. They get no local label, which PyPI would refuse."""
+
+    target: TargetName | None = None
+    """All, if left out. Each target's wheels must then have its name in theirs."""
+    torch: TorchName | None = None
+    """Needed if the target has several builds of torch."""
+
+    def names(self, variant: Variant) -> bool:
+        return self.target in (None, variant.target) and self.torch in (None, variant.torch)
+
+
 class Key(Settings):
     public: Annotated[str, StringConstraints(pattern=r"^[0-9A-Fa-f]{64}$", to_lower=True)]
     """An Ed25519 public key in hex, as `kernelgate keygen` prints it."""
     targets: tuple[TargetName, ...] = Field(min_length=1)
-    """The targets whose evidence this key may sign."""
+    """The targets, or single architectures of a target, whose evidence this key may sign."""
 
     def vouches_for(self, device: Device) -> bool:
-        return device.name in self.targets
+        return any(name in self.targets for name in device.names)
 
 
 class Channel(Settings):
@@ -43,6 +57,8 @@ class Channel(Settings):
     """Each of these must pass all of its gates on its own GPU."""
     python: tuple[PythonVersion, ...] = ()
     """The builds that each target needs. If left out, the channel releases the builds that passed."""
+    audit_only: tuple[DeviceName, ...] = ()
+    """Architectures that ship with only an audit, for want of such a GPU. The report and the index say so."""
     signed: bool = False
     """Only evidence signed by one of `keys` counts. The stable channel always requires this."""
     container_build: bool = False
@@ -80,6 +96,7 @@ class Policy(Settings):
     gates: dict[Name, Gate] = Field(min_length=1)
     keys: dict[str, Key] = Field(default_factory=dict)
     """The runners' public keys, each under a name of your choice."""
+    pypi: PyPI | None = None
     channels: dict[Name, Channel] = Field(min_length=1)
     """`stable` tags vX.Y.Z. Any other channel tags CHANNEL-vX.Y.Z."""
     waivers: tuple[Waiver, ...] = ()

@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,44 +19,44 @@ OLDEST_NVCC = (12, 9)
 # Each newer GCC asks for a newer libstdc++, and so for a manylinux tag that fewer systems accept.
 COMPILERS = ("gxx 11.*", "ninja")
 CUDA_TOOLS = ("cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static", "cuda-driver-dev")
+SCRIPTS = ("setup.py", "CMakeLists.txt")
 SETUPTOOLS = ("setuptools", "wheel", "packaging")  # a setup.py imports these without declaring them
 
 
 def for_building(project: Project, own: Environment, torch: TorchBuild) -> Environment:
-    """What to add to the matrix's `own` entry. Its `pip` list replaces what the build files require."""
-    conda, pip = [*COMPILERS], [f"torch=={torch}"]
+    """What to add to the matrix's `own` entry. torch itself is left out where no build file mentions it."""
+    conda, pip, sources = [*COMPILERS], [], [*own.pip]
     if torch.cuda:
         conda += ["cuda-version {}.{}.*".format(*max(torch.cuda, OLDEST_NVCC)), *CUDA_TOOLS]
     for path in (package.path for package in project.matrix.packages):
-        system = _pyproject(project.root / path).get("build-system", {})
-        if (project.root / path / "CMakeLists.txt").is_file():
-            conda.append("cmake")
-        if "pip" not in own.model_fields_set:
-            pip += _lockable(system.get("requires", ()), path)
-            pip += SETUPTOOLS if "setuptools" in system.get("build-backend", "setuptools") else ()
-    return Environment(conda=_not_named_in(own, conda), pip=tuple(pip))
+        folder = project.root / path
+        system = _pyproject(folder).get("build-system", {})
+        conda += ["cmake"] if (folder / "CMakeLists.txt").is_file() else []
+        pip += _lockable(system.get("requires", ()), path)
+        pip += SETUPTOOLS if "setuptools" in system.get("build-backend", "setuptools") else ()
+        sources += [(folder / it).read_text(errors="replace") for it in SCRIPTS if (folder / it).is_file()]
+    wanted = [f"torch=={torch}"] if "torch" in " ".join(sources + pip).lower() else []
+    return Environment(conda=_not_named_in(own.conda, conda), pip=(*wanted, *_not_named_in(own.pip, pip)))
 
 
 def for_gating(project: Project, own: Environment, torch: TorchBuild) -> Environment:
-    """What to add to the matrix's `own` entry. Its `pip` list replaces the packages' dependencies."""
-    pip = [f"torch=={torch}"]
-    if "pip" not in own.model_fields_set:
-        paths = [package.path for package in project.matrix.packages]
-        tables = {path: _pyproject(project.root / path).get("project", {}) for path in paths}
-        ours = {canonicalize_name(table.get("name", "")) for table in tables.values()}
-        needed = (
-            it for path, table in tables.items() for it in _lockable(table.get("dependencies", ()), path)
-        )
-        pip += ["pytest", *(it for it in needed if canonicalize_name(Requirement(it).name) not in ours)]
+    """What to add to the matrix's `own` entry."""
+    paths = [package.path for package in project.matrix.packages]
+    tables = {path: _pyproject(project.root / path).get("project", {}) for path in paths}
+    ours = [table.get("name", "") for table in tables.values()]
+    needed = [it for path, table in tables.items() for it in _lockable(table.get("dependencies", ()), path)]
     conda = [f"cuda-sanitizer-api {torch.cuda[0]}.*"] if torch.cuda else []
-    return Environment(conda=_not_named_in(own, conda), pip=tuple(pip))
+    pip = _not_named_in([*own.pip, *ours], ["pytest", *needed])
+    return Environment(conda=_not_named_in(own.conda, conda), pip=(f"torch=={torch}", *pip))
 
 
-def _not_named_in(own: Environment, specs: Iterable[str]) -> tuple[str, ...]:
+def _not_named_in(own: Sequence[str], specs: Iterable[str]) -> tuple[str, ...]:
+    """The matrix's own word on a package replaces the derived one."""
+
     def name(spec: str) -> str:
-        return re.split(r"[\s=<>!~\[]", spec.strip().lower())[0]
+        return canonicalize_name(re.split(r"[\s=<>!~;\[]", spec.strip())[0])
 
-    return tuple(spec for spec in specs if name(spec) not in map(name, own.conda))
+    return tuple(spec for spec in specs if name(spec) not in map(name, own))
 
 
 def _pyproject(folder: Path) -> dict[str, Any]:

@@ -1,0 +1,47 @@
+"""Holds the policy against the matrix. A misspelt name there would silently drop a gate."""
+
+from collections.abc import Collection, Iterator
+
+from kernelgate.config.document import Location
+from kernelgate.config.matrix import Matrix
+from kernelgate.config.policy import Policy
+from kernelgate.config.reader import suggest
+
+Mismatch = tuple[Location, str]
+
+
+def mismatches(policy: Policy, matrix: Matrix) -> Iterator[Mismatch]:
+    devices = {target: [device.name for device in matrix.devices(target)] for target in matrix.targets}
+    for name, gate in policy.gates.items():
+        yield from _unknown(("gates", name, "targets"), gate.targets or (), devices)
+        for target in gate.overrides:
+            yield from _unknown_one(("gates", name, "overrides", target), target, devices)
+    every = dict.fromkeys([*devices, *(name for names in devices.values() for name in names)])
+    for name, key in policy.keys.items():
+        yield from _unknown(("keys", name, "targets"), key.targets, every)
+    for name, channel in policy.channels.items():
+        yield from _unknown(("channels", name, "targets"), channel.targets, devices)
+        own = [device for target in channel.targets for device in matrix.devices(target)]
+        chips = [device.architecture.device_name for device in own if device.architecture]
+        for index, chip in enumerate(channel.audit_only):
+            if chip not in chips:
+                problem = f"no target of this channel has {chip}. {suggest(chip, chips)}"
+                yield ("channels", name, "audit_only", index), problem
+    if pypi := policy.pypi:
+        yield from _unknown_one(("pypi", "target"), pypi.target, devices) if pypi.target else ()
+        variants = [it for name in devices if pypi.target in (None, name) for it in matrix.variants(name)]
+        torches = list(dict.fromkeys(it.torch for it in variants if it.torch))
+        if pypi.torch and pypi.torch not in torches:
+            yield ("pypi", "torch"), f"nothing is built for this torch. {suggest(pypi.torch, torches)}"
+        if not pypi.torch and len(torches) > 1:
+            yield ("pypi",), f"PyPI holds one build of a version. Add `torch`, one of: {', '.join(torches)}."
+
+
+def _unknown(location: Location, names: Collection[str], known: Collection[str]) -> Iterator[Mismatch]:
+    for index, name in enumerate(names):
+        yield from _unknown_one((*location, index), name, known)
+
+
+def _unknown_one(location: Location, name: str, known: Collection[str]) -> Iterator[Mismatch]:
+    if name not in known:
+        yield location, f"ci/matrix.yaml has no target {name!r}. {suggest(name, known)}"
