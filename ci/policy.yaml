@@ -9,6 +9,10 @@ gates:
     kind: tests
     paths: [tests/ops]
     args: [--confcutdir=tests/ops, --import-mode=importlib]
+    may_skip: ["mark:on(cpu)"]
+    overrides:
+      sm70: {may_skip: ["mark:on(cpu)", "mark:on(bfloat16)", "mark:on(cutedsl)"]}
+      cpu: {may_skip: ["mark:on(cuda)", "mark:on(cutedsl)"]}
 
   screen:
     kind: screen

@@ -1,4 +1,7 @@
-"""These tests are the `tests` gate. They run on KERNELGATE_TEST_DEVICE, and none of them skips."""
+"""These tests are the `tests` gate. They run on KERNELGATE_TEST_DEVICE, and none of them skips.
+
+Those marked for another device are deselected. The gate accepts that only where the policy's `may_skip` does.
+"""
 
 import os
 
@@ -13,12 +16,20 @@ DEVICE = os.environ.get("KERNELGATE_TEST_DEVICE", "cpu")
 CHIP = torch.cuda.get_device_capability() if DEVICE == "cuda" else None
 TARGET = os.environ.get("KERNELGATE_TEST_TARGET", "")
 VOLTA = CHIP == (7, 0) or TARGET == "sm70"
-APPLIES = {"cpu": not CHIP, "cuda": bool(CHIP), "cutedsl": CHIP in ((9, 0), (10, 0)) and not VOLTA}
-DTYPES = [torch.float16] + [torch.bfloat16] * (not VOLTA) + [torch.float32] * (not CHIP)
+APPLIES = {
+    "cpu": not CHIP,
+    "cuda": bool(CHIP),
+    "bfloat16": not VOLTA,
+    # These targets' wheels promise the kernel, so it is tested on whatever chip they are gated.
+    "cutedsl": bool(CHIP) and not VOLTA and (TARGET in ("sm90", "sm100") or CHIP in ((9, 0), (10, 0))),
+}
+DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.on("bfloat16"))]
+DTYPES += [torch.float32] * (not CHIP)  # which only the CPU's kernel takes
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "on(kind): only for cpu, cuda, or a chip that has the cutedsl kernel")
+def pytest_report_collectionfinish():
+    absent = ", ".join(kind for kind, applies in APPLIES.items() if not applies)
+    return f"tests/ops on {CHIP or DEVICE}: the tests for {absent} are deselected"
 
 
 def pytest_collection_modifyitems(config, items):

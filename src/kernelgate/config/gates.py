@@ -126,18 +126,18 @@ class CommandGate(ProcessGate):
 
 
 class PytestGate(ProcessGate):
-    """pytest. A skipped test fails it, and so does having none."""
+    """pytest. Every test under `paths` must run and pass, unless `may_skip` lists it."""
 
     kind: Literal["tests"]
     paths: tuple[str, ...] = Field(default=("tests",), min_length=1)
     args: tuple[str, ...] = ()
     """Further arguments for pytest."""
     may_skip: tuple[str, ...] = ()
-    """Glob patterns of the test ids that are not required."""
+    """The tests that may be skipped, deselected or not collected: glob patterns of ids, or `mark:NAME`."""
 
     @property
     def module(self) -> str:
-        return "suite"
+        return "suite.gate"
 
     @property
     def needs(self) -> Needs:

@@ -7,6 +7,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, JsonValue
 from kernelgate.build.record import Build
 from kernelgate.config.variants import Variant
 from kernelgate.sandbox.engines import EngineName
+from kernelgate.text import Visible
 
 Outcome = Literal["pass", "fail", "inconclusive"]
 
@@ -18,9 +19,9 @@ class Record(BaseModel):
 class Check(Record):
     """One claim that a gate tested. It is a test case in JUnit XML."""
 
-    name: str
+    name: Visible
     outcome: Outcome
-    reason: str
+    reason: Visible
     speed: bool = False  # False: a correctness check, whose failure no later pass erases
 
 
@@ -50,13 +51,13 @@ class Answer(Record):
 
 
 class Result(Record):
-    summary: str  # one line, for the status table
+    summary: Visible  # one line, for the status table
     checks: tuple[Check, ...]
     inputs: dict[str, str] = {}  # what was really used; held against the gate's pins()
     timings: tuple[Timing, ...] = ()
     answers: tuple[Answer, ...] = ()
     details: dict[str, JsonValue] = {}
-    notes: tuple[str, ...] = ()  # what the run did not cover, shown beside its outcome
+    notes: tuple[Visible, ...] = ()  # what the run did not cover, shown beside its outcome
 
     @property
     def outcome(self) -> Outcome:

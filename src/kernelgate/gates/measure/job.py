@@ -12,6 +12,7 @@ from kernelgate.config.inputs import Options
 from kernelgate.errors import BadInput
 from kernelgate.evidence.records import Machine, Result
 from kernelgate.sandbox.engines import EngineName
+from kernelgate.text import Visible
 
 SERVER_VARIABLES = "KERNELGATE_SERVER_VARIABLES"  # JSON: where a started server's differ from the child's
 
@@ -47,7 +48,7 @@ class ChildReport(BaseModel):
     format: Literal[1] = 1
     machine: Machine | None = None
     result: Result | None = None
-    error: str | None = None  # the gate could not start, which is no evidence
+    error: Visible | None = None  # the gate could not start, which is no evidence
     bad_input: bool = False
 
 

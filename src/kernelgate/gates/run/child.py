@@ -18,10 +18,12 @@ from kernelgate.gates.measure.job import ChildReport, Job
 from kernelgate.gates.measure.kinds import module_of
 from kernelgate.gates.measure.trouble import blame
 from kernelgate.gates.measure.witness import Witness
+from kernelgate.text import make_output_visible
 
 
 def main(job: Job) -> None:
     faulthandler.enable()
+    make_output_visible()
     provenance.hide_rival_plugins(job.site)
     try:
         machine = describe_machine(job.device, job.engine)

@@ -40,3 +40,19 @@ def test_absent_tests_are_bad_input_and_no_evidence(toy, capsys):
     assert toy.run() == 2
     assert "not at checks" in capsys.readouterr().err
     assert not list(toy.root.glob("evidence/**/*.json"))
+
+
+def test_settings_above_the_project_are_not_its_own(toy):
+    toy.write("../pytest.ini", "[pytest]\naddopts = -k nothing\n")
+    toy.write("../conftest.py", "raise SystemExit")
+    toy.write("tests/test_it.py", GOOD)
+    code, result = toy.gate(kind="tests")
+    assert (code, result.checks[0].name) == (0, "tests/test_it.py::test_good")
+
+
+def test_a_message_is_shown_and_not_obeyed_even_if_it_is_not_utf8(toy, capfd):
+    toy.write("tests/test_it.py", GOOD + "def test_other():\n    raise ValueError('\\x1b[2J caf\\udce9')\n")
+    code, result = toy.gate(kind="tests")
+    assert code == 1
+    assert result.reason.endswith("ValueError: \\x1b[2J caf\\udce9")
+    assert "\x1b" not in "".join(capfd.readouterr())
