@@ -43,13 +43,13 @@ def likely_target(project: Project, gpu: Gpu | None) -> str:
     targets = project.matrix.targets
     for capability in (gpu.capability if gpu else None, None):
         for name in targets:
-            if project.matrix.device(name).matches(capability):
+            if project.matrix.device(name, capability).matches(capability):
                 return name
     return next(iter(targets))
 
 
 def examine(project: Project, target: str, gpu: Gpu | None, deep: bool) -> Iterator[Diagnosis]:
-    device = project.matrix.device(target)
+    device = project.matrix.device(target, gpu.capability if gpu else None)
     if device.architecture:
         uses_dsl = "CUTE_DSL_ARCH" in project.matrix.targets[target].env
         yield from _gpu(device, device.architecture, gpu, uses_dsl)
@@ -58,7 +58,7 @@ def examine(project: Project, target: str, gpu: Gpu | None, deep: bool) -> Itera
     yield _attempt("torch", lambda: _locked_torch(project, target))
     if deep:
         yield _attempt("environment", lambda: _run_torch(project, target, engine))
-    yield from _key(project, target)
+    yield from _key(project, target, device)
     yield from _disk((GPU_GIB_A_PYTHON if device.is_gpu else CPU_GIB_A_PYTHON) * len(project.matrix.python))
     yield from _inputs(project, target)
 
@@ -127,7 +127,7 @@ def _run_torch(project: Project, target: str, engine: Engine) -> str:
     return f"torch multiplied on the {'GPU' if device.is_gpu else 'CPU'} in each gate environment ({engine})"
 
 
-def _key(project: Project, target: str) -> Iterator[Diagnosis]:
+def _key(project: Project, target: str, device: Device) -> Iterator[Diagnosis]:
     policy = project.policy
     signed = any(
         policy.needs_signatures(name) and target in it.targets for name, it in policy.channels.items()
@@ -135,7 +135,7 @@ def _key(project: Project, target: str) -> Iterator[Diagnosis]:
     if not signed and not os.environ.get(keys.KEY_VARIABLE):
         yield Diagnosis("key", "ok", f"no channel needs signatures for {target}")
         return
-    yield _attempt("key", lambda: _trusted_key(project, target), "problem" if signed else "warning")
+    yield _attempt("key", lambda: _trusted_key(project, device), "problem" if signed else "warning")
     if not os.environ.get(ARCHIVE_VARIABLE):
         fix = f"Set {ARCHIVE_VARIABLE} to a folder that outlives the workspace."
         yield Diagnosis(
@@ -143,19 +143,23 @@ def _key(project: Project, target: str) -> Iterator[Diagnosis]:
         )
 
 
-def _trusted_key(project: Project, target: str) -> str:
+def _trusted_key(project: Project, device: Device) -> str:
     signer = keys.runner_signer()
     if signer is None:
-        raise CannotRun(f"None is set. Run `kernelgate keygen FILE {target}`, and set {keys.KEY_VARIABLE}.")
+        raise CannotRun(
+            f"None is set. Run `kernelgate keygen FILE {device.name}`, and set {keys.KEY_VARIABLE}."
+        )
     path, public = Path(os.environ[keys.KEY_VARIABLE]), signer.public_key.keyid
     if path.resolve().is_relative_to(project.root.resolve()):
         raise CannotRun(f"{path} is in the project, where the code under test can read it. Move it out.")
     if path.stat().st_mode & 0o077:
         raise CannotRun(f"Other users have access to {path}. Run `chmod 600` on it.")
     for name, key in project.policy.keys.items():
-        if key.public == public and key.vouches_for(project.matrix.device(target)):
-            return f"{name} may vouch for {target}"
-    raise CannotRun(f"It may not vouch for {target}. Add {public} to `keys` in {POLICY}, for that target.")
+        if key.public == public and key.vouches_for(device):
+            return f"{name} may vouch for {device.name}"
+    raise CannotRun(
+        f"It may not vouch for {device.name}. Add {public} to `keys` in {POLICY}, for that target."
+    )
 
 
 def _disk(wanted_gib: int) -> Iterator[Diagnosis]:

@@ -11,6 +11,7 @@ from packaging.utils import parse_wheel_filename
 from kernelgate.build.compile import INSIDE
 from kernelgate.build.sources import EPOCH
 from kernelgate.config.matrix import Matrix, Package
+from kernelgate.config.policy import read_pypi
 from kernelgate.config.torch_builds import TorchBuild
 from kernelgate.config.variants import Reach, Variant
 from kernelgate.errors import BadInput, Failed
@@ -40,7 +41,7 @@ class Labelling:
     def of(cls, project: Project, variant: Variant) -> "Labelling | None":
         """None where the wheels keep the backend's tag, and have their target for a label."""
         matrix = project.matrix
-        pypi = project.policy.pypi if (project.root / POLICY).is_file() else None
+        pypi = read_pypi(project.root / POLICY)
         for_pypi = bool(pypi and pypi.names(variant))
         if not (for_pypi or matrix.for_an_index(variant.target)):
             return None

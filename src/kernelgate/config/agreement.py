@@ -21,6 +21,10 @@ def mismatches(policy: Policy, matrix: Matrix) -> Iterator[Mismatch]:
         yield from _unknown(("keys", name, "targets"), key.targets, every)
     for name, channel in policy.channels.items():
         yield from _unknown(("channels", name, "targets"), channel.targets, devices)
+        for index, torch in enumerate(channel.torch):
+            if torch not in matrix.torch:
+                problem = f"ci/matrix.yaml has no torch {torch}. {suggest(torch, matrix.torch)}"
+                yield ("channels", name, "torch", index), problem
         own = [device for target in channel.targets for device in matrix.devices(target)]
         chips = [device.architecture.device_name for device in own if device.architecture]
         for index, chip in enumerate(channel.audit_only):

@@ -3,15 +3,16 @@
 import hashlib
 import json
 import re
+from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, StringConstraints, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, model_validator
 
 from kernelgate.config.architecture import DeviceName, TargetName
 from kernelgate.config.devices import Device
 from kernelgate.config.gates import Gate
 from kernelgate.config.matrix import PythonVersion
-from kernelgate.config.reader import Settings
+from kernelgate.config.reader import Settings, read
 from kernelgate.config.torch_builds import TorchName
 from kernelgate.config.variants import Variant
 
@@ -57,6 +58,8 @@ class Channel(Settings):
     """Each of these must pass all of its gates on its own GPU."""
     python: tuple[PythonVersion, ...] = ()
     """The builds that each target needs. If left out, the channel releases the builds that passed."""
+    torch: tuple[TorchName, ...] = ()
+    """The same, for builds of torch. With only one of the two lists, the other is the matrix's."""
     audit_only: tuple[DeviceName, ...] = ()
     """Architectures that ship with only an audit, for want of such a GPU. The report and the index say so."""
     signed: bool = False
@@ -128,6 +131,17 @@ class Policy(Settings):
     @property
     def digest(self) -> str:
         return digest_of(self)
+
+
+class _PyPIAlone(Settings):
+    model_config = ConfigDict(extra="ignore")
+
+    pypi: PyPI | None = None
+
+
+def read_pypi(path: Path) -> PyPI | None:
+    """All that a build needs of the policy, which may be unfinished or absent."""
+    return read(path, _PyPIAlone).pypi if path.is_file() else None
 
 
 def digest_of(settings: Settings) -> str:

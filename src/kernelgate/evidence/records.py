@@ -108,6 +108,7 @@ class Evidence(Record):
     gate: str
     target: str
     python: str
+    torch: str | None = None  # the variant's, where the matrix lists builds of torch
     wheels: dict[str, str]  # file name -> sha256: the statement's subjects
     commit: str
     dirty: bool
@@ -119,7 +120,7 @@ class Evidence(Record):
     # The store fills these in, so that the runner's signature covers them.
     build: Build | None = None  # build.json as the gate found it
     settings: str | None = None  # the digest of this gate's settings alone
-    wanted_capability: str | None = None  # the target's, in the runner's matrix
+    wanted_capability: str | None = None  # the target's, in the runner's matrix, if it has only one
     wanted_torch: str | None = None  # the build of torch that the wheels link, if they link one
     code: Code | None = None  # only with a wrong result
     # The short digests of this gate's attempts on these wheels that were logged before this one.
@@ -128,4 +129,4 @@ class Evidence(Record):
 
     @property
     def variant(self) -> Variant:
-        return Variant(self.target, self.python)
+        return Variant(self.target, self.python, self.torch)

@@ -85,7 +85,7 @@ def with_context(project: Project, evidence: Evidence) -> Evidence:
     context = {
         "build": build,
         "settings": digest_of(gate) if gate else None,
-        "wanted_capability": project.matrix.device(evidence.target).capability,
+        "wanted_capability": project.matrix.targets[evidence.target].capability,
     }
     return evidence.model_copy(update=context)
 

@@ -19,10 +19,10 @@ from kernelgate.mutex import locked
 from kernelgate.project import MATRIX, POLICY, Project
 from kernelgate.release import checksums
 from kernelgate.release.sbom import SBOM, build_locks, sbom_json
-from kernelgate.release.summary import SUMMARY, read_summary, released_wheels, summary_json
+from kernelgate.release.summary import SUMMARY, read_summary, released_sdists, released_wheels, summary_json
 from kernelgate.release.verify import check_folder, refusal
 from kernelgate.report.pages import write_reports
-from kernelgate.report.table import waiver_lines
+from kernelgate.report.table import audit_only_lines, waiver_lines
 from kernelgate.verdict import tags
 from kernelgate.verdict.candidate import gather
 from kernelgate.verdict.channels import Verdict, decide
@@ -84,7 +84,7 @@ def _assemble(project: Project, verdict: Verdict, staging: Path) -> str:
 def _contents(project: Project, verdict: Verdict) -> set[Path]:
     """A release is laid out as its project is, so that the same code judges both."""
     files = {project.root / MATRIX, project.root / POLICY, *project.root.glob("ci/locks/*.json")}
-    files |= {project.root / path for path in released_wheels(verdict)}
+    files |= {project.root / path for path in released_wheels(verdict) | released_sdists(verdict)}
     for row in verdict.released:
         assert row.built and row.variant
         evidence = project.evidence / row.target
@@ -117,7 +117,7 @@ def _tag_or_undo(project: Project, verdict: Verdict, seal: str, staging: Path) -
     assert verdict.tag and verdict.commit
     try:
         tag = tags.Tag(verdict.commit, seal, released_wheels(verdict))
-        tags.create(project.root, verdict.tag, tag, waiver_lines(verdict))
+        tags.create(project.root, verdict.tag, tag, waiver_lines(verdict) + audit_only_lines(verdict))
     except CannotRun:
         made = tags.read_tags(project.root).get(verdict.tag)
         if not staging.exists() and not (made and made.seal == seal):

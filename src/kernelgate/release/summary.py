@@ -36,6 +36,16 @@ def released_wheels(verdict: Verdict) -> dict[str, str]:
     }
 
 
+def released_sdists(verdict: Verdict) -> dict[str, str]:
+    """The same, for the sdists. The evidence binds them through its copy of build.json."""
+    return {
+        f"dist/{row.variant.folder}/{name}": digest
+        for row in verdict.released
+        if row.variant and row.built
+        for name, digest in row.built.sdists.items()
+    }
+
+
 def summary_json(verdict: Verdict) -> str:
     deciding = [(row, cell.shown) for row in verdict.released for cell in row.cells if cell.shown]
     wheels = released_wheels(verdict)

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from kernelgate.build import wheels
+from kernelgate.build import sharing
 from kernelgate.config.policy import Policy
 from kernelgate.errors import BadInput, CannotRun, Failed
 from kernelgate.git import Checkout, git
 from kernelgate.project import POLICY, Project
 from kernelgate.release import checksums
 from kernelgate.release.sbom import build_locks
-from kernelgate.release.summary import SUMMARY, read_summary, released_wheels
+from kernelgate.release.summary import SUMMARY, read_summary, released_sdists, released_wheels
 from kernelgate.report.table import one_line
 from kernelgate.sandbox.engines import choose_engine
 from kernelgate.verdict.candidate import ReleaseCandidate, read_target
@@ -68,8 +68,8 @@ def _disagreements(folder: Path, verdict: Verdict, tag: str, claimed: dict[str, 
     files, gated = checksums.digests(folder), released_wheels(verdict)
     if (tag, claimed) != (verdict.tag, gated):
         yield f"{SUMMARY} names another tag or other wheels than the evidence does"
-    for name in files:
-        if name.lower().endswith(".whl") and name not in gated:
+    for name in sorted(files.keys() - gated.keys() - released_sdists(verdict).keys()):
+        if name.lower().endswith((".whl", ".tar.gz")):
             yield f"{name} has no evidence"
     locks = {path: digest for row in verdict.released for path, digest in build_locks(row).items()}
     for path, digest in locks.items():
@@ -95,11 +95,12 @@ def rebuild(repository: Path, verdict: Verdict, engine: str) -> None:
         git(repository, "clone", "--quiet", "--no-checkout", ".", str(clone))
         git(clone, "checkout", "--quiet", "--detach", f"refs/tags/{verdict.tag}")
         git(clone, "submodule", "update", "--init", "--recursive")
-        for row in verdict.released:
-            assert row.built and row.variant
-            again, released = wheels.build(Project(clone), row.variant, chosen).wheels, row.built.wheels
+        builds = {row.variant: row.built for row in verdict.released if row.variant and row.built}
+        for record in sharing.build_variants(Project(clone), builds, chosen):
+            built = builds[record.variant]
+            again, released = record.wheels | record.sdists, built.wheels | built.sdists
             differences += [
-                f"{row.name} {name}: released {released.get(name)}, rebuilt {again.get(name)}"
+                f"{record.variant} {name}: released {released.get(name)}, rebuilt {again.get(name)}"
                 for name in sorted(again.keys() | released.keys())
                 if again.get(name) != released.get(name)
             ]

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 
 from kernelgate.evidence.records import Answer, Result
 from kernelgate.report.plot import Axis
-from kernelgate.report.table import gate_names, one_line
+from kernelgate.report.table import audit_only_lines, gate_names, one_line
 from kernelgate.text import visible
 from kernelgate.verdict.channels import Verdict
 
@@ -36,6 +36,7 @@ def render(verdict: Verdict, name: str) -> str:
         keep_trailing_newline=True,
     )
     templates.filters |= {"code": _code, "cell": _table_cell, "fenced": _fenced, "changed": _changed}
+    templates.globals["audit_only_lines"] = audit_only_lines
     template = templates.get_template(f"{name}.j2")
     return visible(template.render(verdict=verdict, gates=gate_names(verdict), axis_around=Axis.around))
 

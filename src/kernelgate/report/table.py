@@ -42,6 +42,13 @@ def waiver_lines(verdict: Verdict) -> list[str]:
     ]
 
 
+def audit_only_lines(verdict: Verdict) -> list[str]:
+    chips = ", ".join(verdict.audit_only)
+    return (
+        [f"Audit only: the wheels hold code for {chips}, which this channel ships untested."] if chips else []
+    )
+
+
 def show(verdict: Verdict) -> None:
     console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH)
     word, style = ("ready", "bold green") if verdict.passed else ("blocked", "bold red")
@@ -69,18 +76,19 @@ def _grid(verdict: Verdict) -> Table:
 
 def _explanations(verdict: Verdict) -> list[Text]:
     """One entry for the cells of a target that have the same story."""
-    groups: dict[tuple[str, str, str], list[tuple[Row, Cell]]] = defaultdict(list)
+    groups: dict[tuple[str, str, str, str], list[tuple[Row, Cell]]] = defaultdict(list)
     for row in verdict.rows:
         for cell in row.cells:
             notes = f" [{', '.join(cell.notes)}]" if cell.notes else ""
-            groups[row.target, cell.state, cell.reason + notes].append((row, cell))
+            where = row.where if cell.state != "pass" else ""
+            groups[row.target, where, cell.state, cell.reason + notes].append((row, cell))
     # These come first, because the fixes below are in vain on a dirty tree or without a key.
     lines = [Text(f"  blocked: {one_line(blocker)}", "red") for blocker in verdict.blockers]
-    for (target, state, reason), members in groups.items():
+    for (target, where, state, reason), members in groups.items():
         labels = dict.fromkeys(f" {row.variant.label}" for row, _ in members if row.variant)
         gates = list(dict.fromkeys(cell.gate for _, cell in members))
         every = len(gates) == len(members[0][0].cells) > 1
-        who = f"  {target}{','.join(labels)} {'(all gates)' if every else ', '.join(gates)}: "
+        who = f"  {target}{','.join(labels)}{where} {'(all gates)' if every else ', '.join(gates)}: "
         lines.append(Text.assemble(who, (state, COLOURS.get(state, "yellow")), f": {one_line(reason)}"))
         if fix := members[0][1].fix:
             if fix.endswith(f" {target} {gates[0]}"):
@@ -90,7 +98,7 @@ def _explanations(verdict: Verdict) -> list[Text]:
             advice = f"or, if the code is not at fault, commit this under `waivers:` in {POLICY}, with your reason:"
             lines += [Text(f"      {line}", "cyan") for line in (advice, *(f"  {it}" for it in entries))]
     lines += [Text(f"  {row.name}: {one_line(row.problem)}", "red") for row in verdict.rows if row.problem]
-    return lines + [Text(f"  {line}", "yellow") for line in waiver_lines(verdict)]
+    return lines + [Text(f"  {line}", "yellow") for line in waiver_lines(verdict) + audit_only_lines(verdict)]
 
 
 def as_json(verdict: Verdict) -> dict[str, Any]:
@@ -108,6 +116,9 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
             {
                 "target": row.target,
                 "python": row.variant.python if row.variant else None,
+                "torch": row.variant.torch if row.variant else None,
+                "device": row.device.name if row.device else None,
+                "audit_only": row.audit_only,
                 "wheels": row.built.wheels if row.built else {},
                 "problem": row.problem,
                 "left_out": row.left_out,

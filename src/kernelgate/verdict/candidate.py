@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelgate.build.record import RECORD, Build, read_build, variants_in, wheel_digests
+from kernelgate.build.record import RECORD, Build, read_build, sdist_digests, variants_in, wheel_digests
 from kernelgate.config.devices import Device
 from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun
@@ -23,13 +23,19 @@ class Built:
     record: Build | None  # None if build.json cannot be read
     wheels: dict[str, str]  # file name -> sha256, of the files as they are now
     files: Files = field(default_factory=dict)
+    sdists: dict[str, str] = field(default_factory=dict)  # those of the record, as they are now
 
 
 @dataclass(frozen=True)
 class TargetState:
-    device: Device
+    devices: list[Device]
     builds: dict[Variant, Built]
     evidence: TargetEvidence
+    declared: dict[Variant, list[Device]] = field(default_factory=dict)  # the matrix's variants
+    pythons: tuple[str, ...] = ()  # the matrix's, before `exclude`
+
+    def devices_of(self, variant: Variant | None) -> list[Device]:
+        return self.declared.get(variant, self.devices) if variant else self.devices
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,9 @@ def read_target(project: Project, target: str) -> TargetState:
     builds = {variant: built for variant, built in found.items() if built}
     current = [build_folder(variant, built.wheels) for variant, built in builds.items()]
     evidence = read_evidence(project.evidence / target, current, [built.files for built in builds.values()])
-    return TargetState(project.matrix.device(target), builds, evidence)
+    matrix = project.matrix
+    declared = {variant: matrix.devices_of(variant) for variant in matrix.variants(target)}
+    return TargetState(matrix.devices(target), builds, evidence, declared, matrix.python)
 
 
 def channel_name(project: Project, spelling: str) -> str:
@@ -65,6 +73,8 @@ def channel_name(project: Project, spelling: str) -> str:
 def _read(folder: Path) -> Built | None:
     wheels = wheel_digests(folder)
     try:
-        return Built(read_build(folder), wheels, code_files(folder))
+        record = read_build(folder)
+        sdists = {name: digest for name, digest in sdist_digests(folder).items() if name in record.sdists}
+        return Built(record, wheels, code_files(folder), sdists)
     except CannotRun:
         return Built(None, wheels) if wheels or (folder / RECORD).exists() else None

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from kernelgate.config.architecture import Architecture
+from kernelgate.config.devices import Device
 from kernelgate.config.gates import Gate
 from kernelgate.config.policy import Policy, Waiver, digest_of
 from kernelgate.config.variants import Variant
@@ -57,7 +59,7 @@ class Waived:
 
 @dataclass(frozen=True)
 class Judge:
-    """What a channel asks of one target's evidence."""
+    """What a channel asks of one target's evidence from one of its devices."""
 
     policy: Policy
     policy_digest: str
@@ -67,6 +69,12 @@ class Judge:
     state: TargetState
     earlier: Release | None  # the target's last release
     gates: dict[str, Gate]
+    device: Device
+
+    @property
+    def audit_only(self) -> bool:
+        chip = self.device.architecture
+        return chip is not None and chip.device_name in self.policy.channels[self.channel].audit_only
 
     @property
     def build_command(self) -> str:
@@ -79,7 +87,14 @@ class Judge:
         """One for each gate, and one for each former gate that still has a wrong result against this code."""
         paths = [*(attempt.path for attempt in self.state.evidence.attempts), *self.state.evidence.wrong]
         former = (self.cell(variant, gate) for gate in sorted(set(map(gate_of, paths)) - self.gates.keys()))
-        return (*(self.cell(variant, gate) for gate in self.gates), *(it for it in former if it.waivable))
+        cells = [*(self.cell(variant, gate) for gate in self.gates), *(it for it in former if it.waivable)]
+        return tuple(filter(self._is_asked_for, cells))
+
+    def _is_asked_for(self, cell: Cell) -> bool:
+        """An architecture that ships with only an audit needs no run. One that failed there blocks all the same."""
+        return (
+            not self.audit_only or cell.state in ("fail", "damaged") or not self.gates[cell.gate].needs.device
+        )
 
     def cell(self, variant: Variant | None, gate: str) -> Cell:
         run = f"kernelgate gate {self.target}" + f" {gate}" * (gate in self.gates)
@@ -129,9 +144,15 @@ class Judge:
         return path.startswith(_home(variant, built)) or bool(code and holds(built.files, code))
 
     def _related(self, variant: Variant, built: Built) -> list[Attempt]:
-        return sorted(
-            (it for it in self.state.evidence.attempts if self._concerns(variant, built, it.path)), key=_order
+        """Without the runs on the variant's other devices, which have cells of their own."""
+        others = {it.capability for it in self.state.devices_of(variant) if it != self.device}
+        found = (
+            it
+            for it in self.state.evidence.attempts
+            if self._concerns(variant, built, it.path)
+            and (it.evidence.machine.capability not in others or self._runs_no_code(it.evidence))
         )
+        return sorted(found, key=_order)
 
     def _damaged(self, variant: Variant, built: Built) -> dict[str, str]:
         return {
@@ -175,9 +196,8 @@ class Judge:
     def is_stand_in(self, evidence: Evidence) -> bool:
         if self._runs_no_code(evidence):
             return False
-        return not all(
-            map(self.state.device.matches, (evidence.machine.capability, evidence.wanted_capability))
-        )
+        wanted = self.device.target is not None or self.device.matches(evidence.wanted_capability)
+        return not (wanted and self.device.matches(evidence.machine.capability))
 
     def _runs_no_code(self, evidence: Evidence) -> bool:
         """An audit only reads the wheels, so it needs neither the GPU nor a container."""
@@ -189,7 +209,7 @@ class Judge:
     def _wrong_software(self, evidence: Evidence) -> str | None:
         if self._runs_no_code(evidence):
             return None
-        return mismatch(evidence.machine, evidence.python, evidence.wanted_torch)
+        return mismatch(evidence.machine, evidence.python, evidence.torch or evidence.wanted_torch)
 
     def _is_failure(self, evidence: Evidence) -> bool:
         """Of committed work, on the hardware and the software that the wheels are for."""
@@ -214,7 +234,7 @@ class Judge:
         if self.is_stand_in(evidence):
             return (
                 "stand-in",
-                f"{result.outcome} on {evidence.machine.device}, but only {self.state.device} counts",
+                f"{result.outcome} on {evidence.machine.device}, but only {self.device} counts",
             )
         if stale := self._staleness(evidence):
             return "stale", f"{stale} ({result.outcome}: {result.reason})"
@@ -247,13 +267,21 @@ class Judge:
             False,
         ):
             return "ran on wheels with no record of a clean build at this commit"
+        # Neither a release's matrix nor its build.json is signed, so both are held to what the gate saw.
+        chips = {Architecture.parse(name).capability for name in build.architectures}
+        devices = {it.capability for it in self.state.devices_of(evidence.variant) if it.is_gpu}
+        if (chips or self.device.target) and chips != devices:
+            return "ran on wheels that were built for other architectures than the matrix names"
+        if (built := self.state.builds.get(evidence.variant)) and build.sdists != built.sdists:
+            return "saw a build with another sdist than the one in dist/"
         return None
 
     def _distrust(self, attempt: Attempt) -> str | None:
         evidence, channel = attempt.evidence, self.policy.channels[self.channel]
-        if unsigned := self._signature_problem(attempt.signers):
+        devices = self.state.devices if self._runs_no_code(evidence) else [self.device]
+        if unsigned := self._signature_problem(attempt.signers, devices):
             return unsigned
-        logs = (log for log in self.state.evidence.logs if not self._signature_problem(log.signers))
+        logs = (log for log in self.state.evidence.logs if not self._signature_problem(log.signers, devices))
         if not any(log.entries.get(attempt.path) == attempt.digest for log in logs):
             return f"no trusted log lists this pass. Copy all of evidence/{self.target}/, or run it again"
         if channel.container_build and not (evidence.build and ENGINES[evidence.build.engine].contained):
@@ -265,14 +293,16 @@ class Judge:
             return f"ran on the host, and {self.channel} needs gates to run in a container"
         return None
 
-    def _signature_problem(self, signers: frozenset[str]) -> str | None:
+    def _signature_problem(self, signers: frozenset[str], devices: list[Device]) -> str | None:
         if not self.policy.needs_signatures(self.channel):
             return None
         known = {name: key for name, key in self.policy.keys.items() if key.public in signers}
-        if any(key.vouches_for(self.state.device) for key in known.values()):
+        if any(key.vouches_for(device) for key in known.values() for device in devices):
             return None
         if known:
-            return f"signed by {', '.join(known)}, a key for another target"
+            return (
+                f"signed by {', '.join(known)}, a key for another {'GPU' if self.device.target else 'target'}"
+            )
         if signers:
             return f"signed by an unknown key, {min(signers)[:16]}, that is not in the policy"
         return f"not signed, and {self.channel} needs a signature. Set KERNELGATE_SIGNING_KEY on the runner"

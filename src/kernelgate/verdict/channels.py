@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
+from kernelgate.config.devices import Device
 from kernelgate.config.policy import Policy
 from kernelgate.config.variants import Variant
 from kernelgate.sandbox.engines import ENGINES
@@ -16,7 +17,7 @@ from kernelgate.verdict.tags import same_release, tag_name
 
 @dataclass(frozen=True)
 class Row:
-    """One build of one target."""
+    """One build of one target, on one of its devices."""
 
     target: str
     variant: Variant | None  # None stands for a target with no build at all
@@ -25,10 +26,17 @@ class Row:
     problem: str | None  # with the build itself
     left_out: bool = False
     waived: tuple[Waived, ...] = ()
+    device: Device | None = None
+    audit_only: bool = False  # the channel asks for no run on this device
+
+    @property
+    def where(self) -> str:
+        """What tells it from the variant's other rows."""
+        return f" on {self.device.name}" if self.device and self.device.target else ""
 
     @property
     def name(self) -> str:
-        return str(self.variant or self.target)
+        return f"{self.variant or self.target}{self.where}{' (audit only)' * self.audit_only}"
 
     @property
     def passed(self) -> bool:
@@ -59,6 +67,12 @@ class Verdict:
         return list(dict.fromkeys((row.target, it) for row in self.released for it in row.waived))
 
     @property
+    def audit_only(self) -> list[str]:
+        """The architectures that ship with only an audit."""
+        chips = (row.device.architecture for row in self.released if row.audit_only and row.device)
+        return list(dict.fromkeys(chip.device_name for chip in chips if chip))
+
+    @property
     def tag(self) -> str | None:
         return tag_name(self.channel, self.version) if self.version else None
 
@@ -76,10 +90,10 @@ class Verdict:
 
 def decide(policy: Policy, channel: str, candidate: ReleaseCandidate) -> Verdict:
     commit = candidate.checkout.commit if candidate.checkout else None
-    judges = [
-        _judge(policy, channel, it, candidate) for it in dict.fromkeys(policy.channels[channel].targets)
+    benches = [
+        _judges(policy, channel, it, candidate) for it in dict.fromkeys(policy.channels[channel].targets)
     ]
-    rows = [row for judge in judges for row in _rows(judge)]
+    rows = [row for judges in benches for row in _rows(judges)]
     wheels = (name for row in rows if row.built and not row.problem for name in row.built.wheels)
     spellings = sorted({version for name in wheels if (version := _version(name))})
     versions = list({Version(it): it for it in spellings}.values())  # 1.0 and 1.0.0 are one
@@ -91,46 +105,74 @@ def decide(policy: Policy, channel: str, candidate: ReleaseCandidate) -> Verdict
     if version:
         for name in same_release(candidate.tags, channel, version):
             blockers += _tag_blockers(name, candidate)
-        uncompared = (gate for judge in judges if not judge.earlier for gate in judge.gates.values())
+        uncompared = (gate for judge, *_ in benches if not judge.earlier for gate in judge.gates.values())
         if candidate.history.gap and any(gate.needs.last_release for gate in uncompared):
             blockers.append(candidate.history.gap)
     signed = policy.needs_signatures(channel)
-    for target in policy.channels[channel].targets:
-        if not policy.gates_for(target):
-            blockers.append(f"the policy has no gate for {target}. Add one")
-        if signed and not any(
-            key.vouches_for(candidate.targets[target].device) for key in policy.keys.values()
-        ):
-            blockers.append(f"the policy has no key for {target}. Run `kernelgate keygen` on its runner")
+    blockers += (blocker for judges in benches for blocker in _policy_blockers(judges))
     return Verdict(channel, commit, policy.digest, signed, version, tuple(rows), tuple(blockers))
 
 
-def _judge(policy: Policy, channel: str, target: str, candidate: ReleaseCandidate) -> Judge:
+def _judges(policy: Policy, channel: str, target: str, candidate: ReleaseCandidate) -> list[Judge]:
+    """One for each of the target's devices."""
     state = candidate.targets[target]
     commit = candidate.checkout.commit if candidate.checkout else None
     builds = [built for built in state.builds.values() if built.record and built.record.commit == commit]
     version = next(filter(None, (_version(name) for built in builds for name in built.wheels)), None)
     earlier = candidate.history.last_before(version, target) if version else None
-    return Judge(policy, policy.digest, channel, commit, target, state, earlier, policy.gates_for(target))
+    shared = (policy, policy.digest, channel, commit, target, state, earlier, policy.gates_for(target))
+    return [Judge(*shared, device) for device in state.devices]
 
 
-def _rows(judge: Judge) -> list[Row]:
-    required = [Variant(judge.target, python) for python in judge.policy.channels[judge.channel].python]
-    rows = []
-    for variant in dict.fromkeys([*required, *judge.state.builds]) or (None,):
-        built = judge.state.builds.get(variant) if variant else None
-        cells = judge.cells(variant)
-        if problem := _tampering(variant, built) or _unfitness(judge, built):
-            problem += f". Run `{judge.build_command}`"
-            cells = tuple(_after_building(cell, judge.build_command) for cell in cells)
-        rows.append(Row(judge.target, variant, built, cells, problem, waived=judge.waived(variant)))
+def _policy_blockers(judges: list[Judge]) -> Iterator[str]:
+    policy, target, gates = judges[0].policy, judges[0].target, judges[0].gates
+    if not gates:
+        yield f"the policy has no gate for {target}. Add one"
+    elif any(it.audit_only for it in judges) and all(gate.needs.device for gate in gates.values()):
+        yield f"the channel has `audit_only`, and the policy has no audit gate for {target}. Add one"
+    if policy.needs_signatures(judges[0].channel):
+        in_use = {device for devices in judges[0].state.declared.values() for device in devices}
+        keyless = [it for it in judges if not any(key.vouches_for(it.device) for key in policy.keys.values())]
+        names = [it.device.name for it in keyless if not it.audit_only and it.device in in_use]
+        for name in names or [target] * (len(keyless) == len(judges)):
+            yield f"the policy has no key for {name}. Run `kernelgate keygen` on its runner"
 
-    def may_be_left_out(row: Row) -> bool:
-        if _tampering(row.variant, row.built) or {"fail", "damaged"} & {c.state for c in row.cells}:
+
+def _required(judge: Judge) -> list[Variant]:
+    channel, state = judge.policy.channels[judge.channel], judge.state
+    if not (channel.python or channel.torch):
+        return []
+    wanted = [it for it in state.declared if not channel.torch or it.torch in channel.torch]
+    unknown = [Variant(judge.target, python) for python in channel.python if python not in state.pythons]
+    return [it for it in wanted if not channel.python or it.python in channel.python] + unknown
+
+
+def _rows(judges: list[Judge]) -> list[Row]:
+    """A variant is released on all of its devices, or left out as a whole."""
+    state, required = judges[0].state, _required(judges[0])
+    variants: list[Variant | None] = [*dict.fromkeys([*required, *state.builds])]
+    groups = [
+        [_row(judge, variant) for judge in judges if judge.device in state.devices_of(variant)]
+        for variant in variants or [None]
+    ]
+    passed = [rows for rows in groups if all(row.passed for row in rows)]
+
+    def may_be_left_out(rows: list[Row]) -> bool:
+        states = {cell.state for row in rows for cell in row.cells}
+        if _tampering(rows[0].variant, rows[0].built) or {"fail", "damaged"} & states:
             return False
-        return row.variant not in required if required else not row.passed and any(r.passed for r in rows)
+        return rows[0].variant not in required if required else bool(passed) and rows not in passed
 
-    return [replace(row, left_out=may_be_left_out(row)) for row in rows]
+    return [replace(row, left_out=may_be_left_out(rows)) for rows in groups for row in rows]
+
+
+def _row(judge: Judge, variant: Variant | None) -> Row:
+    built, cells = judge.state.builds.get(variant) if variant else None, judge.cells(variant)
+    if problem := _tampering(variant, built) or _unfitness(judge, built):
+        problem += f". Run `{judge.build_command}`"
+        cells = tuple(_after_building(cell, judge.build_command) for cell in cells)
+    row = Row(judge.target, variant, built, cells, problem, waived=judge.waived(variant))
+    return replace(row, device=judge.device, audit_only=judge.audit_only)
 
 
 def _after_building(cell: Cell, command: str) -> Cell:
@@ -153,6 +195,8 @@ def _tampering(variant: Variant | None, built: Built | None) -> str | None:
             return f"the wheel {name} was changed, added or removed after the build"
         if not _version(name):
             return f"{name} is not a valid name for a wheel"
+    if changed := sorted(built.record.sdists.items() - built.sdists.items()):
+        return f"the sdist {changed[0][0]} was changed or removed after the build"
     return None if built.wheels else "the build holds no wheel"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -37,11 +38,21 @@ class RunningInterpreter(InstalledEnvironment):
 
 def choose_environment(project: Project, variant: Variant, engine: Engine) -> InstalledEnvironment:
     running = f"{sys.version_info.major}.{sys.version_info.minor}"
-    if not engine.contained and variant.python == running and find_spec("torch"):
+    if not engine.contained and variant.python == running and _has_torch(variant.torch):
         return RunningInterpreter(
             engine, Path(sys.prefix), image=None, digest=metadata.version("torch"), locks={}
         )
     return gate_environment(project, variant, engine)
+
+
+def _has_torch(build: str | None) -> bool:
+    """Only torch's own version file names its CUDA, and importing torch takes seconds."""
+    if not (spec := find_spec("torch")) or not spec.origin:
+        return False
+    return (
+        build is None
+        or runpy.run_path(str(Path(spec.origin).with_name("version.py")))["__version__"] == build
+    )
 
 
 def run_child(

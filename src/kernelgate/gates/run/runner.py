@@ -16,7 +16,8 @@ from kernelgate.gates.run.downloads import Copies
 from kernelgate.gates.run.install import private_copy
 from kernelgate.gates.run.prepared import PreparedBuild
 from kernelgate.gates.run.project_files import files_to_gate
-from kernelgate.project import POLICY, Project
+from kernelgate.gpu import first_gpu
+from kernelgate.project import MATRIX, POLICY, Project
 from kernelgate.sandbox.engines import choose_engine
 from kernelgate.sandbox.folders import scratch
 from kernelgate.sandbox.messages import say
@@ -42,7 +43,10 @@ def gate_target(
             f"There are no wheels for {target} in {project.dist}. Run `kernelgate build {target}`."
         )
     keys.runner_signer()  # a bad key should not cost an hour's run
-    chosen, device = choose_engine(engine), project.matrix.device(target)
+    gpu = first_gpu()
+    chosen, device = choose_engine(engine), project.matrix.device(target, gpu.capability if gpu else None)
+    if gpu and device.matches(gpu.capability):
+        variants = variants_for(project, device, variants)
     codes = set()
     for variant in variants:
         with scratch() as private:
@@ -51,6 +55,14 @@ def gate_target(
                 prepared = PreparedBuild(project, variant, device, chosen, private / "wheels", copies, files)
                 codes |= {_run_and_record(prepared, build, name, gate) for name, gate in gates.items()}
     return min(codes, key=_WORST_FIRST.index)
+
+
+def variants_for(project: Project, device: Device, variants: Sequence[Variant]) -> list[Variant]:
+    """Without those that hold no code for the device."""
+    if kept := [variant for variant in variants if device in project.matrix.devices_of(variant)]:
+        return kept
+    names = ", ".join(map(str, variants))
+    raise BadInput(f"`exclude` in {MATRIX} takes {device.name} from {names}. Gate another variant here.")
 
 
 def _select(project: Project, target: str, names: Sequence[str]) -> dict[str, Gate]:
@@ -81,6 +93,7 @@ def _draft(prepared: PreparedBuild, build: Build, name: str) -> running.Draft:
         gate=name,
         target=prepared.variant.target,
         python=prepared.variant.python,
+        torch=prepared.variant.torch,
         wheels=build.wheels,
         commit=files.commit if files else build.commit,
         dirty=build.dirty or bool(files and files.changes),
