@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import zipfile
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,24 +13,26 @@ from kernelgate.files import sha256_file
 
 Files = dict[str, str]  # path when installed -> size and checksum
 
-PROSE = re.compile(r"\.(md|rst|pyi)$|(^|/)(README|LICEN[CS]E|NOTICE|CHANGELOG)(\.txt)?$")
+PROSE = re.compile(r"\.(md|rst|pyi)$|(^|/)(README|LICEN[CS]E|NOTICE|CHANGELOG|VERSION|version)(\.txt)?$")
 METADATA = re.compile(r"^([^/-]+)-[^/]+\.dist-info/")
 DATA = re.compile(r"^[^/]+\.data/((purelib|platlib)/)?")
+# Where a version is written, by hand or by a tool such as setuptools-scm, which writes another at each commit.
+VERSION_FILE = re.compile(r"(^|/)_*(init|about|version)_*\.py$")
+VERSION_LINE = re.compile(rb"^_*(git_)?(version|commit)\w* *(: *\w+ *)?=.*$", re.MULTILINE | re.IGNORECASE)
+LONGEST_VERSION_FILE = 1 << 20
 
 
 def code_files(folder: Path) -> Files:
-    """The files of a build's wheels that can change a result. Only each archive's listing is read."""
+    """The files of a build's wheels that can change a result."""
     files = {}
     for wheel in sorted(folder.glob("*.whl")):
         try:
             with zipfile.ZipFile(wheel) as archive:
-                entries = archive.infolist()
-        except zipfile.BadZipFile:
+                for entry in archive.infolist():
+                    if not entry.is_dir() and (path := _installed_path(entry.filename)):
+                        files[path] = _checksum(archive, entry)
+        except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError):
             files[wheel.name] = sha256_file(wheel)
-            continue
-        for entry in entries:
-            if not entry.is_dir() and (path := _installed_path(entry.filename)):
-                files[path] = f"{entry.file_size} {entry.CRC}"
     return files
 
 
@@ -47,6 +50,14 @@ def code_of(files: Files, modules: Iterable[str] | None) -> Code:
 
 def holds(files: Files, code: Code) -> bool:
     return code_of(files, code.modules).digest == code.digest
+
+
+def _checksum(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> str:
+    """From the archive's listing, so that a large library is not unpacked."""
+    if VERSION_FILE.search(entry.filename) and entry.file_size <= LONGEST_VERSION_FILE:
+        text = VERSION_LINE.sub(b"", archive.read(entry))
+        return f"{len(text)} {zlib.crc32(text)}"
+    return f"{entry.file_size} {entry.CRC}"
 
 
 def _installed_path(name: str) -> str | None:

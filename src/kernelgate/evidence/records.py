@@ -122,7 +122,7 @@ class Evidence(Record):
     settings: str | None = None  # the digest of this gate's settings alone
     wanted_capability: str | None = None  # the target's, in the runner's matrix, if it has only one
     wanted_torch: str | None = None  # the build of torch that the wheels link, if they link one
-    code: Code | None = None  # only with a wrong result
+    code: Code | None = None  # only with a wrong result of committed work
     # The short digests of this gate's attempts on these wheels that were logged before this one.
     # None in evidence from kernelgate 0.1.0.
     follows: tuple[str, ...] | None = None

@@ -65,7 +65,7 @@ def complete(draft: Draft, machine: Machine, result: Result, seen: list[Sighting
     if seen and not result.incorrect:
         checks = (*(sighting.check for sighting in seen), *result.checks)
         result = result.model_copy(update={"checks": checks})
-    code = code_of(draft.files, seen[0].modules) if seen else None
+    code = code_of(draft.files, seen[0].modules) if seen and not draft.evidence.dirty else None
     return draft.evidence.model_copy(update={"machine": machine, "result": result, "code": code})
 
 

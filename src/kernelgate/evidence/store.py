@@ -22,6 +22,7 @@ from kernelgate.files import write_atomic
 from kernelgate.mutex import locked
 from kernelgate.project import Project
 from kernelgate.sandbox.folders import explaining_full_disk
+from kernelgate.sandbox.messages import say
 
 ARCHIVE_VARIABLE = "KERNELGATE_EVIDENCE_ARCHIVE"
 
@@ -32,7 +33,7 @@ def save(project: Project, evidence: Evidence) -> Path:
     files = code_files(built)
     evidence = with_context(project, evidence)
     gate = project.policy.gates.get(evidence.gate)
-    wrong = evidence.result.incorrect and (gate is None or gate.needs.device)
+    wrong = evidence.result.incorrect and not evidence.dirty and (gate is None or gate.needs.device)
     if wrong and evidence.code is None and wheel_digests(built) == evidence.wheels:
         evidence = evidence.model_copy(update={"code": code_of(files, None)})
     with locked(folder):
@@ -66,13 +67,12 @@ def recover(project: Project, target: str) -> None:
     """Store the wrong results of gates that were interrupted or killed."""
     for place in _running_places(project, target):
         for left in sorted(place.glob("*/")):
-            with (
-                contextlib.suppress(BlockingIOError, ValueError),
-                locked(left, wait=False),
-            ):  # running, or damaged
+            # One that is still running, or is damaged, stays where it is.
+            with contextlib.suppress(BlockingIOError, ValueError), locked(left, wait=False):
                 if failure := running.failure_in(left):
                     with locked(project.evidence / target):
-                        _write(project.evidence / target, failure)
+                        path = _write(project.evidence / target, failure)
+                    say(f"{failure.gate} saw a wrong result before it was cut short. It is kept in {path}")
                 shutil.rmtree(left)
 
 

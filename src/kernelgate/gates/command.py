@@ -35,13 +35,13 @@ def run(job: Job, gate: CommandGate) -> Result:
         check = precondition(
             "command", False, f"{shown} could not decide: {tail[-1] if tail else 'exit code 3'}"
         )
-    elif process.returncode == 1 and _one_traceback(tail) and machine_trouble(tail[-1], job.site):
+    elif process.returncode == 1 and _one_error(tail) and machine_trouble(tail[-1], job.site):
         check = blame("command", f"{shown} ended in {tail[-1]}", tail[-1], job.site)
     else:
         check = exit_check("command", shown, process.returncode)
     return with_checks(only(check), output=list(tail))
 
 
-def _one_traceback(lines: deque[str]) -> bool:
+def _one_error(lines: deque[str]) -> bool:
     """With more than one, an earlier error may have been a wrong result."""
-    return lines.count("Traceback (most recent call last):") == 1
+    return len(lines) == 1 or lines.count("Traceback (most recent call last):") == 1

@@ -24,7 +24,7 @@ from kernelgate.release.verify import check_folder, refusal
 from kernelgate.report.pages import write_reports
 from kernelgate.report.table import audit_only_lines, waiver_lines
 from kernelgate.verdict import tags
-from kernelgate.verdict.candidate import gather
+from kernelgate.verdict.candidate import ReleaseCandidate, gather
 from kernelgate.verdict.channels import Verdict, decide
 
 STAGING = ".staging"
@@ -46,7 +46,7 @@ def promote(project: Project, channel: str) -> tuple[Path, bool]:
                 raise Failed(f"{verdict.tag} is already released with other wheels. Raise the version.")
             return folder, False
         try:
-            seal = _assemble(project, verdict, staging)
+            seal = _assemble(project, candidate, verdict, staging)
             if tag and tag.seal != seal:
                 raise Failed(
                     f"{verdict.tag} is already tagged, for other wheels or evidence than are here now. "
@@ -65,9 +65,9 @@ def promote(project: Project, channel: str) -> tuple[Path, bool]:
         return folder, not tag
 
 
-def _assemble(project: Project, verdict: Verdict, staging: Path) -> str:
+def _assemble(project: Project, candidate: ReleaseCandidate, verdict: Verdict, staging: Path) -> str:
     """The same evidence always gives the same bytes, so a repeated run arrives at the same seal."""
-    for source in _contents(project, verdict):
+    for source in _contents(project, candidate, verdict):
         copy = staging / source.relative_to(project.root)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, copy)
@@ -81,7 +81,7 @@ def _assemble(project: Project, verdict: Verdict, staging: Path) -> str:
     return seal
 
 
-def _contents(project: Project, verdict: Verdict) -> set[Path]:
+def _contents(project: Project, candidate: ReleaseCandidate, verdict: Verdict) -> set[Path]:
     """A release is laid out as its project is, so that the same code judges both."""
     files = {project.root / MATRIX, project.root / POLICY, *project.root.glob("ci/locks/*.json")}
     files |= {project.root / path for path in released_wheels(verdict) | released_sdists(verdict)}
@@ -90,8 +90,9 @@ def _contents(project: Project, verdict: Verdict) -> set[Path]:
         evidence = project.evidence / row.target
         tried = evidence / attempts.build_folder(row.variant, row.built.wheels)
         files |= {*evidence.glob(attempts.LOGS), *tried.glob(attempts.ATTEMPTS), *tried.glob("*/*.xml")}
-        # Waived failures of this code in other wheels. One that was lost is waived as lost.
-        files |= set(filter(Path.exists, (evidence / it.path for it in row.waived)))
+        # The logs name this code's wrong results in other wheels: waived ones, and those of stand-ins.
+        others = candidate.targets[row.target].evidence.wrong
+        files |= set(filter(Path.exists, (evidence / path for path in others)))
         files.add(project.dist / row.variant.folder / RECORD)
         for lock in build_locks(row):
             if not (project.root / lock).resolve().is_relative_to(project.root.resolve()):

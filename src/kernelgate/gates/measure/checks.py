@@ -18,6 +18,7 @@ _SENT_FROM_OUTSIDE = {
 _NO_FAULT_OF_THE_CODE = {
     CannotRun.exit_code: "could not decide",
     120: "could not write its output",  # Python's code for that
+    125: "lost its container",  # Docker's and Podman's
     126: "could not start a program",  # these two are the shell's
     127: "did not find a program",
 }

@@ -7,7 +7,7 @@ from kernelgate.evidence.records import Check
 from kernelgate.gates.measure.checks import precondition, require
 from kernelgate.gates.measure.provenance import top_level_names
 
-_MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '(\w+)")
+_MISSING_MODULE = re.compile(r"(?:ModuleNotFoundError|.*/python[\d.]*): No module named '?(\w+)")
 _MEND = {
     r"\w*MemoryError|(Runtime|Accelerator)Error: .*(out of memory|allocate memory|ALLOC_FAILED)": "Free some memory",
     r"\w+Error: .*(No space left on device|Disk quota exceeded)": "Free some space",
@@ -25,6 +25,8 @@ def machine_trouble(error: str, site: Path) -> str | None:
     if missing := _MISSING_MODULE.match(line):
         ours = missing[1] in top_level_names(site)
         return None if ours else "Install it on the host, or add it to the gate environment in ci/matrix.yaml"
+    if line.startswith("FileNotFoundError") and str(site) in line:
+        return None  # the wheels lack a file of their own
     return next((fix for pattern, fix in _MEND.items() if re.match(pattern, line)), None)
 
 

@@ -63,7 +63,7 @@ def _from_error(error: Exception, site: Path) -> Result:
         return only(precondition("gate ran", False, str(error)))
     traceback.print_exception(error)
     reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
-    if isinstance(error, OSError) and error.errno:
+    if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
         return only(precondition("gate ran", False, reason))
     return only(blame("gate ran", reason, reason, site))
 
