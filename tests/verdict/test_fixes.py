@@ -64,7 +64,9 @@ class Story:
         ending = self.dice.choice([None, "hang", "interrupt", "kill"])
         self.shop.gate(race=True, has_dependency=True, ending=ending)
         seen = read_target(self.shop.project, "cpu").evidence.attempts
-        self.shop.real_failures |= {it.digest[: attempts.SHORT] for it in seen if it.evidence.result.incorrect}
+        self.shop.real_failures |= {
+            it.digest[: attempts.SHORT] for it in seen if it.evidence.result.incorrect
+        }
 
     def mend_the_kernel(self):
         self._commit_kernel(f"return 2 * x + 0 * {len(self.kernels)}", right=True)
@@ -83,7 +85,9 @@ class Story:
     def change_the_minutes(self):
         self.shop.discard_changes()
         minutes = self.dice.randrange(1, 100)
-        self.shop.configure("ci/policy.yaml", lambda it: [*it["gates"].values()][0].update(minutes=minutes))
+        self.shop.configure(
+            "ci/policy.yaml", lambda it: next(iter(it["gates"].values())).update(minutes=minutes)
+        )
         self._commit_and_try()
 
     def rename_the_gate(self):

@@ -54,7 +54,9 @@ def gather(project: Project, channels: Iterable[str]) -> ReleaseCandidate:
 
 
 def read_target(project: Project, target: str) -> TargetState:
-    found = {variant: _read(project.dist / variant.folder) for variant in variants_in(project.dist, target)}
+    """A folder that the matrix does not build, such as a backup, is never released, so it blocks nothing."""
+    present = filter(project.matrix.variants(target).__contains__, variants_in(project.dist, target))
+    found = {variant: _read(project.dist / variant.folder) for variant in present}
     builds = {variant: built for variant, built in found.items() if built}
     current = [build_folder(variant, built.wheels) for variant, built in builds.items()]
     evidence = read_evidence(project.evidence / target, current, [built.files for built in builds.values()])

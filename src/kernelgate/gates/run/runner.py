@@ -37,7 +37,9 @@ def gate_target(
 ) -> int:
     """Goes on after a gate that did not pass, and returns the worst exit code."""
     gates = _select(project, target, names)
-    variants = variants or built_variants(project.dist, target)
+    variants = variants or [
+        it for it in built_variants(project.dist, target) if it in project.variants(target)
+    ]
     if not variants:
         raise CannotRun(
             f"There are no wheels for {target} in {project.dist}. Run `kernelgate build {target}`."
