@@ -48,11 +48,45 @@ def test_one_scale_covers_every_block(tmp_path):
     assert (ops.load_fp8(tmp_path, "a").dequantize() == 0.5).all()
 
 
+@pytest.mark.parametrize("shape", [(200,), (200, 1)])
+@pytest.mark.parametrize("scale_dtype", [torch.float32, torch.bfloat16])
+def test_per_channel_scales(shape, scale_dtype, tmp_path, device, assert_linear):
+    codes, scales = layer(200, 300)[1], torch.rand(shape).to(scale_dtype) / 100
+    save_file({"a.weight": codes, "a.weight_scale": scales}, tmp_path / "m.safetensors")
+    x = torch.randn(2, 300, dtype=torch.float16, device=device)
+    y = ops.fp8_linear(x, ops.load_fp8(tmp_path, "a", device=device))
+    assert_linear(y, x, (codes.double() * scales.view(-1, 1)).to(device))
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 3, 1), (1, 2, 3), (2, 3, 1)])
+def test_axes_of_size_one_make_no_difference(shape, tmp_path, dense):
+    _, codes, scales = layer(256, 384)
+    save_file({"a.weight": codes, "a.weight_scale": scales.view(shape)}, tmp_path / "m.safetensors")
+    assert torch.equal(ops.load_fp8(tmp_path, "a").dequantize(torch.float64), dense(codes, scales).cpu())
+
+
+def test_scales_for_rows_and_tensors_fuse_at_any_height(tmp_path):
+    scales = {
+        "q": torch.rand(70, 1),
+        "k": torch.tensor(0.5),
+        "v": torch.rand(130),
+        "blocks": torch.rand(1, 2),
+    }
+    heights = {"q": 70, "k": 30, "v": 130, "blocks": 128}
+    tensors = {f"{name}.weight": torch.ones(n, 200).to(torch.float8_e4m3fn) for name, n in heights.items()}
+    save_file(tensors | {f"{name}.weight_scale": s for name, s in scales.items()}, tmp_path / "m.safetensors")
+    expected = torch.cat([scales["q"][:, 0], scales["k"].expand(30), scales["v"]])
+    assert torch.equal(ops.load_fp8(tmp_path, "q", "k", "v").dequantize(), expected[:, None].expand(-1, 200))
+    with pytest.raises(ValueError, match="one kind of scale"):
+        ops.load_fp8(tmp_path, "blocks", "q")
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"a.weight": torch.zeros(256, 128, dtype=torch.int8), "a.scale": torch.ones(256, 8)}, "MXFP4"),
-        ({"a.scale": torch.ones(256, 1)}, "per-channel"),
+        ({"a.scale": torch.ones(256, 8)}, "MXFP8"),
+        ({"a.scale": torch.arange(1.0, 17).view(4, 4)}, "other groups"),
         ({"a.weight_scale": torch.ones(2, 2)}, "has 2 scale tensors"),
         ({"a.scale": torch.full((2, 2), 255, dtype=torch.uint8)}, r"a in .*is nan"),
     ],

@@ -119,3 +119,41 @@ def test_an_accelerated_model_compiles_whole(device):
     with count_routes() as counts:
         assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
     assert counts == {"prescaled": 4}
+
+
+def test_fp8_weights_count_as_parameters(llama):
+    model = llama()
+    count, footprint = model.num_parameters(), model.get_memory_footprint()
+    report = ops.accelerate(model, fp8=True)
+    layers = [model.get_submodule(name) for name in report.fp8]
+    weights = sum(layer.in_features * layer.out_features for layer in layers)
+    assert model.num_parameters() == count
+    assert model.get_memory_footprint() == footprint - weights + sum(
+        layer.stored_scale.nbytes for layer in layers
+    )
+    assert report.served_bytes == weights
+    assert all(layer.fp8.packed.data_ptr() == layer.weight.data_ptr() for layer in layers)
+
+
+@pytest.mark.parametrize("k", [160, 150])
+def test_a_layer_follows_writes_to_its_tensors(k, device, dense, assert_linear):
+    layer = nn.Linear(k, 40, bias=False).to(device)
+    ops.accelerate(layer, fp8=True)
+    x = torch.randn(2, k, dtype=torch.float16, device=device)
+    layer(x)
+    codes, scales = ops.quantize_fp8(torch.randn(40, k) * 9)
+    layer.state_dict()["weight"].copy_(codes)
+    layer.state_dict()["weight_scale_inv"].copy_(scales)
+    assert_linear(layer(x), x, dense(codes, scales))
+    assert_linear(copy.deepcopy(layer).bfloat16()(x), x, dense(codes, scales))
+
+
+def test_a_state_dict_is_copied(device):
+    source, layer = nn.Linear(32, 8).to(device), nn.Linear(32, 8).to(device)
+    ops.accelerate(nn.Sequential(source, layer), fp8=True)
+    layer.load_state_dict(source.state_dict())
+    expected = layer.fp8.dequantize()
+    source.load_state_dict(nn.Linear(32, 8).state_dict())
+    assert torch.equal(layer.fp8.dequantize(), expected)
+    assert layer.weight.data_ptr() != source.weight.data_ptr()
+    assert layer.load_state_dict({}, strict=False).missing_keys == ["weight", "bias"]

@@ -8,6 +8,7 @@ from kernelgate.ops.checkpoint import load_fp8
 from kernelgate.ops.fp8 import fp8_linear
 from kernelgate.ops.model import accelerate
 from kernelgate.ops.operands import check_operands
+from kernelgate.ops.pretrained import from_pretrained
 from kernelgate.ops.routing import Decision
 from kernelgate.ops.weights import FP8Weight, prepare_fp8, quantize_fp8
 
@@ -17,6 +18,7 @@ __all__ = [
     "bf16_linear",
     "explain",
     "fp8_linear",
+    "from_pretrained",
     "load_fp8",
     "prepare_fp8",
     "quantize_fp8",

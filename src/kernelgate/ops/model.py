@@ -1,40 +1,34 @@
 """Routes a torch model's linear layers through the kernels."""
 
+import sys
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from kernelgate.ops import bf16
+from kernelgate.ops import bf16, wrappers
 from kernelgate.ops import fp8 as fp8_op
-from kernelgate.ops.checkpoint import SCALE_NAMES, block_scales
-from kernelgate.ops.layers import BF16Linear, FP8Linear
+from kernelgate.ops.checkpoint import SCALE_NAMES, kernel_scales
+from kernelgate.ops.layers import BF16Linear, FP8Linear, check_pair, quantize_in_pieces
+from kernelgate.ops.report import Report
 from kernelgate.ops.routing import BF16, FP8, Decision, Switch
-from kernelgate.ops.weights import E4M3, FP8Weight, prepare_fp8, quantize_fp8
+from kernelgate.ops.weights import E4M3, FP8Weight, checked_scales, fits_fp16, prescaled_scales
 
-# transformers' FP8 layer has its own forward, but computes the same function.
-_KNOWN_FP8_LAYER = "transformers.integrations.finegrained_fp8.FP8Linear"
+DEFAULT_SCALE_NAME = "weight_scale_inv"
+
+# transformers' FP8 layers have their own forward, but compute the same function.
+_BLOCK_LAYER = "transformers.integrations.finegrained_fp8.FP8Linear"
+_ROW_LAYER = "transformers.integrations.compressed_tensors.CompressedTensorsFP8Linear"
 
 
 @dataclass
-class Report:
-    """Each changed layer's route for one token, and why each other linear layer was left."""
+class _Conversion:
+    """What an FP8 layer will hold. `codes` is None where it has them already."""
 
-    fp8: dict[str, Decision] = field(default_factory=dict)
-    bf16: dict[str, Decision] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        kinds = {"FP8": self.fp8, "BF16": self.bf16}
-        lines = Counter(
-            f"{kind}, {d.route}: {d.reason}" for kind, layers in kinds.items() for d in layers.values()
-        )
-        lines.update(f"left unchanged: {reason}" for reason in self.skipped.values())
-        return (
-            "\n".join(f"{count} × {line}" for line, count in lines.items())
-            or "The model has no linear layers."
-        )
+    codes: torch.Tensor | None
+    scale_name: str
+    scale: torch.Tensor
 
 
 def accelerate(model: nn.Module, *, fp8: bool = False, backend: str | None = None) -> Report:
@@ -42,57 +36,80 @@ def accelerate(model: nn.Module, *, fp8: bool = False, backend: str | None = Non
     if backend is not None:
         backend = Switch("backend", tuple(dict.fromkeys(FP8.choices + BF16.choices))).read(backend)
     fp8_backend, bf16_backend = (backend if backend in switch.choices else None for switch in (FP8, BF16))
-    keep_dense = _must_stay_dense(model)
+    keep_dense, activations = must_stay_dense(model), _activations(model)
+    if getattr(getattr(model, "config", None), "quantization_config", None):
+        keep_dense = dict.fromkeys(model.modules(), "its quantised checkpoint keeps it dense") | keep_dense
     report = Report()
-    changes: list[tuple[nn.Linear, FP8Weight | None]] = []
+    changes: list[tuple[nn.Linear, _Conversion | None]] = []
 
     for name, layer in model.named_modules():
         if not isinstance(layer, nn.Linear):
             continue
         if reason := _obstacle(layer):
             report.skipped[name] = reason
-        elif weight := _fp8_weight(name, layer, quantise=fp8 and layer not in keep_dense):
-            token = torch.zeros(1, layer.in_features, dtype=_activations(model), device=weight.device)
-            report.fp8[name] = fp8_op.decide(token, weight, None, fp8_backend)
-            changes.append((layer, weight))
-        elif layer.weight.dtype == torch.bfloat16:
-            token = layer.weight.new_zeros(1, layer.in_features)
-            report.bf16[name] = bf16.decide(token, layer.weight, layer.bias, bf16_backend)
+        elif conversion := _conversion(name, layer, quantise=fp8 and layer not in keep_dense):
+            report.fp8[name] = _fp8_route(layer, conversion.scale, activations, fp8_backend)
+            changes.append((layer, conversion))
+        elif layer.weight.dtype == torch.bfloat16 and not wrappers.scheme(layer):
+            report.bf16[name] = _bf16_route(layer, bf16_backend)
             changes.append((layer, None))
         elif fp8 and layer in keep_dense:
             report.skipped[name] = keep_dense[layer]
         else:
-            report.skipped[name] = f"the weight is {layer.weight.dtype}, not BF16 or block FP8"
+            report.skipped[name] = _why_left(layer)
 
-    for layer, weight in changes:
-        if weight is None:
+    while changes:
+        layer, conversion = changes.pop()
+        if conversion is None:
             layer.__class__ = BF16Linear
         else:
-            _become_fp8(layer, weight)
-        vars(layer)["backend"] = bf16_backend if weight is None else fp8_backend
+            _become_fp8(layer, conversion)
+        wrappers.use_class_forward(layer)
+        vars(layer)["backend"] = bf16_backend if conversion is None else fp8_backend
+    wrappers.cancel_decompression(model)
+    if report.fp8 and "transformers.modeling_utils" in sys.modules:
+        from kernelgate.ops.saving import save_as_fp8
+
+        save_as_fp8(model)
+    report.count_bytes(model)
     return report
 
 
+def _class_name(layer: nn.Module) -> str:
+    return f"{type(layer).__module__}.{type(layer).__name__}"
+
+
 def _obstacle(layer: nn.Linear) -> str:
-    kind = type(layer)
-    known = (
-        kind in (nn.Linear, BF16Linear, FP8Linear) or f"{kind.__module__}.{kind.__name__}" == _KNOWN_FP8_LAYER
-    )
-    if not known:
-        return f"{kind.__name__} is a subclass, whose behaviour would be lost"
-    if "forward" in vars(layer):
+    if type(layer) not in (nn.Linear, BF16Linear, FP8Linear) and _class_name(layer) not in (
+        _BLOCK_LAYER,
+        _ROW_LAYER,
+    ):
+        return f"{type(layer).__name__} is a subclass, whose behaviour would be lost"
+    if wrappers.scheme(layer) and not wrappers.has_fp8_scheme(layer):
+        return "its compressed-tensors scheme is not FP8 with row or block scales"
+    if wrappers.has_unknown_forward(layer):
         return "its forward has been replaced"
-    if kind is not FP8Linear and (type(layer.weight) is not nn.Parameter or layer.weight.is_meta):
+    if type(layer.weight) is not nn.Parameter or (layer.weight.is_meta and not wrappers.is_offloaded(layer)):
         return "its weight is computed by a hook, is a tensor subclass, or is not loaded"
     return ""
 
 
-def _must_stay_dense(model: nn.Module) -> dict[nn.Module, str]:
+def _why_left(layer: nn.Linear) -> str:
+    if layer.weight.dtype == E4M3:
+        return "its scales are not one for each 128×128 block, row or tensor, and need another kernel"
+    return f"the weight is {layer.weight.dtype}, not BF16 or E4M3"
+
+
+def must_stay_dense(model: nn.Module) -> dict[nn.Module, str]:
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     reasons: dict[nn.Module, str] = {}
     for module in model.modules():
         if owners[id(module._parameters.get("weight"))] > 1:
             reasons[module] = "its weight is tied"
+        # transformers' own list, which also holds while the weights are offloaded or not yet loaded
+        for pair in getattr(module, "all_tied_weights_keys", {}).items():
+            names = {key.rpartition(".")[0] for key in pair}
+            reasons |= {part: "its weight is tied" for name, part in module.named_modules() if name in names}
         if isinstance(base := getattr(module, "base_layer", None), nn.Module):  # as PEFT wraps a layer
             reasons |= dict.fromkeys(set(module.modules()) - set(base.modules()), "it is part of an adapter")
     if (
@@ -107,18 +124,49 @@ def _scale_name(layer: nn.Linear) -> str | None:
     return next((name for name in SCALE_NAMES if isinstance(getattr(layer, name, None), torch.Tensor)), None)
 
 
-def _fp8_weight(name: str, layer: nn.Linear, quantise: bool) -> FP8Weight | None:
-    if isinstance(layer, FP8Linear):
-        return layer.fp8
+def _conversion(name: str, layer: nn.Linear, quantise: bool) -> _Conversion | None:
     try:
-        if layer.weight.dtype == E4M3 and (scale_name := _scale_name(layer)):
-            scales = block_scales(layer.weight, getattr(layer, scale_name))
-            return None if scales is None else prepare_fp8(layer.weight, scales)
+        if (layer.weight.dtype == E4M3 or wrappers.scheme(layer)) and (scale_name := _scale_name(layer)):
+            return _already_quantised(layer, scale_name)
         if quantise and layer.weight.itemsize > 1:
-            return prepare_fp8(*quantize_fp8(layer.weight))
+            codes, scale = quantize_in_pieces(wrappers.loaded(layer, "weight"))
+            return _Conversion(codes, DEFAULT_SCALE_NAME, scale)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
     return None
+
+
+def _already_quantised(layer: nn.Linear, scale_name: str) -> _Conversion | None:
+    weight, scale = wrappers.loaded(layer, "weight"), wrappers.loaded(layer, scale_name)
+    if _class_name(layer) == _ROW_LAYER:
+        scale = scale.reshape(-1, 1)
+    codes = weight if weight.dtype == E4M3 else wrappers.recompressed(weight, scale)
+    if codes is None or kernel_scales(codes, scale) is None:
+        return None
+    check_pair(codes, scale)
+    return _Conversion(None if codes is weight else codes, scale_name, scale)
+
+
+def _fp8_route(
+    layer: nn.Linear, scale: torch.Tensor, activations: torch.dtype, backend: str | None
+) -> Decision:
+    """A route does not depend on the codes, which may be offloaded."""
+    shape, device = (layer.out_features, layer.in_features), wrappers.execution_device(layer)
+    codes = torch.zeros((), dtype=torch.uint8, device=device).expand(shape)
+    found = kernel_scales(codes.view(E4M3), scale)
+    assert found is not None
+    scales = checked_scales(found)
+    weight = FP8Weight(codes, scales, prescaled_scales(scales), shape, fits_fp16(scales))
+    return fp8_op.decide(torch.zeros(1, shape[1], dtype=activations, device=device), weight, None, backend)
+
+
+def _bf16_route(layer: nn.Linear, backend: str | None) -> Decision:
+    weight: torch.Tensor = layer.weight
+    if weight.is_meta:
+        weight = torch.empty_like(weight, device=wrappers.execution_device(layer)).requires_grad_(
+            weight.requires_grad
+        )
+    return bf16.decide(weight.new_zeros(1, layer.in_features), weight, layer.bias, backend)
 
 
 def _activations(model: nn.Module) -> torch.dtype:
@@ -131,12 +179,15 @@ def _activations(model: nn.Module) -> torch.dtype:
     return next(dense, torch.float16)
 
 
-def _become_fp8(layer: nn.Linear, weight: FP8Weight) -> None:
-    if isinstance(layer, FP8Linear):
-        return
-    scale_name = _scale_name(layer) if layer.weight.dtype == E4M3 else None
-    if scale_name:
-        delattr(layer, scale_name)
-    del layer.weight
+def _become_fp8(layer: nn.Linear, conversion: _Conversion) -> None:
+    codes = layer.weight if conversion.codes is None else conversion.codes
+    scale = conversion.scale.to(wrappers.execution_device(layer))
+    if wrappers.is_offloaded(layer):
+        wrappers.offload(layer, conversion.scale_name, scale)
+        if conversion.codes is not None:
+            wrappers.offload(layer, "weight", codes)
+        codes = codes.to("meta")
     layer.__class__ = FP8Linear
-    vars(layer).update(fp8=weight, scale_name=scale_name or "weight_scale_inv")
+    assert isinstance(layer, FP8Linear)
+    layer.scale_name = conversion.scale_name
+    layer.hold(codes, scale)

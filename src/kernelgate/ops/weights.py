@@ -111,22 +111,27 @@ def prepare_fp8(weight: torch.Tensor, scale: torch.Tensor, *, copy: bool = True)
 
     With `copy=False` both are served in place, and may be rewritten between calls.
     """
-    codes = _checked_codes(weight)
+    codes = checked_codes(weight)
     n, k = codes.shape
-    arranged = _arranged(scale.detach(), n, k)
-    scales = _checked_scales(arranged)
+    arranged = arranged_scales(scale.detach(), n, k)
+    scales = checked_scales(arranged)
     if not copy:
         return _in_place(codes, arranged)
     scales = scales.to(codes.device)
     padded = F.pad(codes, (0, -k % CHUNK_COLUMNS, 0, -n % PADDED_ROWS))
     tiles = padded.unflatten(1, (-1, CHUNK_COLUMNS)).unflatten(0, (-1, GROUP_ROWS)).transpose(1, 2)
+    packed = tiles.clone(memory_format=torch.contiguous_format)
+    return _finished(FP8Weight(packed, scales, prescaled_scales(scales), (n, k), fits_fp16(scales)))
 
+
+def prescaled_scales(scales: torch.Tensor) -> torch.Tensor | None:
     folded = scales * EXPONENT_BIAS
     exact = ((torch.frexp(scales).mantissa == 0.5) | (scales == 0)) & folded.isfinite()
-    fits_fp16 = ((scales >= FP16_SCALES[0]) & (scales <= FP16_SCALES[1])) | (scales == 0)
-    packed = tiles.clone(memory_format=torch.contiguous_format)
-    prescaled = folded if scales.dim() == 2 and exact.all() else None
-    return _finished(FP8Weight(packed, scales, prescaled, (n, k), bool(fits_fp16.all())))
+    return folded if scales.dim() == 2 and exact.all() else None
+
+
+def fits_fp16(scales: torch.Tensor) -> bool:
+    return bool((((scales >= FP16_SCALES[0]) & (scales <= FP16_SCALES[1])) | (scales == 0)).all())
 
 
 def _in_place(codes: torch.Tensor, scales: torch.Tensor) -> FP8Weight:
@@ -146,7 +151,7 @@ def _in_place(codes: torch.Tensor, scales: torch.Tensor) -> FP8Weight:
     return FP8Weight(codes, scales, None, (n, k), fits_fp16=False)
 
 
-def _checked_codes(weight: torch.Tensor) -> torch.Tensor:
+def checked_codes(weight: torch.Tensor) -> torch.Tensor:
     if weight.dtype != E4M3:
         raise ValueError(
             f"The weight is {weight.dtype}, not {E4M3}. Quantise a dense weight with quantize_fp8, "
@@ -164,7 +169,7 @@ def _checked_codes(weight: torch.Tensor) -> torch.Tensor:
     return codes
 
 
-def _arranged(scale: torch.Tensor, n: int, k: int) -> torch.Tensor:
+def arranged_scales(scale: torch.Tensor, n: int, k: int) -> torch.Tensor:
     """A view of the scales as [N/128, K/128] or [N]. Axes of size 1 make no difference."""
     if not scale.is_floating_point():
         raise ValueError(
@@ -189,7 +194,7 @@ def _padded_with_ones(given: torch.Size, shape: tuple[int, int]) -> bool:
     return given.numel() == shape[0] * shape[1] and all(size in rest for size in shape)
 
 
-def _checked_scales(scale: torch.Tensor) -> torch.Tensor:
+def checked_scales(scale: torch.Tensor) -> torch.Tensor:
     """A copy on the CPU, in FP32."""
     given = scale.cpu().double()
     scales = given.float().contiguous()

@@ -1,0 +1,281 @@
+"""The quantiser through which transformers loads a model for our kernels. Importing this needs transformers."""
+
+import ctypes
+import platform
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from transformers import PreTrainedModel, modeling_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from kernelgate.ops import saving, wrappers
+from kernelgate.ops.checkpoint import SCALE_NAMES, kernel_scales, other_format
+from kernelgate.ops.experts import SeparateExperts
+from kernelgate.ops.layers import quantize_in_pieces
+from kernelgate.ops.model import DEFAULT_SCALE_NAME, accelerate, must_stay_dense
+from kernelgate.ops.routing import CHOSEN_TORCH
+from kernelgate.ops.weights import E4M3, scale_shape
+
+_OTHER_WAY = "Load it with transformers, and pass the model to ops.accelerate."
+_EXPERT_WEIGHT = re.compile(r"(.*\.experts)\.\d+\.\w+\.weight")
+_DTYPES = modeling_utils.str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
+
+
+@register_quantizer(saving.METHOD)
+class LoadingQuantizer(saving.SavingQuantizer):
+    """Makes room in plain linear layers for the tensors that the files hold. `accelerate` then converts those.
+
+    transformers takes it to be quantising on the fly, even for an FP8 checkpoint. It then loads one tensor at a
+    time, each in the dtype of the place that was made for it.
+    """
+
+    def __init__(self, quantization_config: saving.Settings, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        self.options = quantization_config.options
+        self.fp8_names: set[str] = set()
+        self.separate_experts = False
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        stored = _stored_tensors(kwargs["checkpoint_files"])
+        is_fp8 = any(tensor.dtype == E4M3 for tensor in stored.values())
+        self.quantising = self.options["quantise"] and not is_fp8
+        conversions = get_model_conversion_mapping(model, self.options["key_mapping"])
+        if is_fp8 or self.quantising:
+            self.separate_experts = self._has_fp8_experts(stored, conversions) and _separate(
+                model, conversions
+            )
+        placed = _by_place_in(model, stored, self.update_weight_conversions(conversions))
+        if self.quantising:
+            self._make_room_to_quantise(model, placed)
+        else:
+            self._make_room_for_fp8(model, placed)
+
+    def _has_fp8_experts(self, stored: dict[str, torch.Tensor], conversions: list[Any]) -> bool:
+        renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
+        for key, tensor in stored.items():
+            found = _EXPERT_WEIGHT.fullmatch(rename_source_key(key, renamings, [])[0])
+            if found and (
+                tensor.dtype == E4M3
+                or (self.quantising and should_convert_module(found[1], self.options["keep_dense"]))
+            ):
+                return True
+        return False
+
+    def _make_room_to_quantise(self, model: PreTrainedModel, placed: dict[str, torch.Tensor]) -> None:
+        keep_dense = must_stay_dense(model)
+        patterns = [*(self.options["keep_dense"] or ()), *(model._keep_in_fp32_modules or ())]
+        for name, layer in model.named_modules():
+            wanted = layer not in keep_dense and should_convert_module(name, patterns)
+            if wanted and type(layer) is nn.Linear and f"{name}.weight" in placed:
+                layer.register_buffer(
+                    DEFAULT_SCALE_NAME, torch.empty(scale_shape(*layer.weight.shape), dtype=torch.float32)
+                )
+                self.fp8_names.add(name)
+
+    def _make_room_for_fp8(self, model: PreTrainedModel, placed: dict[str, torch.Tensor]) -> None:
+        modules, places = dict(model.named_modules()), model.state_dict()
+        for key, tensor in placed.items():
+            name, _, last = key.rpartition(".")
+            if key not in places:
+                # Scales of activations and of the KV cache are kept too, to be saved again.
+                if name in modules and last.endswith(("scale", "scale_inv")):
+                    modules[name].register_buffer(last, tensor)
+            elif tensor.itemsize == 1 and places[key].is_floating_point():
+                _check_fp8_layer(name, modules[name], tensor, placed)
+                modules[name].weight = nn.Parameter(tensor, requires_grad=False)
+                self.fp8_names.add(name)
+        for name, layer in modules.items():
+            scaled = isinstance(layer, nn.Linear) and any(
+                f"{name}.{last}" in placed for last in SCALE_NAMES[1:]
+            )
+            if scaled and f"{name}.weight" not in placed:
+                raise ValueError(f"{name} has scales, but no FP8 weight. Fetch the checkpoint again.")
+
+    def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
+        return [c for c in weight_conversions if not (self.separate_experts and _merges_experts(c))]
+
+    def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
+        name, _, last = param_name.rpartition(".")
+        return last == "weight" and name in self.fp8_names
+
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
+        return 1 if self.param_needs_quantization(model, param_name) else param.itemsize
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _ToFP8(self)
+
+    def postprocess_model(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        del model.config.quantization_config
+        model.requires_grad_(False)
+        for name in sorted(self.fp8_names):
+            layer = model.get_submodule(name)
+            if self.quantising and layer.weight.is_meta and wrappers.is_offloaded(layer):
+                _quantise_offloaded(layer)
+        report = accelerate(model)
+        if left := sorted(self.fp8_names - report.fp8.keys()):
+            raise ValueError(f"{left[0]} cannot be served: {report.skipped[left[0]]}. {_OTHER_WAY}")
+        for reason in {d.reason for d in report.fp8.values() if d.route == "torch" and d != CHOSEN_TORCH}:
+            warnings.warn(
+                f"FP8 layers will expand their weights at every call, which is slow: {reason}. "
+                "A V100 needs dtype=torch.float16, and any GPU a 16-bit dtype.",
+                stacklevel=1,
+            )
+        if not self.fp8_names:
+            self.remove_quantization_config(model)
+        elif stored := self.options["stored"]:
+            self.loaded_as = stored, saving.scale_shapes(model)
+            model.config.quantization_config = stored
+        else:
+            model.config.quantization_config = saving.standard_form(model)[0]
+        return model
+
+
+class _ToFP8(ConversionOps):
+    def __init__(self, quantizer: LoadingQuantizer) -> None:
+        self.quantizer = quantizer
+
+    def convert(self, input_dict: dict[str, Any], *_: Any, **context: Any) -> dict[str, Any]:
+        tensors = {}
+        for key, value in input_dict.items():
+            tensor = value[0] if isinstance(value, list) else value
+            if not self.quantizer.param_needs_quantization(context["model"], key):
+                tensors[key] = tensor
+            elif self.quantizer.quantising:
+                _return_freed_memory()
+                tensors[key], tensors[key.removesuffix("weight") + DEFAULT_SCALE_NAME] = quantize_in_pieces(
+                    tensor
+                )
+            else:
+                tensors[key] = tensor.to(E4M3)  # transformers widens those that a model asks to keep in FP32
+        return tensors
+
+
+def _return_freed_memory() -> None:
+    """Each dense weight leaves a hole between the codes, and glibc would keep it resident."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _quantise_offloaded(layer: Any) -> None:
+    """transformers drops the codes of a layer on disk, and points its hook at the checkpoint's dense weight."""
+    if layer.weight.dtype != E4M3:
+        codes = quantize_in_pieces(wrappers.loaded(layer, "weight"))[0]
+        wrappers.offload(layer, "weight", codes)
+        layer.weight = nn.Parameter(codes.to("meta"), requires_grad=False)
+
+
+def _stored_tensors(files: list[str]) -> dict[str, torch.Tensor]:
+    """A checkpoint's tensors, on the meta device."""
+    tensors: dict[str, torch.Tensor] = {}
+    for path in files:
+        if not path.endswith(".safetensors"):
+            tensors |= modeling_utils.load_state_dict(path, map_location="meta")
+            continue
+        try:
+            with safe_open(path, "pt") as file:
+                parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise ValueError(f"{path} is not a whole safetensors file ({error}). Fetch it again.") from None
+        for key, part in parts.items():
+            if (dtype := _DTYPES.get(part.get_dtype())) is None:
+                raise ValueError(
+                    f"{key} in {path} is {part.get_dtype()}, which no kernel here reads. {_OTHER_WAY}"
+                )
+            tensors[key] = torch.empty(part.get_shape(), dtype=dtype, device="meta")
+    return tensors
+
+
+def _by_place_in(
+    model: PreTrainedModel, stored: dict[str, torch.Tensor], conversions: list[Any]
+) -> dict[str, torch.Tensor]:
+    """The stored tensors, by the names that transformers will load them to."""
+    renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
+    converters = [c for c in conversions if isinstance(c, WeightConverter)]
+    places = model.state_dict()
+    known = dict(places) | {
+        f"{key.rpartition('.')[0]}.{name}": tensor for key, tensor in places.items() for name in SCALE_NAMES
+    }
+    placed = {}
+    for key, tensor in stored.items():
+        place, converted_by = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
+        if place not in known and key in known:
+            place, converted_by = key, None
+        if place in places and converted_by and tensor.itemsize == 1:
+            raise ValueError(
+                f"transformers rearranges {key} as it loads, which FP8 does not survive. {_OTHER_WAY}"
+            )
+        # With a quantiser, transformers itself does not compare shapes.
+        if place in places and not converted_by and tensor.shape != places[place].shape:
+            raise ValueError(
+                f"{key} has shape {tuple(tensor.shape)}, and the config asks for {tuple(places[place].shape)}. "
+                "Pass the config that belongs to this checkpoint."
+            )
+        placed[place] = tensor
+    return placed
+
+
+def _check_fp8_layer(
+    name: str, module: nn.Module, weight: torch.Tensor, placed: dict[str, torch.Tensor]
+) -> None:
+    if type(module) is not nn.Linear:
+        raise ValueError(
+            f"{name} is stored as {weight.dtype}, but is a {type(module).__name__}. {_OTHER_WAY}"
+        )
+    scales = [placed[key] for last in SCALE_NAMES if (key := f"{name}.{last}") in placed]
+    if len(scales) != 1:
+        raise ValueError(
+            f"{name} has {len(scales)} scale tensors, and needs one of: {', '.join(SCALE_NAMES)}. "
+            "Fetch the checkpoint again."
+        )
+    if kernel_scales(weight, scales[0]) is None:
+        raise ValueError(f"{name} {other_format(weight, scales[0])} {_OTHER_WAY}")
+
+
+def _merges_experts(conversion: Any) -> bool:
+    return isinstance(conversion, WeightConverter) and all(
+        "experts.*" in p for p in conversion.source_patterns
+    )
+
+
+def _separate(model: PreTrainedModel, conversions: list[Any]) -> bool:
+    """Replaces every merged module of experts, or none if they are of a kind that it does not know."""
+    # Each merged tensor, with the layers of an expert that go into it.
+    parts = {
+        c.target_patterns[0].rpartition(".")[2]: [pattern.split(".")[-2] for pattern in c.source_patterns]
+        for c in filter(_merges_experts, conversions)
+    }
+    inward, outward = parts.get("gate_up_proj") or parts.get("up_proj"), parts.get("down_proj")
+    merged = {name: module for name, module in model.named_modules() if hasattr(module, "is_concatenated")}
+    if (
+        not inward
+        or not outward
+        or any(m.has_bias or m.is_transposed or not m.is_concatenated for m in merged.values())
+    ):
+        return False
+    for name, module in merged.items():
+        model.set_submodule(name, SeparateExperts(module, inward, outward[0]))
+    return True
+
+
+@contextmanager
+def reading_without_mapping() -> Iterator[None]:
+    """transformers maps the files, so a tensor that was converted would still count as memory until the end.
+
+    It has no option for safetensors' other way of reading. A load on another thread meanwhile reads that way too.
+    """
+    vars(modeling_utils)["safe_open"] = lambda *given, **options: safe_open(
+        *given, **options | {"backend": "pread"}
+    )
+    try:
+        yield
+    finally:
+        vars(modeling_utils)["safe_open"] = safe_open

@@ -1,0 +1,120 @@
+"""Loads a transformers model with its linear layers on the kernels."""
+
+import copy
+import os
+from typing import Any
+
+from kernelgate.ops.checkpoint import SMALLER_BLOCKS
+from kernelgate.ops.model import accelerate
+from kernelgate.ops.weights import BLOCK
+
+_HUB_OPTIONS = (
+    "cache_dir",
+    "code_revision",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+)
+_STOCK_OPTIONS = ("gguf_file", "ignore_mismatched_sizes", "quantization_config")
+
+
+def from_pretrained(name_or_folder: str | os.PathLike[str], *, fp8: bool = False, **options: Any) -> Any:
+    """Takes the options of transformers' `from_pretrained`. FP8 stays FP8, and `fp8=True` quantises a dense model."""
+    try:
+        from kernelgate.ops import loading, saving
+    except ImportError as error:
+        raise ImportError(
+            f"ops.from_pretrained needs transformers ({error}). Install kernelgate[transformers]."
+        ) from error
+
+    keep_dense = None
+    if (asked := _as_dict(options.get("quantization_config"))).get("quant_method") == "fp8" and _is_servable(
+        asked
+    ):
+        fp8, keep_dense = True, asked.get("modules_to_not_convert")
+        del options["quantization_config"]
+    config, options = _config(name_or_folder, options)
+    holders = [
+        part
+        for part in (config, config.get_text_config(decoder=True))
+        if hasattr(part, "quantization_config")
+    ]
+    stored = next((_as_dict(part.quantization_config) for part in holders if part.quantization_config), {})
+    load = _model_class(config, options).from_pretrained
+
+    if any(options.get(name) for name in _STOCK_OPTIONS) or (stored and not _is_servable(stored)):
+        result = load(name_or_folder, config=config, **options)
+        accelerate(
+            (result[0] if options.get("output_loading_info") else result).requires_grad_(False), fp8=fp8
+        )
+        return result
+    for part in holders:
+        vars(part).pop("quantization_config", None)
+    options["quantization_config"] = saving.Settings(
+        quantise=fp8, keep_dense=keep_dense, stored=stored, key_mapping=options.get("key_mapping")
+    )
+    with loading.reading_without_mapping():
+        return load(name_or_folder, config=config, **options)
+
+
+def _as_dict(description: Any) -> dict[str, Any]:
+    return dict(description.to_dict() if hasattr(description, "to_dict") else description or {})
+
+
+def _config(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model's config with the options that override it, and the other options."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    if isinstance(given := options.pop("config", None), PreTrainedConfig):
+        return copy.deepcopy(given), options
+    later: dict[str, Any] = {
+        name: options.pop(name) for name in ("dtype", "torch_dtype", "quantization_config") if name in options
+    }
+    later |= {name: options[name] for name in (*_HUB_OPTIONS, "gguf_file") if name in options}
+    config, unused = AutoConfig.from_pretrained(given or name_or_folder, return_unused_kwargs=True, **options)
+    return config, unused | later
+
+
+def _model_class(config: Any, options: dict[str, Any]) -> Any:
+    """The class that saved the checkpoint, or else a causal language model."""
+    import transformers
+
+    name = (config.architectures or [""])[0]
+    if (options.get("trust_remote_code") and hasattr(config, "auto_map")) or not hasattr(transformers, name):
+        return transformers.AutoModelForCausalLM
+    options.pop("code_revision", None)
+    return getattr(transformers, name)
+
+
+def _is_servable(description: dict[str, Any]) -> bool:
+    """Whether a `quantization_config` is of FP8 weights that mean nothing more than codes times scales."""
+    method = description.get("quant_method")
+    if method == "compressed-tensors":
+        groups = [(group.get("weights") or {}) for group in (description.get("config_groups") or {}).values()]
+        return (
+            description.get("quantization_status") == "compressed"
+            and not description.get("transform_config")
+            and (description.get("sparsity_config") or {}).get("format", "dense") == "dense"
+            and all(
+                (weights.get("type"), weights.get("num_bits"), weights.get("symmetric", True))
+                == ("float", 8, True)
+                and not weights.get("group_size")
+                and _is_known_block(weights.get("block_structure"))
+                for weights in groups
+            )
+        )
+    if method == "modelopt":
+        return str(description.get("quant_algo", "")).startswith("FP8")
+    return (
+        method in ("fp8", "fbgemm_fp8")
+        and not description.get("dequantize")
+        and _is_known_block(description.get("weight_block_size"))
+    )
+
+
+def _is_known_block(block: Any) -> bool:
+    return not block or any(list(block) == [size, size] for size in (BLOCK, *SMALLER_BLOCKS))

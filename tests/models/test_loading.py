@@ -1,0 +1,201 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from kernelgate import ops
+from kernelgate.ops.routing import count_routes
+
+E4M3 = torch.float8_e4m3fn
+MIXTURES = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "head_dim": 64},
+}
+
+
+def fp8_count(model):
+    return sum(parameter.dtype == E4M3 for parameter in model.parameters())
+
+
+def test_each_layout_stays_fp8_and_is_saved_as_it_came(layout, tiny, checkpoint, assert_same, tmp_path):
+    folder, twin = checkpoint(tiny(hidden_size=192, attention_bias=True, tie_word_embeddings=True), layout)
+    model, info = ops.from_pretrained(folder, output_loading_info=True)
+    assert not any(info.values())
+    with count_routes() as counts:
+        assert_same(model, twin)
+    assert counts.total() == fp8_count(model) == 14
+    assert "torch" not in counts
+    assert model.num_parameters() == twin.num_parameters()
+
+    model.save_pretrained(tmp_path / "again")
+    assert_same(ops.from_pretrained(tmp_path / "again"), twin)
+    if layout != "undeclared":
+        before, after = (load_file(place / "model.safetensors") for place in (folder, tmp_path / "again"))
+        assert before.keys() == after.keys()
+        assert all(torch.equal(before[key].float(), after[key].float()) for key in before)
+        before, after = (
+            json.loads((place / "config.json").read_text()) for place in (folder, tmp_path / "again")
+        )
+        assert before["quantization_config"] == after["quantization_config"]
+
+
+def test_transformers_options_apply(tiny, checkpoint, assert_same):
+    folder, twin = checkpoint(tiny(), "dynamic")
+    model = ops.from_pretrained(
+        folder, dtype=torch.float16, attn_implementation="eager", use_cache=False, device_map="cpu"
+    )
+    assert (model.dtype, model.config._attn_implementation, model.config.use_cache) == (
+        torch.float16,
+        "eager",
+        False,
+    )
+    assert_same(model, twin, atol=0.02)
+    assert model.generate(torch.tensor([[5, 6]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 5)
+
+
+@pytest.mark.parametrize(
+    "asking", [{"fp8": True}, {"quantization_config": transformers.FineGrainedFP8Config()}]
+)
+def test_a_dense_checkpoint_is_quantised_as_it_loads(asking, tiny, assert_same, tmp_path):
+    twin = tiny(intermediate_size=200)
+    twin.save_pretrained(tmp_path, max_shard_size="200KB")
+    ops.accelerate(twin, fp8=True)
+    model, info = ops.from_pretrained(tmp_path, output_loading_info=True, **asking)
+    assert not any(info.values())
+    assert fp8_count(model) == 14
+    assert_same(model, twin, atol=0)
+
+
+def test_layers_can_be_kept_dense(tiny, tmp_path):
+    tiny().save_pretrained(tmp_path)
+    config = transformers.FineGrainedFP8Config(modules_to_not_convert=["down_proj"])
+    assert fp8_count(ops.from_pretrained(tmp_path, quantization_config=config)) == 12
+
+
+def test_a_dense_checkpoint_stays_dense_unless_asked(tiny, assert_same, tmp_path):
+    twin = tiny().bfloat16()
+    twin.save_pretrained(tmp_path)
+    model = ops.from_pretrained(tmp_path)
+    with count_routes() as counts:
+        assert_same(model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path), atol=0)
+    assert counts.total() == 15
+    model.half().save_pretrained(tmp_path / "again")
+    assert "quantization_config" not in (tmp_path / "again" / "config.json").read_text()
+
+
+@pytest.mark.parametrize("layout", ["deepseek-v3", "dynamic"])
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_experts_stay_fp8(kind, layout, tiny, checkpoint, assert_same, tmp_path):
+    folder, twin = checkpoint(tiny(kind, **MIXTURES[kind]), layout)
+    model = ops.from_pretrained(folder)
+    assert fp8_count(model) == 2 * (4 + 4 * 3)
+    assert_same(model, twin)
+    model.save_pretrained(tmp_path / "again")
+    assert (
+        load_file(tmp_path / "again" / "model.safetensors").keys()
+        == load_file(folder / "model.safetensors").keys()
+    )
+
+
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_experts_are_quantised_as_they_load(kind, tiny, assert_same, tmp_path):
+    tiny(kind, **MIXTURES[kind]).save_pretrained(tmp_path / "dense")
+    model = ops.from_pretrained(tmp_path / "dense", fp8=True)
+    assert fp8_count(model) == 2 * (4 + 4 * 3)
+    model.save_pretrained(tmp_path / "fp8")
+    assert_same(model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8"))
+
+
+@pytest.mark.parametrize("offload_buffers", [False, True])
+@pytest.mark.parametrize("layout", ["deepseek-v3", "dynamic"])
+def test_fp8_layers_are_offloaded(layout, offload_buffers, tiny, checkpoint, on_disk, assert_same, tmp_path):
+    folder, twin = checkpoint(tiny(intermediate_size=200), layout)
+    model = ops.from_pretrained(folder, offload_buffers=offload_buffers, **on_disk)
+    with count_routes() as counts:
+        assert_same(model, twin)
+    assert counts["plain"] == 14
+    assert all(parameter.is_meta for parameter in model.model.layers[1].parameters())
+    with pytest.warns(UserWarning, match="offloaded"):
+        model.save_pretrained(tmp_path / "again")
+    assert_same(ops.from_pretrained(tmp_path / "again"), twin)
+
+
+def test_layers_that_go_to_disk_are_quantised_too(tiny, on_disk, assert_same, tmp_path):
+    twin = tiny()
+    twin.save_pretrained(tmp_path / "dense")
+    ops.accelerate(twin, fp8=True)
+    model = ops.from_pretrained(tmp_path / "dense", fp8=True, **on_disk)
+    assert fp8_count(model) == 14
+    assert_same(model, twin, atol=0)
+
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({f"{UP}.weight_scale_inv": None}, "up_proj has 0 scale tensors"),
+        ({f"{UP}.weight": None}, "up_proj has scales, but no FP8 weight"),
+        ({f"{UP}.weight_scale_inv": torch.ones(256, 4)}, "up_proj is .* need another kernel"),
+        ({f"{UP}.weight_scale_inv": torch.arange(1.0, 9).view(4, 2)}, "up_proj .*need another kernel"),
+        ({f"{UP}.weight_scale_inv": torch.full((2, 1), torch.nan)}, "up_proj: The scale at .* is nan"),
+        ({f"{UP}.weight": torch.full((256, 128), torch.nan).to(E4M3)}, "up_proj: The weight holds NaN"),
+        ({f"{UP}.weight": torch.ones(256, 128).to(torch.float8_e5m2)}, "up_proj is torch.float8_e5m2"),
+        ({f"{UP}.weight": torch.ones(256, 64).to(E4M3)}, "the config asks for"),
+        ({"model.embed_tokens.weight": torch.ones(100, 128).to(E4M3)}, "embed_tokens is stored as"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_served_is_refused(change, message, tiny, checkpoint):
+    path = checkpoint(tiny(), "deepseek-v3")[0] / "model.safetensors"
+    save_file({key: t.clone() for key, t in (load_file(path) | change).items() if t is not None}, path)
+    with pytest.raises(ValueError, match=message):
+        ops.from_pretrained(path.parent)
+
+
+def test_a_truncated_checkpoint_is_refused(tiny, checkpoint):
+    path = checkpoint(tiny(), "deepseek-v3")[0] / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="not a whole safetensors file"):
+        ops.from_pretrained(path.parent)
+
+
+PEAK = """
+import re, sys, torch
+from pathlib import Path
+from kernelgate import ops
+
+def resident(field):
+    return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+ops.from_pretrained(sys.argv[1], fp8=True)  # for the imports
+models = []
+for folder in sys.argv[2:]:
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    models.append(model := ops.from_pretrained(folder, fp8=True))
+    layer = 2 * sum(parameter.numel() for parameter in model.model.layers[0].parameters())
+    print(resident("VmHWM") - before, model.get_memory_footprint(), layer)
+"""
+
+
+def test_peak_memory_is_the_loaded_models_and_one_dense_layer(tiny, tmp_path):
+    tiny().save_pretrained(tmp_path / "small")
+    model = tiny(hidden_size=768, intermediate_size=2048, num_hidden_layers=8).bfloat16()
+    model.save_pretrained(tmp_path / "dense")
+    ops.accelerate(model, fp8=True)
+    model.save_pretrained(tmp_path / "fp8")
+    folders = [tmp_path / name for name in ("small", "fp8", "dense")]
+    printed = subprocess.run(
+        [sys.executable, "-c", PEAK, *folders], capture_output=True, text=True, check=True
+    )
+    loads = [[int(word) for word in line.split()] for line in printed.stdout.splitlines()]
+    assert [footprint for _, footprint, _ in loads] == [
+        pytest.approx(model.get_memory_footprint(), rel=1e-3)
+    ] * 2
+    for peak, footprint, layer in loads:
+        assert 0.8 * footprint < peak <= 1.15 * footprint + layer
