@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import batches
 import cpu
 import gpu
 import torch
@@ -12,6 +13,8 @@ from report import plot, show
 
 SUITES = {
     "fp8": gpu.fp8,
+    "batches": batches.fp8,
+    "cliffs": batches.cliffs,
     "bf16": gpu.bf16,
     "unlisted": unlisted.bf16,
     "host": gpu.host,
@@ -23,7 +26,7 @@ SUITES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
-    parser.add_argument("--peer", action="append", default=[], choices=gpu.SLOW_PEERS, help="takes minutes")
+    parser.add_argument("--peer", action="append", default=[], choices=gpu.OPTIONAL_PEERS)
     parser.add_argument("--plot", type=Path, default=Path("dist/bench.png"))
     arguments = parser.parse_args()
     has_gpu = torch.cuda.is_available()

@@ -1,0 +1,95 @@
+"""FP8 from one token to prefill, with BF16 activations and scales that are not powers of two."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from cases import FP8_SHAPES, LLAMA_SHAPES
+from gpu import GPU, Contender, race
+from report import OURS, Table
+
+from kernelgate import ops
+from kernelgate.ops import fp8_cuda, fp8_plans
+from kernelgate.timing import calls
+
+LAYERS = {
+    "a Llama-8B layer": (LLAMA_SHAPES, (1, 8, 16, 32, 64, 128, 256, 1024, 4096)),
+    "the DeepSeek shapes": (FP8_SHAPES, (1, 8, 16, 32, 64, 128, 256, 1024)),
+}
+# The plans' cost model was fitted to none of these.
+CLIFF_SHAPES = (
+    (64, 2048),
+    (320, 960),
+    (1152, 896),
+    (256, 12288),
+    (2304, 9216),
+    (7168, 256),
+    (13824, 5120),
+    (49152, 576),
+)
+
+
+def _weight(n: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    codes, scales = ops.quantize_fp8(torch.randn(n, k, device=GPU) * 0.05)
+    return codes, scales * torch.empty_like(scales).uniform_(1.1, 1.9)
+
+
+def _contenders(m: int, codes: torch.Tensor, scales: torch.Tensor, peers: list[str]) -> dict[str, Contender]:
+    w, x = ops.prepare_fp8(codes, scales), torch.randn(m, codes.shape[1], dtype=torch.bfloat16, device=GPU)
+    dense = w.dequantize(x.dtype)
+    contenders: dict[str, Contender] = {
+        OURS: (ops.fp8_linear, (x, w), codes.nbytes),
+        "ours, in place": (ops.fp8_linear, (x, ops.prepare_fp8(codes, scales, copy=False)), codes.nbytes),
+        "cuBLAS BF16": (F.linear, (x, dense), dense.nbytes),
+    }
+    if "vllm" in peers:
+        import vllm_peers
+
+        contenders |= vllm_peers.contenders(x, codes, scales)
+    expected = F.linear(x, dense).float()
+    for name, (call, arguments, _) in contenders.items():
+        if not torch.dist(call(*arguments).float(), expected) <= 0.1 * expected.norm():
+            raise RuntimeError(f"{name} computes something else at {m}×{tuple(codes.shape)}.")
+    return contenders
+
+
+def fp8(peers: list[str]) -> Iterator[Table]:
+    for title, (shapes, batches) in LAYERS.items():
+        weights, rows = [_weight(n, k) for n, k in shapes], {}
+        for m in batches:
+            times = [race(_contenders(m, *weight, peers)) for weight in weights]
+            rows[str(m)] = {name: sum(each[name] for each in times) for name in times[0]}
+        yield Table(f"FP8, {title}, summed", rows, by_batch=True)
+
+
+def cliffs(peers: list[str]) -> Iterator[Table]:
+    """For each shape and layout, the batch at which one more token costs most."""
+    rows = {}
+    for n, k in CLIFF_SHAPES:
+        codes, scales = _weight(n, k)
+        for copy in (True, False):
+            weights = calls.cold_copies([ops.prepare_fp8(codes, scales, copy=copy)], GPU)[:8]
+            steps = {m: _step(m, [w for (w,) in weights]) for m in _changes_of_plan(n, k)}
+            m = max(steps, key=lambda m: steps[m]["one more token"] / steps[m][OURS])
+            rows[f"{m}×{n}×{k}{'' if copy else ', in place'}"] = steps[m]
+    yield Table("FP8, the steepest step from M to M + 1 tokens", rows)
+
+
+def _changes_of_plan(n: int, k: int) -> Iterator[int]:
+    """Each batch after which the kernel, its shape or its number of blocks changes."""
+    chip = fp8_cuda.chip(GPU)
+    for m in range(1, 4096):
+        if fp8_plans.dequantizes(m + 1, n, k, chip):
+            yield m
+            return
+        plan = fp8_plans.plan(m, n, k, chip)
+        if m % plan.tokens == 0 or plan != fp8_plans.plan(m + 1, n, k, chip):
+            yield m
+
+
+def _step(m: int, weights: list[ops.FP8Weight]) -> dict[str, float]:
+    def copies(tokens: int) -> calls.Copies:
+        return [(torch.randn(tokens, w.shape[1], dtype=torch.bfloat16, device=GPU), w) for w in weights]
+
+    batches = {OURS: m, "one more token": m + 1}
+    return calls.race({name: (ops.fp8_linear, copies(size)) for name, size in batches.items()}, GPU, rounds=6)
