@@ -17,6 +17,11 @@ targets:
     ptx: true
     runner: [self-hosted, v100]
     gate: gate-cuda
+  sm80:
+    gpu: A100
+    ptx: true  # so that it also serves an RTX 4090 or 5090
+    runner: [self-hosted, a100]
+    gate: gate-cuda
   sm90:
     gpu: H100 or H200
     runner: [self-hosted, hopper]

@@ -99,6 +99,20 @@ gates:
         new_tokens: 64
         release_floor: 0.9
 
+  decode-batch:
+    kind: decode
+    targets: [sm70, sm80, sm90, sm100]
+    model: *large
+    arms: kernelgate.extension.arms:fp8
+    routes: [prescaled, plain]
+    batch: 16
+    prompt_tokens: 128
+    new_tokens: 128
+    floor: 0.9
+    first_token_floor: 0.5
+    overrides:
+      sm90: {model: *small, floor: 1.0}
+
   screen-bf16:
     kind: screen
     targets: [sm90, sm100]
@@ -137,12 +151,17 @@ gates:
 
   sanitizer:
     kind: sanitizer
-    targets: [sm70, sm90, sm100]
-    cases: [kernelgate.extension.fp8_batches:every_kernel, kernelgate.extension.bf16_screen:cases]
+    targets: [sm70, sm80, sm90, sm100]
+    cases:
+      - &every_kernel kernelgate.extension.fp8_batches:every_kernel
+      - &fp8 kernelgate.extension.fp8_screen:cases
+      - &fp8_batches kernelgate.extension.fp8_batches:cases
+      - kernelgate.extension.bf16_screen:cases
     cases_per_kernel: {racecheck: 2}  # it is by far the slowest tool
     minutes: 3
     overrides:
-      sm70: {cases: kernelgate.extension.fp8_batches:every_kernel}
+      sm70: &fp8_only {cases: [*every_kernel, *fp8, *fp8_batches]}
+      sm80: *fp8_only
 
 # The keys that may vouch for each target. `kernelgate keygen` prints an entry.
 keys: {}
@@ -154,5 +173,6 @@ channels:
     container_build: true
     container_gates: true
     verified_build: true
+  ampere: {targets: [sm80]}
   hopper: {targets: [sm90]}
   rehearsal: {targets: [cpu]}

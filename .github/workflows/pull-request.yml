@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: ["sm70", "sm90", "sm100", "cpu"]
+        target: ["sm70", "sm80", "sm90", "sm100", "cpu"]
         python: ["3.11", "3.12", "3.13"]
     env:
       TARGET: ${{ matrix.target }}

@@ -13,7 +13,7 @@ on:
       channel:
         description: The channel to release
         type: choice
-        options: ["stable", "hopper", "rehearsal"]
+        options: ["stable", "ampere", "hopper", "rehearsal"]
         default: "stable"
 
 permissions: {}
@@ -32,7 +32,7 @@ jobs:
     strategy:
       matrix:
         target: >-
-          ${{ fromJSON('{"stable": ["sm70", "sm100"], "hopper": ["sm90"], "rehearsal": ["cpu"]}')[inputs.channel || 'stable'] }}
+          ${{ fromJSON('{"stable": ["sm70", "sm100"], "ampere": ["sm80"], "hopper": ["sm90"], "rehearsal": ["cpu"]}')[inputs.channel || 'stable'] }}
         python: ["3.11", "3.12", "3.13"] # one a job, since a hosted runner has room for few images
     env:
       TARGET: ${{ matrix.target }}
@@ -83,7 +83,7 @@ jobs:
     name: gate ${{ matrix.target }}
     needs: build
     runs-on: >-
-      ${{ fromJSON('{"sm70": ["self-hosted", "v100"], "sm90": ["self-hosted", "hopper"], "sm100": ["self-hosted", "b200"], "cpu": ["ubuntu-24.04"]}')[matrix.target] }}
+      ${{ fromJSON('{"sm70": ["self-hosted", "v100"], "sm80": ["self-hosted", "a100"], "sm90": ["self-hosted", "hopper"], "sm100": ["self-hosted", "b200"], "cpu": ["ubuntu-24.04"]}')[matrix.target] }}
     timeout-minutes: 360
     permissions:
       contents: read
@@ -91,7 +91,7 @@ jobs:
       fail-fast: false
       matrix:
         target: >-
-          ${{ fromJSON('{"stable": ["sm70", "sm100"], "hopper": ["sm90"], "rehearsal": ["cpu"]}')[inputs.channel || 'stable'] }}
+          ${{ fromJSON('{"stable": ["sm70", "sm100"], "ampere": ["sm80"], "hopper": ["sm90"], "rehearsal": ["cpu"]}')[inputs.channel || 'stable'] }}
     concurrency:
       group: gpu-${{ matrix.target }}
       cancel-in-progress: false

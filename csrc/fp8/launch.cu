@@ -36,7 +36,7 @@ bool two_tiles(const Problem& p, const Plan& plan, Queue queue) {
 template <template <int> class Core, int Tokens>
 bool tiled(const Problem& p, const Plan& plan, Queue queue) {
   if (plan.tokens != Tokens) return false;
-  launch_tiled<Core<2>, Tokens / kTileTokens, 4>(p, plan, queue);
+  launch_tiled<Core<2>, Tokens / kTileTokens, kTiledWarps>(p, plan, queue);
   return true;
 }
 

@@ -1,4 +1,4 @@
-// The FP8 kernel for batches, on chips without wgmma. A block's warps take 32 rows each, and share x in shared memory.
+// The FP8 kernel for batches, on chips without wgmma. A block's warps take some rows each, and share x in shared memory.
 // Where that makes too few blocks, several split the columns, and a second kernel adds their sums in a fixed order.
 #pragma once
 
@@ -8,6 +8,8 @@
 namespace kernelgate::fp8 {
 
 constexpr int kTiledRows = kScaleBlock;  // so a block has one scale at a time
+// Volta's tensor cores need four times the registers for the same sums, so there a warp takes fewer rows.
+constexpr int kTiledWarps = kOldestArchitecture >= 800 ? 4 : 8;
 
 // Copies 16 bytes, or zeros, to shared memory. Volta has no cp.async, so there they wait in registers until `end`.
 struct Copy {
@@ -27,7 +29,7 @@ struct Copy {
 };
 
 template <class Core, int TokenTiles, int Warps>
-__global__ void __launch_bounds__(Warps * 32, Warps == 4 && TokenTiles <= 4 && Core::kWarpsPerSm > 16 ? 3 : 2)
+__global__ void __launch_bounds__(Warps * 32, Warps == 8 ? 1 : TokenTiles <= 4 ? 3 : 2)
     tiled_linear(const Problem p, float* partial_sums) {
   using T = typename Core::Element;
   constexpr unsigned kWarpRows = kTiledRows / Warps, kTileRows = Core::kGroups * kGroupRows,

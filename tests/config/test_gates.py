@@ -71,7 +71,8 @@ def test_every_screen_of_a_gpu_target_is_also_sanitized():
     ours = Project(Path(__file__).parents[2])
     for target in ours.matrix.targets.keys() - {"cpu"}:
         gates = ours.policy.gates_for(target)
-        assert set(gates["sanitizer"].screens) == {g.cases for g in gates.values() if g.kind == "screen"}
+        screened = {gate.cases for gate in gates.values() if gate.kind == "screen"}
+        assert set(gates["sanitizer"].screens) == screened | {"kernelgate.extension.fp8_batches:every_kernel"}
 
 
 def test_the_stable_channels_scores_mean_something():

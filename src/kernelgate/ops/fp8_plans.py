@@ -80,7 +80,7 @@ def candidates(m: int, n: int, k: int, chip: Chip) -> Iterator[Plan]:
         return
     for tokens in TILED_TOKENS:
         for splits in range(1, min(8, _ceil(k, BLOCK)) + 1):
-            yield Plan(Kernel.TILED, BLOCK, tokens, 4, splits)
+            yield Plan(Kernel.TILED, BLOCK, tokens, 4 if chip.built_for >= (8, 0) else 8, splits)
 
 
 def dequantizes(m: int, n: int, k: int, chip: Chip) -> bool:
@@ -117,7 +117,7 @@ def _tiled(m: int, n: int, k: int, chip: Chip) -> Plan:
     tokens = next(size for size in TILED_TOKENS if size * _ceil(m, TILED_TOKENS[-1]) >= m)
     blocks = _ceil(m, tokens) * _ceil(n, BLOCK)
     splits = max(1, min(2 * chip.sms // blocks, _ceil(k, BLOCK) // 2))
-    return Plan(Kernel.TILED, BLOCK, tokens, 4, splits)
+    return Plan(Kernel.TILED, BLOCK, tokens, 4 if chip.built_for >= (8, 0) else 8, splits)
 
 
 def wgmma_plans(m: int, n: int, k: int) -> Iterator[Plan]:
