@@ -12,6 +12,7 @@ gates:
     may_skip: ["mark:on(cpu)"]
     overrides:
       sm70: {may_skip: ["mark:on(cpu)", "mark:on(bfloat16)", "mark:on(cutedsl)"]}
+      sm80: {may_skip: ["mark:on(cpu)", "mark:on(cutedsl)"]}
       cpu: {may_skip: ["mark:on(cuda)", "mark:on(cutedsl)"]}
 
   screen:

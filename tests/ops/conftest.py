@@ -21,7 +21,7 @@ APPLIES = {
     "cuda": bool(CHIP),
     "bfloat16": not VOLTA,
     # These targets' wheels promise the kernel, so it is tested on whatever chip they are gated.
-    "cutedsl": bool(CHIP) and not VOLTA and (TARGET in ("sm90", "sm100") or CHIP in ((9, 0), (10, 0))),
+    "cutedsl": bool(CHIP) and (TARGET in ("sm90", "sm100") if TARGET else CHIP in ((9, 0), (10, 0))),
 }
 DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.on("bfloat16"))]
 DTYPES += [torch.float32] * (not CHIP)  # which only the CPU's kernel takes
