@@ -1,6 +1,7 @@
 """Questions for git."""
 
 import os
+import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -36,6 +37,11 @@ def git(root: Path, *arguments: str, stdin: str | None = None, env: Mapping[str,
 def listing(root: Path, command: str, *arguments: str, env: Mapping[str, str] | None = None) -> list[str]:
     """The entries that a command prints, with file names as they are."""
     return git(root, command, "-z", *arguments, env=env).split("\0")[:-1]
+
+
+def can_ask_git(root: Path) -> bool:
+    """False for a copy without .git, and for a clone that was carried to a machine without git."""
+    return (root / ".git").exists() and shutil.which("git") is not None
 
 
 def checkout(root: Path) -> Checkout | None:

@@ -1,6 +1,7 @@
 import json
 import os
 
+import pytest
 import yaml
 
 from kernelgate.config.policy import Key
@@ -44,10 +45,11 @@ def test_keygen_prints_an_entry_for_the_policy(staged, tmp_path):
     assert Key(**entry) == Key(public=keys.load(tmp_path / "new.pem").public_key.keyid, targets=["sm70"])
 
 
-def test_a_report_in_the_project_leaves_the_tree_clean(ready):
+@pytest.mark.parametrize("folder", ["out/stable", "."])
+def test_a_report_in_the_project_leaves_the_tree_clean(ready, folder):
     for _ in range(2):
-        assert ready.run("status", "stable", "--report", "out/stable").returncode == 0
-    assert (ready.root / "out/stable/report.html").is_file()
+        assert ready.run("status", "stable", "--report", folder).returncode == 0
+    assert (ready.root / folder / "report.html").is_file()
     assert ready.git("status", "--porcelain") == ""
 
 

@@ -99,6 +99,12 @@ def test_each_fault_blocks_promotion_with_its_own_reason(ready, reason):
     assert not list(ready.project.releases.iterdir())
 
 
+def test_a_backup_beside_a_build_is_no_build(ready):
+    shutil.copytree(ready.root / "dist/sm70/py3.11", ready.root / "dist/sm70/py3.11.bak")
+    assert [row.variant.label for row in ready.verdict().rows] == ["py3.11", "py3.11"]
+    assert ready.verdict().passed
+
+
 def test_unsigned_evidence_that_was_edited_blocks(staged):
     staged.complete("cpu")
     edit_evidence(only(staged.root, "evidence/cpu/*/tests/*.json"))

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from kernelgate.config.variants import LABELS, Reach, Variant
+from kernelgate.config.variants import LABEL, LABELS, Reach, Variant
 from kernelgate.errors import CannotRun
 from kernelgate.files import sha256_file
 from kernelgate.sandbox.engines import EngineName
@@ -45,8 +45,9 @@ class Build(BaseModel):
 
 
 def variants_in(dist: Path, target: str) -> list[Variant]:
-    """Those that have a folder, whatever it holds."""
-    return sorted(Variant.parse(target, folder.name) for folder in (dist / target).glob(LABELS))
+    """Those that have a folder, whatever it holds. A folder such as py3.12.bak is the user's own."""
+    names = (folder.name for folder in (dist / target).glob(LABELS))
+    return sorted(Variant.parse(target, name) for name in names if LABEL.fullmatch(name))
 
 
 def built_variants(dist: Path, target: str) -> list[Variant]:

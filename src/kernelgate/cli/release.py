@@ -47,7 +47,7 @@ def status(
 
         write_reports(verdicts[0], report)
         if report.resolve().is_relative_to(project.root.resolve()):
-            hide_from_git(report)
+            hide_from_git(project.root, report)
     if as_json:
         each = {verdict.channel: table.as_json(verdict) for verdict in verdicts}
         print(json.dumps({"format": 1, "passed": passed, "channels": each}, indent=2))

@@ -1,11 +1,13 @@
 """What is built. These two types make and parse the name of every build's folder and of every lock."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
 LOCKS = Path("ci/locks")
 LABELS = "py*"  # a glob for the labels of variants
+LABEL = re.compile(r"py3\.\d+(-torch\d+\.\d+\.\d+-(cpu|cu\d+))?")
 LOCK_FILES = "*-py3.*.json"
 
 # What one build can serve: every Python, every torch, or every torch that has its major version of CUDA.

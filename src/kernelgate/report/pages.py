@@ -1,11 +1,14 @@
 """The verdict as Markdown and as one self-contained page. Whatever a gate or a model wrote stays text."""
 
+import glob
+import os
 import re
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from kernelgate.evidence.records import Answer, Result
+from kernelgate.git import can_ask_git, git, listing
 from kernelgate.report.plot import Axis
 from kernelgate.report.table import audit_only_lines, gate_names, one_line
 from kernelgate.text import visible
@@ -20,10 +23,16 @@ def write_reports(verdict: Verdict, folder: Path) -> None:
         (folder / name).write_text(render(verdict, name), encoding="utf-8")
 
 
-def hide_from_git(folder: Path) -> None:
+def hide_from_git(root: Path, folder: Path) -> None:
     """Reports in the project would otherwise make its tree dirty, and so block the release that they describe."""
     if not (ignore := folder / ".gitignore").exists():
         ignore.write_text("".join(f"/{name}\n" for name in (*REPORTS, ignore.name)), encoding="utf-8")
+    elif can_ask_git(root):  # editing the project's own .gitignore would be a change too
+        shown = listing(folder, "ls-files", "--others", "--exclude-standard", "--full-name", *REPORTS)
+        exclude = folder / git(folder, "rev-parse", "--git-path", "info/exclude").strip()
+        exclude.parent.mkdir(exist_ok=True)
+        with exclude.open("ab") as file:
+            file.writelines(os.fsencode(f"\n/{glob.escape(name)}\n") for name in shown)
 
 
 def render(verdict: Verdict, name: str) -> str:

@@ -9,7 +9,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
 from kernelgate.config.variants import Variant
-from kernelgate.git import git
+from kernelgate.git import can_ask_git, git
 from kernelgate.project import Project
 from kernelgate.verdict.tags import WHEEL, Tag
 
@@ -75,7 +75,7 @@ def read_history(project: Project, tags: Mapping[str, Tag]) -> History:
 
 
 def _gap(root: Path) -> str | None:
-    if not (root / ".git").exists():
+    if not can_ask_git(root):
         return None
     unknown = "so it may not know the last release"
     if git(root, "rev-parse", "--is-shallow-repository").strip() == "true":

@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from kernelgate.config.policy import STABLE
 from kernelgate.errors import CannotRun
-from kernelgate.git import git
+from kernelgate.git import can_ask_git, git
 
 SEAL = re.compile(r"^Checksums: sha256:([0-9a-f]{64})$", re.MULTILINE)
 WHEEL = re.compile(r"^([0-9a-f]{64})  (dist/.+)$", re.MULTILINE)
@@ -41,7 +41,7 @@ def _version_of(channel: str, name: str) -> Version | None:
 
 
 def read_tags(root: Path) -> dict[str, Tag]:
-    if not (root / ".git").exists():
+    if not can_ask_git(root):
         return {}
     fields = "%(refname:lstrip=2)%00%(objectname)%00%(*objectname)%00%(contents)%00%00"
     parts = git(root, "for-each-ref", f"--format={fields}", "refs/tags").split("\0\0\n")

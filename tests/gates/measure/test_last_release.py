@@ -73,7 +73,7 @@ def test_a_new_case_is_listed_and_the_others_are_compared(toy, today, options):
     _, result = toy.gate(**settings, options=options)
     assert outcomes(result)["against the last release"] == "fail"
     assert list(result.details["last_release"]) == ["candidate against reference, old"]
-    assert "new since the last release, so not compared: candidate against reference, new" in result.notes
+    assert "new since the last release, so not compared: 'candidate against reference, new'" in result.notes
 
 
 def test_a_gate_that_the_release_lacked_has_only_new_cases(toy):

@@ -20,10 +20,14 @@ def commit(toy, **gates):
     return repository
 
 
-def without_git(toy):
+def list_files(toy):
     with snapshot(toy.root) as files:
         manifest = Manifest.of(files).model_copy(update={"commit": COMMIT})
     toy.wheel.with_name(MANIFEST).write_text(manifest.model_dump_json())
+
+
+def without_git(toy):
+    list_files(toy)
     shutil.rmtree(toy.root / ".git")
 
 
@@ -65,6 +69,15 @@ def test_a_whole_copy_without_git_is_held_to_the_commit(toy):
     toy.run()
     same, edited = toy.evidence()
     assert (same.dirty, same.result.notes, edited.dirty) == (False, (), True)
+
+
+def test_a_clone_on_a_machine_without_git_is_held_to_the_commit(toy, monkeypatch):
+    commit(toy, only={"kind": "command", "command": ["/bin/sh", "-c", "test ! -e x.bin"]})
+    list_files(toy)
+    toy.write("x.bin", "")
+    monkeypatch.setenv("PATH", str(toy.root / "no programs"))
+    assert toy.run() == 0
+    assert not toy.evidence()[0].dirty
 
 
 @pytest.mark.parametrize(("lacking", "code"), [("data/README", 0), ("tests/deep/test_b.py", 3)])

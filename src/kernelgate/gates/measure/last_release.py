@@ -45,7 +45,7 @@ def compare(
         return with_checks(result, precondition(NAME, False, reason))
     if new := [name for name in workloads if name not in old]:
         more = f" and {len(new) - NAMED_CASES} more" if len(new) > NAMED_CASES else ""
-        note = f"new since the last release, so not compared: {'; '.join(new[:NAMED_CASES])}{more}"
+        note = f"new since the last release, so not compared: {', '.join(map(repr, new[:NAMED_CASES]))}{more}"
         result = with_notes(with_checks(result, new_cases=new), note)
     if not timings:
         return result

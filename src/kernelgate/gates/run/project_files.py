@@ -9,6 +9,7 @@ from pathlib import Path
 from kernelgate.build.manifest import MANIFEST, checked_copy, read_manifest
 from kernelgate.build.record import Build
 from kernelgate.errors import BadInput
+from kernelgate.git import can_ask_git
 from kernelgate.project import Project
 from kernelgate.sandbox.snapshot import Snapshot, snapshot
 
@@ -16,7 +17,7 @@ from kernelgate.sandbox.snapshot import Snapshot, snapshot
 @contextmanager
 def files_to_gate(project: Project, build: Build) -> Iterator[Snapshot | None]:
     """From git, or else checked against the build's list. With neither, gates run in the project's own folder."""
-    if (project.root / ".git").exists():
+    if can_ask_git(project.root):
         with snapshot(project.root) as files:
             files.require(["."])  # any file can decide which tests run
             yield files
