@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from kernelgate.evidence.attempts import short_digest
 from kernelgate.release.promote import promote
 
 ATTEMPTS = {
@@ -99,3 +100,21 @@ def test_a_speed_gate_must_have_met_the_last_release(staged):
     assert "was not compared with the last release" in staged.reasons("rehearsal")
     staged.gate("cpu", "screen", inputs={"earlier wheels": earlier})
     assert staged.verdict("rehearsal").passed
+
+
+def test_all_lost_attempts_can_be_waived_in_one_commit(staged):
+    staged.build("sm70")
+    lost = [staged.gate("sm70", "tests") for _ in range(3)]
+    for path in lost:
+        path.unlink()
+    assert first_cell(staged).waivable == tuple(short_digest(path.name) for path in lost)
+
+
+def test_a_failed_audit_asks_for_a_change_and_ends_with_a_pass(staged):
+    staged.change_policy(gates={"audit": {"kind": "audit"}})
+    staged.build("sm70")
+    staged.gate("sm70", "audit", "fail", on=None)
+    cell = first_cell(staged)
+    assert (cell.state, cell.fix) == ("fail", "kernelgate build sm70 && kernelgate gate sm70 audit")
+    staged.gate("sm70", "audit", on=None)
+    assert first_cell(staged).state == "pass"

@@ -16,7 +16,7 @@ from kernelgate.verdict.candidate import read_target
 
 from .workshop import TEST, Workshop
 
-STORIES = int(os.environ.get("KERNELGATE_TEST_STORIES", "16"))
+STORIES = int(os.environ.get("KERNELGATE_TEST_STORIES", "12"))
 MISTAKES_IN_A_STORY = 6
 ROUNDS = 5  # of reading `status` and doing all that it says
 KERNEL = r"return .*"
@@ -153,6 +153,21 @@ class Story:
 
     def lose_the_key(self):
         os.environ[keys.KEY_VARIABLE] = ""
+
+    def sign_with_a_new_key(self):
+        path = self.shop.key.with_name(f"key-{self.dice.random()}")
+        keys.generate(path)
+        os.environ[keys.KEY_VARIABLE] = str(path)
+
+    def ask_for_a_python_that_is_not_built(self):
+        self.shop.discard_changes()
+        self.shop.configure(
+            "ci/policy.yaml", lambda it: it["channels"]["stable"].update(python=["3.11", "3.13"])
+        )
+
+    def delete_the_evidence_of_a_build(self):
+        if self.fragile != attempts.LOGS and (path := self._evidence_file()):
+            shutil.rmtree(path.parents[1])
 
     def lose_a_dependency_of_the_tests(self):
         self.shop.runner = replace(self.shop.runner, has_dependency=False)

@@ -158,6 +158,8 @@ class Workshop(Extension):
             self.git("tag", "--delete", by_hand[1])
         if "Raise the version" in said:
             self.raise_version()
+        if unbuilt := re.search(r"for Python (\S+)\. .* take it from the channel", said):
+            self.configure("ci/policy.yaml", lambda it: it["channels"]["stable"]["python"].remove(unbuilt[1]))
         if f"Set {keys.KEY_VARIABLE}" in said:
             os.environ[keys.KEY_VARIABLE] = str(self.key)
         if "No module named 'einops'. Install it" in said:

@@ -17,6 +17,7 @@ from kernelgate.config.policy import Policy, Waiver, digest_of
 from kernelgate.config.variants import Variant
 from kernelgate.evidence.attempts import SHORT, Attempt, build_folder, gate_of, short_digest
 from kernelgate.evidence.code import holds
+from kernelgate.evidence.keys import KEY_VARIABLE
 from kernelgate.evidence.records import Evidence
 from kernelgate.evidence.software import mismatch
 from kernelgate.sandbox.engines import ENGINES
@@ -123,6 +124,8 @@ class Judge:
             return Cell(gate, "missing", "never run on these wheels", run)
         shown, (state, reason) = self._decide(attempts)
         notes = (*shown.evidence.result.notes, *self._notes(own))
+        if state == "fail" and shown.evidence.result.incorrect:  # an audit, which would only find it again
+            return Cell(gate, state, f"{reason}. Mend that and commit it first", again, own, shown, notes)
         return Cell(gate, state, reason, None if state == "pass" else run, own, shown, notes)
 
     def waived(self, variant: Variant | None) -> tuple[Waived, ...]:
@@ -166,16 +169,21 @@ class Judge:
         # A log, or an unfinished run, could have been about any gate.
         general = {path: it for path, it in self.state.evidence.damaged.items() if path.count("/") < 2}
         mine = {path: it for path, it in self._damaged(variant, built).items() if gate_of(path) == gate}
-        for path, problem in (general | mine).items():
-            file, digest = f"evidence/{self.target}/{path}", short_digest(path)
-            reason = f"{file} {problem}. Restore it from the machine that ran it"
-            if digest is None:
-                return Cell(
-                    gate, "damaged", f"{reason}, or else remove it", f"rm -r {shlex.quote(file)} && {run}"
-                )
-            if not self.policy.waiver_for(digest):
-                return Cell(gate, "damaged", reason, waivable=(digest,))
-        return None
+        found = [
+            (f"evidence/{self.target}/{path}", problem, digest)
+            for path, problem in (general | mine).items()
+            if not ((digest := short_digest(path)) and self.policy.waiver_for(digest))
+        ]
+        if not found:
+            return None
+        # All at once, since each round of waivers takes a commit, and so every gate again.
+        reason = f"{found[0][0]} {found[0][1]}" + f" (and {len(found) - 1} more)" * (len(found) > 1)
+        reason += ". Restore it from the machine that ran it"
+        waivable = tuple(dict.fromkeys(digest for _, _, digest in found if digest))
+        if strays := [file for file, _, digest in found if digest is None]:
+            fix = f"rm -r {shlex.join(strays)} && {run}"
+            return Cell(gate, "damaged", f"{reason}, or else remove it", fix, waivable=waivable)
+        return Cell(gate, "damaged", reason, waivable=waivable)
 
     def _is_waived(self, attempt: Attempt) -> bool:
         return attempt.evidence.result.outcome == "fail" and bool(self.policy.waiver_for(attempt.digest))
@@ -299,13 +307,14 @@ class Judge:
         known = {name: key for name, key in self.policy.keys.items() if key.public in signers}
         if any(key.vouches_for(device) for key in known.values() for device in devices):
             return None
+        fix = (
+            f"Set {KEY_VARIABLE} on the runner to a key that the policy's `keys` list for {self.device.name}"
+        )
         if known:
-            return (
-                f"signed by {', '.join(known)}, a key for another {'GPU' if self.device.target else 'target'}"
-            )
+            return f"signed by {', '.join(known)}, a key for another {'GPU' if self.device.target else 'target'}. {fix}"
         if signers:
-            return f"signed by an unknown key, {min(signers)[:16]}, that is not in the policy"
-        return f"not signed, and {self.channel} needs a signature. Set KERNELGATE_SIGNING_KEY on the runner"
+            return f"signed by an unknown key, {min(signers)[:16]}, that is not in the policy. {fix}"
+        return f"not signed, and {self.channel} needs a signature. {fix}"
 
     def _notes(self, attempts: Sequence[Attempt]) -> tuple[str, ...]:
         """What the other attempts found, so that a pass never hides them."""

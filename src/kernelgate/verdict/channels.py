@@ -130,6 +130,9 @@ def _policy_blockers(judges: list[Judge]) -> Iterator[str]:
         yield f"the policy has no gate for {target}. Add one"
     elif any(it.audit_only for it in judges) and all(gate.needs.device for gate in gates.values()):
         yield f"the channel has `audit_only`, and the policy has no audit gate for {target}. Add one"
+    for python in policy.channels[judges[0].channel].python:
+        if python not in judges[0].state.pythons:
+            yield f"the matrix does not build {target} for Python {python}. Add it there, or take it from the channel"
     if policy.needs_signatures(judges[0].channel):
         in_use = {device for devices in judges[0].state.declared.values() for device in devices}
         keyless = [it for it in judges if not any(key.vouches_for(it.device) for key in policy.keys.values())]
