@@ -1,5 +1,6 @@
 #!/bin/bash
-# Makes this machine the runner for one target. Run it as root, in a clone of the project. See docs/runners.md.
+# Makes this machine the runner for one target, or one architecture of a target.
+# Run it as root, in a clone of the project. See docs/runners.md.
 set -euo pipefail
 umask 022 # the runner's account must be able to read what root installs
 
@@ -22,7 +23,7 @@ key=/etc/kernelgate/signing-key.pem
 [[ $repository =~ ^[[:alnum:]_.-]+/[[:alnum:]_.-]+$ ]] || fail 2 "write the repository as OWNER/REPOSITORY, not as '$repository'."
 tar -tzf "$runner_archive" --no-anchored config.sh &>/dev/null || fail 2 "$3 is not GitHub's runner. Download its archive again."
 [[ -f ci/dependencies.txt ]] || fail 2 "$PWD has no ci/dependencies.txt. Run \`kernelgate ci workflows\` there."
-for tool in docker git nvidia-ctk nvidia-smi pgrep python3; do
+for tool in docker git git-lfs nvidia-ctk nvidia-smi pgrep python3; do
   command -v "$tool" >/dev/null || fail 3 "$tool is not installed. docs/runners.md lists what a runner needs."
 done
 
@@ -37,6 +38,12 @@ require_idle() {
   fi
 }
 require_idle
+
+# A runner that is left listening could take a job at any moment of what follows.
+if systemctl is-active --quiet kernelgate-runner; then
+  systemctl stop kernelgate-runner
+  trap 'systemctl start kernelgate-runner' EXIT # also if this script breaks off
+fi
 
 # kernelgate itself, for `keygen` now and for `doctor` later.
 python3 -m venv /opt/kernelgate
@@ -87,6 +94,6 @@ fi
 install -m 644 "$here/kernelgate-runner.service" /etc/systemd/system/
 systemctl daemon-reload
 systemctl enable kernelgate-runner
-systemctl restart kernelgate-runner # one that is running has the old settings
+systemctl start kernelgate-runner
 
 cat /etc/kernelgate/policy-entry.yaml

@@ -29,9 +29,9 @@ fi
 [[ -f /tmp/project.tar && $PPID -le 1 ]] || { echo "error: --inside is for the script's own use." >&2 && exit 2; }
 trap 'echo "error: the rehearsal failed at line $LINENO: $BASH_COMMAND" >&2' ERR
 printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/policy-rc.d # apt starts no service
-if ! hash dockerd systemd-analyze pgrep 2>/dev/null; then
+if ! hash dockerd git-lfs systemd-analyze pgrep 2>/dev/null; then
   apt-get update -qq
-  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends docker.io procps systemd >/dev/null
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends docker.io git-lfs procps systemd >/dev/null
 fi
 
 script() {
@@ -40,6 +40,15 @@ script() {
 script /tmp/bin/nvidia-smi </dev/null
 script /tmp/bin/nvidia-ctk </dev/null
 script /tmp/bin/docker <<<'cat /tmp/containers'
+script /tmp/bin/systemctl <<'SCRIPT' # a chroot runs no service, so a file says whether the runner listens
+case "$*" in
+  "is-active --quiet kernelgate-runner") exec test -e /tmp/listening ;;
+  "start kernelgate-runner") touch /tmp/listening ;;
+  "stop kernelgate-runner") rm /tmp/listening ;;
+  "restart docker" | daemon-reload) test ! -e /tmp/listening ;;
+esac
+exec /bin/systemctl "$@"
+SCRIPT
 if [[ ! -e /tmp/runner.tar.gz ]]; then
   script /tmp/runner/bin/installdependencies.sh <<<'((EUID == 0)); touch /usr/lib/runner-dependencies'
   # shellcheck disable=SC2016
@@ -67,6 +76,11 @@ key=$(sha256sum /etc/kernelgate/signing-key.pem)
 install_runner <<<TOKEN
 BRANCH=trunk install_runner </dev/null | grep 'targets: \[sm70\]'
 sha256sum --quiet --check <<<"$key"
+test -e /tmp/listening
+
+# A run that breaks off after it has stopped the runner starts it again.
+refused "No target" ci/runner/install.sh owner/repo sm61 /tmp/runner.tar.gz
+test -e /tmp/listening
 
 grep -q -- '--url https://github.com/owner/repo .* --labels self-hosted,v100 .* TOKEN' /var/lib/kernelgate/runner/.runner
 grep -q 'release.yml@refs/heads/trunk' /etc/kernelgate/runner.env
