@@ -167,6 +167,8 @@ gates:
 # The keys that may vouch for each target. `kernelgate keygen` prints an entry.
 keys: {}
 
+pypi: {}  # all of the stable channel: each target has a wheel name of its own
+
 channels:
   stable:
     targets: [sm70, sm100]
@@ -174,6 +176,7 @@ channels:
     container_build: true
     container_gates: true
     verified_build: true
+    pages: true
   ampere: {targets: [sm80]}
   hopper: {targets: [sm90]}
   rehearsal: {targets: [cpu]}

@@ -13,9 +13,8 @@ concurrency:
 
 jobs:
   build:
-    name: build ${{ matrix.target }} py${{ matrix.python }} twice
+    name: build ${{ matrix.target }}-py${{ matrix.python }} twice
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
     permissions:
       contents: read
     strategy:
@@ -23,9 +22,11 @@ jobs:
       matrix:
         target: ["sm70", "sm80", "sm90", "sm100", "cpu"]
         python: ["3.11", "3.12", "3.13"]
+    timeout-minutes: >-
+      ${{ fromJSON('{"sm70": 90, "sm80": 90, "sm90": 90, "sm100": 90, "cpu": 90}')[matrix.target] }}
     env:
-      TARGET: ${{ matrix.target }}
       PYTHON_VERSION: ${{ matrix.python }}
+      TARGET: ${{ matrix.target }}
     steps:
       - name: Make room for the images
         if: runner.environment == 'github-hosted'
@@ -33,6 +34,7 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           fetch-depth: 0 # with the tags, which say what is released already
+          lfs: true
           persist-credentials: false
           submodules: recursive
           # Private submodules need a read-only token in every job, so no one environment can hold it.
@@ -52,22 +54,35 @@ jobs:
         uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
         with:
           path: ~/.cache/kernelgate/packages
-          key: toolchain-${{ github.job }}-${{ matrix.python }}-${{ hashFiles('ci/locks/*') }}
+          key: toolchain-${{ github.job }}-py${{ matrix.python }}-${{ hashFiles('ci/locks/*') }}
+      - name: Restore the compiled objects
+        uses: actions/cache/restore@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+        with:
+          path: ~/.cache/kernelgate/objects
+          key: objects-${{ github.job }}-${{ matrix.target }}-py${{ matrix.python }}-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: objects-${{ github.job }}-${{ matrix.target }}-py${{ matrix.python }}-
       - run: kernelgate build "$TARGET" --python "$PYTHON_VERSION" --verify
+      - name: Keep them, so that a build that ran out of time can resume
+        if: always()
+        uses: actions/cache/save@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+        with:
+          path: ~/.cache/kernelgate/objects
+          key: objects-${{ github.job }}-${{ matrix.target }}-py${{ matrix.python }}-${{ github.run_id }}-${{ github.run_attempt }}
 
   gate:
-    name: gate ${{ matrix.target }} py${{ matrix.python }}
+    name: gate ${{ matrix.target }}-py${{ matrix.python }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
     permissions:
       contents: read
     strategy:
       matrix:
         target: ["cpu"]
         python: ["3.11", "3.12", "3.13"]
+    timeout-minutes: >-
+      ${{ fromJSON('{"cpu": 90}')[matrix.target] }}
     env:
-      TARGET: ${{ matrix.target }}
       PYTHON_VERSION: ${{ matrix.python }}
+      TARGET: ${{ matrix.target }}
     steps:
       - name: Make room for the images
         if: runner.environment == 'github-hosted'
@@ -75,6 +90,7 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           fetch-depth: 0 # with the tags, which say what is released already
+          lfs: true
           persist-credentials: false
           submodules: recursive
           # Private submodules need a read-only token in every job, so no one environment can hold it.
@@ -94,8 +110,20 @@ jobs:
         uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
         with:
           path: ~/.cache/kernelgate/packages
-          key: toolchain-${{ github.job }}-${{ matrix.python }}-${{ hashFiles('ci/locks/*') }}
+          key: toolchain-${{ github.job }}-py${{ matrix.python }}-${{ hashFiles('ci/locks/*') }}
+      - name: Restore the compiled objects
+        uses: actions/cache/restore@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+        with:
+          path: ~/.cache/kernelgate/objects
+          key: objects-${{ github.job }}-${{ matrix.target }}-py${{ matrix.python }}-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: objects-${{ github.job }}-${{ matrix.target }}-py${{ matrix.python }}-
       - run: kernelgate build "$TARGET" --python "$PYTHON_VERSION"
+      - name: Keep them, so that a build that ran out of time can resume
+        if: always()
+        uses: actions/cache/save@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+        with:
+          path: ~/.cache/kernelgate/objects
+          key: objects-${{ github.job }}-${{ matrix.target }}-py${{ matrix.python }}-${{ github.run_id }}-${{ github.run_attempt }}
       - run: kernelgate gate "$TARGET" --python "$PYTHON_VERSION"
       - name: Keep the evidence, whatever it says
         if: always()

@@ -23,20 +23,22 @@ env:
 
 jobs:
   build:
-    name: build ${{ matrix.target }} py${{ matrix.python }}
+    name: build ${{ matrix.target }}-py${{ matrix.python }}
     if: github.ref_name == github.event.repository.default_branch && github.ref_type == 'branch'
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
     permissions:
       contents: read
     strategy:
+      fail-fast: false
       matrix:
         target: >-
           ${{ fromJSON('{"stable": ["sm70", "sm100"], "ampere": ["sm80"], "hopper": ["sm90"], "rehearsal": ["cpu"]}')[inputs.channel || 'stable'] }}
-        python: ["3.11", "3.12", "3.13"] # one a job, since a hosted runner has room for few images
+        python: ["3.11", "3.12", "3.13"]
+    timeout-minutes: >-
+      ${{ fromJSON('{"sm70": 90, "sm80": 90, "sm90": 90, "sm100": 90, "cpu": 90}')[matrix.target] }}
     env:
-      TARGET: ${{ matrix.target }}
       PYTHON_VERSION: ${{ matrix.python }}
+      TARGET: ${{ matrix.target }}
     steps:
       - name: Make room for the images
         if: runner.environment == 'github-hosted'
@@ -44,6 +46,7 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           fetch-depth: 0 # with the tags, which say what is released already
+          lfs: true
           persist-credentials: false
           submodules: recursive
           # Private submodules need a read-only token in every job, so no one environment can hold it.
@@ -59,15 +62,30 @@ jobs:
           "$pip" install --quiet --no-deps --no-build-isolation --requirement ci/requirements.txt
           "$pip" check
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
-      - name: Cache the toolchain, except for a release
+      # A release uses no cache.
+      - name: Cache the toolchain
         if: github.event_name != 'workflow_dispatch'
         uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
         with:
           path: ~/.cache/kernelgate/packages
-          key: toolchain-${{ github.job }}-${{ matrix.python }}-${{ hashFiles('ci/locks/*') }}
+          key: toolchain-${{ github.job }}-py${{ matrix.python }}-${{ hashFiles('ci/locks/*') }}
+      - name: Restore the compiled objects
+        if: github.event_name != 'workflow_dispatch'
+        uses: actions/cache/restore@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+        with:
+          path: ~/.cache/kernelgate/objects
+          key: objects-${{ github.job }}-${{ matrix.target }}-py${{ matrix.python }}-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: objects-${{ github.job }}-${{ matrix.target }}-py${{ matrix.python }}-
       - run: kernelgate build "$TARGET" --python "$PYTHON_VERSION" --verify
+      - name: Keep them, so that a build that ran out of time can resume
+        if: always() && github.event_name != 'workflow_dispatch'
+        uses: actions/cache/save@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+        with:
+          path: ~/.cache/kernelgate/objects
+          key: objects-${{ github.job }}-${{ matrix.target }}-py${{ matrix.python }}-${{ github.run_id }}-${{ github.run_attempt }}
       - run: kernelgate ci fetch-earlier "$TARGET"
-        if: matrix.python == '3.11'
+        if: >- # only in the first of the target's jobs
+          matrix.python == fromJSON('{"sm70": "3.11", "sm80": "3.11", "sm90": "3.11", "sm100": "3.11", "cpu": "3.11"}')[matrix.target]
         env:
           GH_TOKEN: ${{ github.token }}
       - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
@@ -80,23 +98,30 @@ jobs:
           overwrite: true
 
   gate:
-    name: gate ${{ matrix.target }}
+    name: gate ${{ matrix.name }}
     needs: build
-    runs-on: >-
-      ${{ fromJSON('{"sm70": ["self-hosted", "v100"], "sm80": ["self-hosted", "a100"], "sm90": ["self-hosted", "hopper"], "sm100": ["self-hosted", "b200"], "cpu": ["ubuntu-24.04"]}')[matrix.target] }}
+    runs-on: ${{ matrix.runner }}
     timeout-minutes: 360
     permissions:
       contents: read
     strategy:
       fail-fast: false
       matrix:
-        target: >-
-          ${{ fromJSON('{"stable": ["sm70", "sm100"], "ampere": ["sm80"], "hopper": ["sm90"], "rehearsal": ["cpu"]}')[inputs.channel || 'stable'] }}
+        include: >-
+          ${{ fromJSON('{"stable": [
+          {"name": "sm70", "target": "sm70", "runner": ["self-hosted", "v100"], "arguments": ""},
+          {"name": "sm100", "target": "sm100", "runner": ["self-hosted", "b200"], "arguments": ""}], "ampere": [
+          {"name": "sm80", "target": "sm80", "runner": ["self-hosted", "a100"], "arguments": ""}], "hopper": [
+          {"name": "sm90", "target": "sm90", "runner": ["self-hosted", "hopper"], "arguments": ""}], "rehearsal": [
+          {"name": "cpu-py3.11", "target": "cpu", "runner": ["ubuntu-24.04"], "arguments": "--python=3.11"},
+          {"name": "cpu-py3.12", "target": "cpu", "runner": ["ubuntu-24.04"], "arguments": "--python=3.12"},
+          {"name": "cpu-py3.13", "target": "cpu", "runner": ["ubuntu-24.04"], "arguments": "--python=3.13"}]}')[inputs.channel || 'stable'] }}
     concurrency:
-      group: gpu-${{ matrix.target }}
+      group: gpu-${{ matrix.name }}
       cancel-in-progress: false
     env:
       TARGET: ${{ matrix.target }}
+      ARGUMENTS: ${{ matrix.arguments }}
     steps:
       - name: Make room for the images
         if: runner.environment == 'github-hosted'
@@ -104,6 +129,7 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           fetch-depth: 0 # with the tags, which say what is released already
+          lfs: true
           persist-credentials: false
           submodules: recursive
           # Private submodules need a read-only token in every job, so no one environment can hold it.
@@ -123,12 +149,12 @@ jobs:
         with:
           pattern: wheels-${{ matrix.target }}-*
           merge-multiple: true
-      - run: kernelgate gate "$TARGET"
+      - run: read -ra arguments <<<"$ARGUMENTS" && kernelgate gate "$TARGET" "${arguments[@]}"
       - name: Keep the evidence, whatever it says
         if: always()
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
-          name: evidence-${{ matrix.target }}-${{ github.run_attempt }}
+          name: evidence-${{ matrix.name }}-${{ github.run_attempt }}
           path: evidence/
 
   report:
@@ -143,6 +169,7 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           fetch-depth: 0 # with the tags, which say what is released already
+          lfs: true
           persist-credentials: false
           submodules: recursive
           # Private submodules need a read-only token in every job, so no one environment can hold it.
@@ -190,10 +217,12 @@ jobs:
       contents: write # to push the tag and publish
       id-token: write # to sign the provenance
       attestations: write # to store it
+      pages: read # to learn the site's address
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           fetch-depth: 0 # with the tags, which say what is released already
+          lfs: true
           persist-credentials: false
           submodules: recursive
           # Private submodules need a read-only token in every job, so no one environment can hold it.
@@ -220,6 +249,18 @@ jobs:
           path: evidence
       - run: kernelgate promote "$CHANNEL"
       - run: kernelgate ci assets "$CHANNEL" "$RUNNER_TEMP/assets"
+      - run: kernelgate ci pypi "$RUNNER_TEMP/pypi"
+        if: inputs.channel == 'stable'
+      - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        if: inputs.channel == 'stable'
+        with:
+          name: pypi
+          path: ${{ runner.temp }}/pypi/
+          if-no-files-found: error
+          overwrite: true
+      - uses: actions/configure-pages@45bfe0192ca1faeb007ade9deae92b16b8254a0d # v6.0.0
+        if: inputs.channel == 'stable'
+        id: site
       - uses: actions/attest@1e69f48acb82d1966a394da916b4c1698aa569d6 # v4.2.2
         id: attest
         continue-on-error: ${{ github.event.repository.private }} # most private repositories cannot attest
@@ -231,3 +272,56 @@ jobs:
       - run: kernelgate ci publish "$CHANNEL" "$RUNNER_TEMP/assets"
         env:
           GH_TOKEN: ${{ secrets.RELEASE_TOKEN || github.token }}
+      - run: kernelgate ci pages "$CHANNEL" "$SITE" "$DOWNLOADS"
+        if: inputs.channel == 'stable'
+        env:
+          GH_TOKEN: ${{ github.token }}
+          SITE: ${{ steps.site.outputs.base_url }}
+          DOWNLOADS: ${{ github.server_url }}/${{ github.repository }}/releases/download
+
+  pages:
+    name: deploy the index
+    needs: release
+    if: inputs.channel == 'stable'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    environment:
+      name: github-pages
+      url: ${{ steps.deployment.outputs.page_url }}
+    concurrency:
+      group: pages
+      cancel-in-progress: false
+    permissions:
+      contents: read
+      pages: write # to deploy
+      id-token: write # to prove where the deployment comes from
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          ref: wheel-index
+          persist-credentials: false
+      - uses: actions/upload-pages-artifact@fc324d3547104276b827a68afc52ff2a11cc49c9 # v5.0.0
+        with:
+          name: pages-${{ github.run_attempt }}
+          path: .
+      - uses: actions/deploy-pages@cd2ce8fcbc39b97be8ca5fce6e763baed58fa128 # v5.0.0
+        id: deployment
+        with:
+          artifact_name: pages-${{ github.run_attempt }}
+
+  # PyPI trusts this job's environment, so none of the project's code runs here.
+  pypi:
+    name: upload to PyPI
+    needs: release
+    if: inputs.channel == 'stable'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    environment: pypi
+    permissions:
+      id-token: write # for trusted publishing
+    steps:
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          name: pypi
+          path: dist
+      - uses: pypa/gh-action-pypi-publish@dc37677b2e1c63e2034f94d8a5b11f265b73ba33 # v1.14.2

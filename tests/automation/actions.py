@@ -16,6 +16,7 @@ import yaml
 
 from kernelgate.files import sha256_file
 from kernelgate.git import git
+from tests.automation.local_pypi import upload
 
 
 class Context(dict):
@@ -25,7 +26,7 @@ class Context(dict):
 
 
 def evaluate(expression, contexts):
-    python = expression.replace("||", " or ").replace("&&", " and ")
+    python = expression.replace("\n", " ").replace("||", " or ").replace("&&", " and ")
     functions = {"fromJSON": json.loads, "always": lambda: True}
     return eval(python, {"__builtins__": functions}, {name: Context(it) for name, it in contexts.items()})
 
@@ -45,7 +46,12 @@ def should_run(item, all_well, contexts):
 
 def combinations(job, contexts):
     axes = {name: expand(it, contexts) for name, it in job.get("strategy", {}).get("matrix", {}).items()}
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    if "include" in axes:
+        assert len(axes) == 1
+        return axes["include"]
+    excluded = axes.pop("exclude", [])
+    every = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    return [it for it in every if not any(entry.items() <= it.items() for entry in excluded)]
 
 
 class Refused(Exception):
@@ -62,12 +68,15 @@ class Run:
             "ref_type": "branch",
             "token": "t",
             "run_attempt": 0,
+            "server_url": "http://github.localhost",
+            "repository": "owner/repo",
         }
         github["event"] = {"repository": {"default_branch": "main", "private": False}}
-        self.contexts = {"github": github, "inputs": inputs, "secrets": {}, "needs": {}}
+        self.contexts = {"github": github, "inputs": inputs, "secrets": {}, "vars": {}, "needs": {}}
         self.artifacts, self.summary = folder / "artifacts", folder / "summary.md"
         self.attested, self.log, self.installed = {}, "", None
         self.can_attest = True
+        self.site, self.pypi = folder / "site", None  # what Pages serves, and the address that plays PyPI
 
     def attempt(self):
         """Run the jobs that have not yet succeeded and those after them, as "re-run failed jobs" does."""
@@ -99,22 +108,26 @@ class Run:
         for step in job["steps"]:
             if not should_run(step, all_well, contexts):
                 continue
+            outputs = {}
             if "uses" in step:
-                action = step["uses"].partition("@")[0].removeprefix("actions/").replace("-", "_")
+                action = step["uses"].partition("@")[0].partition("/")[2].replace("-", "_")
                 options = {key: expand(value, contexts) for key, value in step.get("with", {}).items()}
-                passed = self.run_action(action, workspace, options)
+                passed = self.run_action(action, workspace, options, outputs)
             else:
                 written = self.workflow["env"] | job.get("env", {}) | step.get("env", {})
                 passed = self.run_script(
                     step, workspace, variables | {k: expand(v, contexts) for k, v in written.items()}
                 )
-            contexts["steps"][step.get("id")] = {"outcome": "success" if passed else "failure"}
+            contexts["steps"][step.get("id")] = {
+                "outcome": "success" if passed else "failure",
+                "outputs": outputs,
+            }
             all_well = all_well and (passed or expand(step.get("continue-on-error", False), contexts))
         return all_well
 
-    def run_action(self, action, workspace, options):
+    def run_action(self, action, workspace, options, outputs):
         try:
-            getattr(self, action)(workspace, options)
+            outputs |= getattr(self, action)(workspace, options) or {}
         except Refused as error:
             self.log += f"{action}: {error}\n"
             return False
@@ -134,7 +147,8 @@ class Run:
         return done.returncode == 0
 
     def checkout(self, workspace, options):
-        flags = [] if options["fetch-depth"] == 0 else ["--no-tags"]
+        flags = [] if options.get("fetch-depth") == 0 else ["--no-tags"]
+        flags += ["--branch", options["ref"]] if "ref" in options else []
         flags += ["--recurse-submodules"] if options.get("submodules") == "recursive" else []
         git(self.folder, "-c", "protocol.file.allow=always", "clone", *flags, self.remote, workspace)
 
@@ -144,6 +158,8 @@ class Run:
     def upload_artifact(self, workspace, options):
         paths = [workspace / line for line in options["path"].split()]
         root = Path(os.path.commonpath(paths))
+        if options.get("overwrite"):
+            shutil.rmtree(self.artifacts / options["name"], ignore_errors=True)
         for path in filter(Path.exists, paths):
             stored = self.artifacts / options["name"] / path.relative_to(root)
             shutil.copytree(path, stored, ignore=shutil.ignore_patterns(".*"))
@@ -158,3 +174,15 @@ class Run:
             raise Refused("Feature not available for this repository")
         pattern = Path(options["subject-path"])
         self.attested = {path.name: sha256_file(path) for path in pattern.parent.glob(pattern.name)}
+
+    def configure_pages(self, workspace, options):
+        return {"base_url": "http://owner.localhost/repo"}
+
+    upload_pages_artifact = upload_artifact
+
+    def deploy_pages(self, workspace, options):
+        shutil.rmtree(self.site, ignore_errors=True)
+        shutil.copytree(self.artifacts / options["artifact_name"], self.site)
+
+    def gh_action_pypi_publish(self, workspace, options):
+        upload(workspace / "dist", self.pypi)

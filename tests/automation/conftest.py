@@ -7,6 +7,7 @@ import pytest
 from kernelgate.config.matrix import Environment
 from kernelgate.sandbox.images import host_prefix
 from kernelgate.sandbox.locks import CondaPackage, Lock
+from tests.automation.local_pypi import index_server
 from tests.automation.mock_github import HOST, REPOSITORY, MockGitHub
 
 GH = CondaPackage(
@@ -15,6 +16,12 @@ GH = CondaPackage(
     build="hfc2019e_0",
     sha256="7c7d9b68063b4a3588190fd82efba2c81a13d361250f4e09e57888ae2ea2cb6f",
 )
+
+
+@pytest.fixture
+def local_pypi(tmp_path):
+    with index_server(tmp_path / "pypi") as url:
+        yield url
 
 
 @pytest.fixture

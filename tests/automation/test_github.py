@@ -101,3 +101,11 @@ def test_an_earlier_tag_with_no_release_says_what_to_upload(ready, assets, mock_
         CannotRun, match=r"(?s)release not found.*gh release create v1\.2\.3 v1\.2\.3\.tar\.gz"
     ):
         github.fetch_earlier(ready.project, "sm70")
+
+
+def test_any_other_channel_is_a_pre_release(ready, remote, tmp_path, mock_github):
+    ready.complete("cpu")
+    promote(ready.project, "rehearsal")
+    github.write_assets(ready.project, "rehearsal", tmp_path / "assets")
+    github.publish(ready.project, "rehearsal", tmp_path / "assets")
+    assert [release.settings["prerelease"] for release in mock_github.releases.values()] == [True]

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import re
 import shutil
 import subprocess
@@ -31,7 +32,7 @@ sys.exit(0 if pathlib.Path(sys.argv[1], "ready").exists() else 3)
 
 @pytest.fixture
 def remote(tmp_path):
-    """This project with one Python, quick gates, and a rehearsal channel as strict as stable."""
+    """This project with one Python, quick gates, and the cpu target in its stable channel."""
     root = tmp_path / "author"
     for name in git(REPOSITORY, "ls-files", "-z").rstrip("\0").split("\0"):
         if (REPOSITORY / name).exists():
@@ -46,7 +47,7 @@ def remote(tmp_path):
     smoke = {"kind": "command", "command": ["python", "-c", SMOKE, str(switch)], "mounts": [str(switch)]}
     policy["gates"] = {"audit": {"kind": "audit"}, "smoke": smoke}
     policy["keys"] = {"runner": {"public": keys.generate(tmp_path / "key.pem"), "targets": ["cpu"]}}
-    policy["channels"]["rehearsal"] |= {"signed": True, "container_build": True, "container_gates": True}
+    policy["channels"]["stable"] |= {"targets": ["cpu"], "python": [python]}
     (root / "ci/policy.yaml").write_text(yaml.safe_dump(policy, sort_keys=False))
     (root / WORKFLOW).write_text(workflows.generate(Project(root))[WORKFLOW])
 
@@ -57,7 +58,7 @@ def remote(tmp_path):
     return tmp_path / "remote.git"
 
 
-def test_from_a_commit_to_a_release_that_verifies(remote, tmp_path, mock_github, monkeypatch):
+def test_from_a_commit_to_a_release_that_verifies(remote, tmp_path, mock_github, local_pypi, monkeypatch):
     monkeypatch.delenv("GH_TOKEN", raising=False)
     runner = {keys.KEY_VARIABLE: str(tmp_path / "key.pem")}
     run = Run(
@@ -65,15 +66,15 @@ def test_from_a_commit_to_a_release_that_verifies(remote, tmp_path, mock_github,
         str(remote),
         tmp_path,
         "workflow_dispatch",
-        {"channel": "rehearsal"},
+        {"channel": "stable"},
         runner,
     )
+    run.pypi = local_pypi
 
     # The gate is inconclusive at first. Its evidence is still collected and reported, and nothing is tagged.
     results = run.attempt()
-    assert results == {"build": "success", "gate": "failure", "report": "success", "release": "skipped"}, (
-        run.log
-    )
+    skipped = dict.fromkeys(["release", "pages", "pypi"], "skipped")
+    assert results == {"build": "success", "gate": "failure", "report": "success"} | skipped, run.log
     assert "**inconclusive**" in run.summary.read_text()
     assert (git(remote, "tag"), mock_github.releases) == ("", {})
 
@@ -88,10 +89,10 @@ def test_from_a_commit_to_a_release_that_verifies(remote, tmp_path, mock_github,
     assert "::warning::GitHub did not attest" in run.log
     (release,) = mock_github.releases.values()
     tag = release.settings["tag_name"]
-    assert re.fullmatch(r"rehearsal-v[\d.]+", tag)
+    assert re.fullmatch(r"v[\d.]+", tag)
     assert git(remote, "tag").split() == [tag]
     assert "2 attempts, 1 inconclusive" in release.settings["body"]
-    assert (release.settings["draft"], release.settings["prerelease"]) == (False, True)
+    assert (release.settings["draft"], release.settings["prerelease"]) == (False, False)
 
     # Run again where attesting works, the job arrives at the files that are already published.
     run.can_attest = True
@@ -101,6 +102,18 @@ def test_from_a_commit_to_a_release_that_verifies(remote, tmp_path, mock_github,
     tested = {path.name: sha256_file(path) for path in run.artifacts.glob("wheels-cpu-*/dist/cpu/*/*.whl")}
     assert len(tested) == 2
     assert tested.items() <= published.items() == run.attested.items()
+
+    # The index links to those files, and PyPI has them too, with the sdist.
+    links = "".join(path.read_text() for path in run.site.glob("simple/stable/cpu/*/index.html"))
+    for name, digest in tested.items():
+        assert f"/owner/repo/releases/download/{tag}/{name}#sha256={digest}" in links
+    pip = [sys.executable, "-m", "pip", "download", "--index-url", f"{local_pypi}/simple/", "--no-deps"]
+    options = {"env": {"PIP_CONFIG_FILE": os.devnull}, "check": True}
+    subprocess.run(
+        [*pip, "--no-cache-dir", "--dest", tmp_path / "got", "kernelgate", "kernelgate-cpu"], **options
+    )
+    assert {path.name: sha256_file(path) for path in (tmp_path / "got").iterdir()} == tested
+    assert [path.name for path in tmp_path.glob("pypi/*.tar.gz")] == [f"kernelgate-{tag[1:]}.tar.gz"]
 
     git(tmp_path, "clone", str(remote), "verifier")
     with tarfile.open(fileobj=io.BytesIO(release.assets[f"{tag}.tar.gz"])) as archive:

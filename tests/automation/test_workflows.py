@@ -11,6 +11,11 @@ from tests.automation.actions import combinations, expand, should_run
 REPOSITORY = Path(__file__).parents[2]
 WORKFLOWS = {path.name: yaml.safe_load(path.read_text()) for path in REPOSITORY.glob(".github/workflows/*")}
 ON = True  # as YAML reads the key `on`
+WRITES = {
+    "release": {"contents", "id-token", "attestations"},
+    "pages": {"pages", "id-token"},
+    "pypi": {"id-token"},
+}
 
 
 def test_the_committed_workflows_match_the_matrix():
@@ -26,8 +31,7 @@ def test_a_new_target_needs_only_the_matrix_and_the_policy(staged):
 
     generated = workflows.generate(staged.project)
     gate = yaml.safe_load(generated[".github/workflows/release.yml"])["jobs"]["gate"]
-    targets = expand(gate["strategy"]["matrix"]["target"], {"inputs": {}})
-    runners = [expand(gate["runs-on"], {"matrix": {"target": target}}) for target in targets]
+    runners = [expand(gate["runs-on"], {"matrix": it}) for it in combinations(gate, {"inputs": {}})]
     assert runners == [["self-hosted", "sm70"], ["self-hosted", "a100"]]
 
 
@@ -35,8 +39,9 @@ def test_a_new_target_needs_only_the_matrix_and_the_policy(staged):
 def test_every_job_is_pinned_bounded_and_has_the_least_rights(name):
     assert WORKFLOWS[name]["permissions"] == {}
     for job_name, job in WORKFLOWS[name]["jobs"].items():
-        assert job["timeout-minutes"] <= 360
-        assert job_name == "release" or job["permissions"] == {"contents": "read"}
+        assert expand(job["timeout-minutes"], {"matrix": {"target": "cpu"}}) <= 360
+        writes = {right for right, level in job["permissions"].items() if level != "read"}
+        assert writes == WRITES.get(job_name, set())
         for action in (step["uses"] for step in job["steps"] if "uses" in step):
             assert re.fullmatch(r"[\w/-]+@[0-9a-f]{40}", action)
 
@@ -73,11 +78,11 @@ def test_only_a_run_started_by_hand_releases(event):
 
 
 @pytest.mark.parametrize("name", ["pull-request.yml", "release.yml"])
-def test_every_job_has_the_submodules_and_a_build_job_has_one_python(name):
+def test_every_job_has_the_whole_commit_and_a_build_job_has_one_python(name):
     jobs = WORKFLOWS[name]["jobs"]
-    for job in jobs.values():
+    for job in (job for name, job in jobs.items() if name not in ("pages", "pypi")):
         (checkout,) = [step for step in job["steps"] if step.get("uses", "").startswith("actions/checkout")]
-        assert checkout["with"]["submodules"] == "recursive"
+        assert (checkout["with"]["submodules"], checkout["with"]["lfs"]) == ("recursive", True)
     builds = combinations(jobs["build"], {"inputs": {}})
     assert [it["python"] for it in builds if it["target"] == "sm70"] == ["3.11", "3.12", "3.13"]
     assert any('--python "$PYTHON_VERSION"' in step.get("run", "") for step in jobs["build"]["steps"])

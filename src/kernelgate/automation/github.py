@@ -11,6 +11,7 @@ from pathlib import Path
 
 from markdown_it import MarkdownIt
 
+from kernelgate.automation.workflows import PAGES_BRANCH
 from kernelgate.build.record import built_variants, read_build
 from kernelgate.config.policy import STABLE
 from kernelgate.errors import BadInput, CannotRun, Failed
@@ -18,12 +19,14 @@ from kernelgate.files import sha256_file
 from kernelgate.git import git
 from kernelgate.project import Project
 from kernelgate.release import checksums
+from kernelgate.release.index.site import add_releases
 from kernelgate.release.previous import earlier_release
 from kernelgate.release.sbom import SBOM
 from kernelgate.release.summary import SUMMARY, read_summary
 from kernelgate.release.verify import check_folder, check_tag
 from kernelgate.verdict.candidate import gather
 from kernelgate.verdict.channels import decide
+from kernelgate.verdict.tags import identity
 
 # The checkout keeps no token, so git asks gh for the one in GH_TOKEN.
 CREDENTIALS = ("-c", "credential.helper=", "-c", "credential.helper=!gh auth git-credential")
@@ -56,7 +59,7 @@ def fetch_earlier(project: Project, target: str) -> str | None:
 
 def write_assets(project: Project, channel: str, assets: Path) -> list[Path]:
     """A release's assets have no folders: the archive holds everything, and the wheels stand beside it."""
-    folder = _promoted(project, channel)
+    folder = promoted(project, channel)
     if assets.exists() and any(assets.iterdir()):
         raise BadInput(f"{assets} is not empty. Name a new folder for the assets.")
     assets.mkdir(parents=True, exist_ok=True)
@@ -69,7 +72,7 @@ def write_assets(project: Project, channel: str, assets: Path) -> list[Path]:
 
 def publish(project: Project, channel: str, assets: Path) -> str:
     """Upload to a draft, push the tag, then publish: the tag never appears before its evidence."""
-    folder = _promoted(project, channel)
+    folder = promoted(project, channel)
     tag = folder.name
     with tempfile.TemporaryDirectory() as scratch:
         write_assets(project, channel, Path(scratch))
@@ -100,6 +103,23 @@ def publish(project: Project, channel: str, assets: Path) -> str:
     return tag
 
 
+def add_to_pages(project: Project, channel: str, url: str, downloads: str) -> str:
+    """A deployment replaces the whole site, so a branch keeps the index from one release to the next."""
+    folder = promoted(project, channel)
+    origin, branch = git(project.root, "remote", "get-url", "origin").strip(), f"refs/heads/{PAGES_BRANCH}"
+    with tempfile.TemporaryDirectory() as scratch:
+        site = Path(scratch)
+        git(site, "init")
+        if git(site, *CREDENTIALS, "ls-remote", origin, branch):
+            git(site, *CREDENTIALS, "pull", origin, branch)
+        add_releases([folder], site, project.policy, project.root, url, downloads)
+        git(site, "add", "--all", "--force")
+        if git(site, "status", "--porcelain"):
+            git(site, *identity(site), "commit", f"--message=Add {folder.name}")
+            git(site, *CREDENTIALS, "push", origin, f"HEAD:{branch}")
+    return folder.name
+
+
 def _notes(report: str) -> str:
     """As many whole blocks of the report as fit. A cut inside a code block would turn its text into markup."""
     if len(report.encode()) <= MAX_NOTES:
@@ -109,7 +129,7 @@ def _notes(report: str) -> str:
     return "".join(f"{line}\n" for line in start.split("\n")[:last_block]) + CUT_SHORT
 
 
-def _promoted(project: Project, channel: str) -> Path:
+def promoted(project: Project, channel: str) -> Path:
     tag = decide(project.policy, channel, gather(project, [channel])).tag
     folder = project.releases / str(tag)
     if not (folder.is_dir() and check_tag(project.root, folder, check_folder(folder, project.policy))):

@@ -1,15 +1,18 @@
 """GitHub workflows, generated from the matrix's targets and the policy's channels."""
 
 import json
+import re
+from dataclasses import asdict
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from kernelgate.automation.jobs import HOSTED, Builds, gate_jobs
 from kernelgate.config.policy import STABLE
 from kernelgate.project import Project
 
-HOSTED = "ubuntu-24.04"
 DEPENDENCIES = "ci/dependencies.txt"
+PAGES_BRANCH = "wheel-index"
 OUTPUTS = {
     ".github/workflows/pull-request.yml": "pull-request.yml.j2",
     ".github/workflows/release.yml": "release.yml.j2",
@@ -18,26 +21,27 @@ OUTPUTS = {
 }
 
 
-def runner_labels(project: Project, target: str) -> list[str]:
-    device = project.matrix.device(target)
-    return list(device.runner or (["self-hosted", device.name] if device.is_gpu else [HOSTED]))
-
-
 def generate(project: Project) -> dict[str, str]:
     """Path in the project -> text."""
-    targets, channels = project.matrix.targets, project.policy.channels
-    runners = {target: runner_labels(project, target) for target in targets}
+    matrix, channels = project.matrix, project.policy.channels
+    targets = list(matrix.targets)
+    cpu_targets = [name for name in targets if not matrix.device(name).is_gpu]
+    gates = {name: [asdict(job) for job in gate_jobs(project, name)] for name in channels}
+    labels = {label for jobs in gates.values() for job in jobs for label in job["runner"]}
     context = {
         "hosted": HOSTED,
-        "targets": list(targets),
-        "pythons": list(project.matrix.python),
-        "cpu_targets": [name for name in targets if not project.matrix.device(name).is_gpu],
-        "channels": {name: list(channel.targets) for name, channel in channels.items()},
+        "targets": targets,
+        "builds": Builds.of(matrix, targets),
+        "cpu_targets": cpu_targets,
+        "cpu_builds": Builds.of(matrix, cpu_targets),
+        "has_torch": bool(matrix.torch),
+        "channels": {name: list(dict.fromkeys(channel.targets)) for name, channel in channels.items()},
         "nightly_channel": STABLE if STABLE in channels else next(iter(channels)),
-        "runners": runners,
-        "labels": sorted(
-            {label for labels in runners.values() for label in labels} - {HOSTED, "self-hosted"}
-        ),
+        "gates": gates,
+        "labels": sorted(labels - {HOSTED, "self-hosted"}),
+        "pypi_channel": STABLE if project.policy.pypi is not None and STABLE in channels else None,
+        "pages_channels": [name for name, channel in channels.items() if channel.pages],
+        "pages_branch": PAGES_BRANCH,
     }
     # Other delimiters than Jinja's own, which are GitHub's too.
     templates = Environment(
@@ -49,7 +53,7 @@ def generate(project: Project) -> dict[str, str]:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"json": json.dumps, "lookup": _lookup}
+    templates.filters |= {"json": json.dumps, "entry": _entry, "lookup": _lookup}
     return {path: templates.get_template(name).render(context) for path, name in OUTPUTS.items()}
 
 
@@ -61,7 +65,11 @@ def outdated(project: Project) -> dict[str, str]:
     }
 
 
+def _entry(table: dict[str, Any], key: str) -> str:
+    """A GitHub expression, for a folded YAML scalar, that picks an entry of the table. A job gets a line."""
+    literal = re.sub(r' ?(\{"name")', r"\n\1", json.dumps(table))
+    return "fromJSON('" + literal.replace("'", "''") + f"')[{key}]"
+
+
 def _lookup(table: dict[str, Any], key: str) -> str:
-    """A GitHub expression, for a folded YAML scalar, that picks an entry of the table."""
-    literal = json.dumps(table).replace("'", "''")
-    return "${{ " + f"fromJSON('{literal}')[{key}]" + " }}"
+    return "${{ " + _entry(table, key) + " }}"

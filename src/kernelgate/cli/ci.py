@@ -19,6 +19,7 @@ def workflows(
     ] = False,
 ) -> None:
     """Generate the workflows again from ci/matrix.yaml and ci/policy.yaml."""
+    from kernelgate.automation.starter_files import require_exact_pins
     from kernelgate.automation.workflows import outdated
     from kernelgate.files import write_atomic
     from kernelgate.project import Project
@@ -32,16 +33,16 @@ def workflows(
     for path, text in stale.items():
         write_atomic(project.root / path, text.encode())
     print(f"Wrote {', '.join(stale)}." if stale else "The workflows match the matrix and the policy.")
+    require_exact_pins(project)
 
 
 @commands.command()
 def labels(target: str) -> None:
-    """Print the labels to register the target's runner with."""
-    from kernelgate.automation.workflows import runner_labels
+    """Print the labels to register a runner with. Name a target, or one of its architectures."""
+    from kernelgate.automation.jobs import runner_labels
     from kernelgate.project import Project
 
-    project = Project.find()
-    print(",".join(runner_labels(project, project.target_name(target))))
+    print(",".join(runner_labels(Project.find(), target)))
 
 
 @commands.command()
@@ -75,3 +76,23 @@ def publish(channel: str, folder: Path) -> None:
 
     project = Project.find()
     print(f"Published {github.publish(project, channel_name(project, channel), folder)}.")
+
+
+@commands.command()
+def pages(channel: str, url: str, downloads: str) -> None:
+    """Add the published release to the index on the branch that GitHub Pages gets."""
+    from kernelgate.automation import github
+    from kernelgate.project import Project
+    from kernelgate.verdict.candidate import channel_name
+
+    project = Project.find()
+    print(f"The index lists {github.add_to_pages(project, channel_name(project, channel), url, downloads)}.")
+
+
+@commands.command()
+def pypi(folder: Path) -> None:
+    """Lay out the stable release's files for PyPI: the wheels that the policy names, and their sdist."""
+    from kernelgate.automation.pypi import write_uploads
+    from kernelgate.project import Project
+
+    print(*write_uploads(Project.find(), folder), sep="\n")

@@ -70,6 +70,8 @@ class Channel(Settings):
     """Only wheels from `kernelgate build --verify`, which were built twice with equal bytes, count."""
     container_gates: bool = False
     """Gates run on the host do not count. There, the code under test could read the signing key."""
+    pages: bool = False
+    """The release workflow adds each release to an index on GitHub Pages, which replaces any other site there."""
 
 
 def _attempt_digest(text: str) -> str:

@@ -58,10 +58,10 @@ def create(root: Path, name: str, tag: Tag, remarks: Iterable[str] = ()) -> None
     wheels = "".join(f"{digest}  {path}\n" for path, digest in sorted(tag.wheels.items()))
     said = "".join(f"{remark}\n\n" for remark in remarks)
     message = f"Release {name}\n\n{said}{wheels}\nChecksums: sha256:{tag.seal}\n"
-    git(root, *_identity(root), "tag", "--annotate", "--file=-", name, tag.commit, stdin=message)
+    git(root, *identity(root), "tag", "--annotate", "--file=-", name, tag.commit, stdin=message)
 
 
-def _identity(root: Path) -> list[str]:
+def identity(root: Path) -> list[str]:
     """Where git knows no user, as on a CI runner, the tagger is the tool."""
     try:
         git(root, "var", "GIT_COMMITTER_IDENT")

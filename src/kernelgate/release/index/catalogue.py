@@ -72,6 +72,7 @@ class Release(Entry):
     seal: str  # the digest of its SHA256SUMS
     signed: bool
     files_url: str | None  # the folder that serves its wheels, unless the site does
+    waivers: tuple[str, ...] = ()
     offers: tuple[Offer, ...]
 
     @property

@@ -3,10 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
-from zipfile import BadZipFile
-
-from installer.sources import WheelFile
-from packaging.metadata import parse_email
 
 from kernelgate.config.policy import Policy
 from kernelgate.config.variants import Variant
@@ -14,6 +10,8 @@ from kernelgate.errors import Failed
 from kernelgate.project import Project
 from kernelgate.release import checksums
 from kernelgate.release.index.catalogue import Offer, Release, Support, Wheel
+from kernelgate.release.metadata import read_metadata
+from kernelgate.report.table import waiver_lines
 from kernelgate.sandbox.locks import read_lock
 from kernelgate.verdict.channels import Verdict
 
@@ -44,6 +42,7 @@ def describe(folder: Path, verdict: Verdict, policy: Policy, downloads: str | No
         seal=seal,
         signed=verdict.signed,
         files_url=downloads and f"{downloads}/{quote(verdict.tag)}",
+        waivers=tuple(waiver_lines(verdict)),
         offers=offers,
     )
     _require_distinct_names(entry)
@@ -51,12 +50,7 @@ def describe(folder: Path, verdict: Verdict, policy: Policy, downloads: str | No
 
 
 def _wheel(path: Path, digest: str) -> Wheel:
-    try:
-        with WheelFile.open(path) as wheel:
-            metadata, _ = parse_email(wheel.read_dist_info("METADATA"))
-    except (BadZipFile, KeyError, ValueError) as error:
-        raise Failed(f"pip could not install {path}, whose metadata cannot be read: {error}") from None
-    python = metadata.get("requires_python")
+    python = read_metadata(path).get("requires_python")
     return Wheel(name=path.name, sha256=digest, size=path.stat().st_size, requires_python=python)
 
 

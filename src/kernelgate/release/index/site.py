@@ -10,6 +10,7 @@ from kernelgate.errors import BadInput, Failed
 from kernelgate.files import sha256_file, write_atomic
 from kernelgate.mutex import locked
 from kernelgate.project import Project
+from kernelgate.release import checksums
 from kernelgate.release.index.catalogue import CATALOGUE, Catalogue, Release, read_catalogue
 from kernelgate.release.index.entries import describe
 from kernelgate.release.index.pages import pages
@@ -32,12 +33,14 @@ def add_releases(
     url, downloads = _address(url), _address(downloads)
     if site.is_file():
         raise BadInput(f"{site} is a file. Name a folder for the index.")
-    verified = []
+    verified, listed = [], {release.seal for release in read_catalogue(site).releases}
     for folder in folders:
         if site.resolve().is_relative_to(folder.resolve()):
             raise BadInput(
                 f"{site} is inside the release {folder}, which would no longer verify. Name another."
             )
+        if checksums.seal_of(folder) in listed and Project(folder).policy.digest != policy.digest:
+            continue  # it was verified under the policy of its day, and its entry stays as it is
         verdict = check_folder(folder, policy)
         check_tag(repository, folder, verdict)
         verified.append((folder, verdict, describe(folder, verdict, policy, downloads)))

@@ -1,0 +1,121 @@
+"""The jobs that the workflows run for a matrix and a policy."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from kernelgate.config.architecture import target_name
+from kernelgate.config.devices import Device
+from kernelgate.config.matrix import Matrix
+from kernelgate.config.torch_builds import TorchBuild
+from kernelgate.config.variants import Variant
+from kernelgate.errors import BadInput
+from kernelgate.project import Project
+
+HOSTED = "ubuntu-24.04"
+BUILD_MINUTES = 90
+
+Combination = dict[str, str]  # a value for each axis
+
+
+@dataclass(frozen=True)
+class Builds:
+    """A workflow's matrix with one job for each compilation, since a hosted runner has room for one image."""
+
+    axes: dict[str, list[str]]  # beside `target`. A value may be several versions, with spaces between
+    excluded: list[Combination]
+    first: dict[str, Combination]  # of each target's jobs
+    minutes: dict[str, int]  # for each target
+
+    @classmethod
+    def of(cls, matrix: Matrix, targets: Sequence[str]) -> "Builds":
+        axes, excluded, first = _axes(matrix), [], dict[str, Combination]()
+        for target, values in product(targets, product(*axes.values())):
+            job = dict(zip(axes, values, strict=True))
+            if any(_is_built_by(variant, job) for variant in matrix.variants(target)):
+                first.setdefault(target, job)
+            else:
+                excluded.append({"target": target} | job)
+        return cls(axes, excluded, first, {it: matrix.targets[it].minutes or BUILD_MINUTES for it in targets})
+
+    def first_on(self, axis: str) -> dict[str, str]:
+        return {target: job[axis] for target, job in self.first.items()}
+
+
+def _axes(matrix: Matrix) -> dict[str, list[str]]:
+    """An axis that one build serves is left out, so that the job builds all of it."""
+    reach, axes = matrix.one_build_for, {}
+    if "python" not in reach:
+        axes["python"] = list(matrix.python)
+    if matrix.torch and "torch" not in reach:
+        axes["torch"] = _grouped(matrix.torch, _cuda_major if "torch-of-its-cuda" in reach else str)
+    return axes
+
+
+def _cuda_major(torch: str) -> int | None:
+    return cuda[0] if (cuda := TorchBuild.parse(torch).cuda) else None
+
+
+def _grouped(values: Iterable[str], key: Callable[[str], Hashable]) -> list[str]:
+    groups: dict[Hashable, list[str]] = {}
+    for value in values:
+        groups.setdefault(key(value), []).append(value)
+    return [" ".join(group) for group in groups.values()]
+
+
+def _is_built_by(variant: Variant, job: Combination) -> bool:
+    return all(getattr(variant, axis) in values.split() for axis, values in job.items())
+
+
+@dataclass(frozen=True)
+class GateJob:
+    name: str
+    target: str
+    runner: list[str]
+    arguments: str = ""  # for `kernelgate gate`, after the target
+
+
+def gate_jobs(project: Project, channel: str) -> Iterator[GateJob]:
+    """One for each device that the channel needs. On a hosted runner, one for each variant."""
+    matrix, settings = project.matrix, project.policy.channels[channel]
+    for target in dict.fromkeys(settings.targets):
+        variants = [it for it in matrix.variants(target) if it.python in (settings.python or matrix.python)]
+        gating = [device for device in matrix.devices(target) if device.name not in settings.audit_only]
+        for device in gating:
+            mine = [variant for variant in variants if device in matrix.devices_of(variant)]
+            name, runner = "-".join(reversed(device.names)), _labels(device)
+            if runner == [HOSTED]:
+                yield from (_hosted(name, variant) for variant in mine)
+            elif mine:
+                yield GateJob(name, target, runner)
+        audits = [name for name, gate in project.policy.gates_for(target).items() if not gate.needs.device]
+        for variant in variants:
+            if not set(gating) & set(matrix.devices_of(variant)):
+                yield _hosted(f"{target}-audit", variant, *audits)
+
+
+def _hosted(name: str, variant: Variant, *gates: str) -> GateJob:
+    arguments = [
+        *gates,
+        f"--python={variant.python}",
+        *([f"--torch={variant.torch}"] if variant.torch else []),
+    ]
+    return GateJob(f"{name}-{variant.label}", variant.target, [HOSTED], " ".join(arguments))
+
+
+def runner_labels(project: Project, name: str) -> list[str]:
+    """For the machine that gates the target of that name, and that architecture of any other."""
+    matrix = project.matrix
+    devices = [device for target in matrix.targets for device in matrix.devices(target)]
+    try:
+        wanted = [device for device in devices if device.name == target_name(name)]
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+    if not wanted:
+        names = ", ".join(device.name for device in matrix.devices(project.target_name(name)))
+        raise BadInput(f"{name} has a runner for each of its architectures. Name one of {names}.")
+    return list(dict.fromkeys(label for device in wanted for label in _labels(device)))
+
+
+def _labels(device: Device) -> list[str]:
+    return list(device.runner or (["self-hosted", device.name] if device.is_gpu else [HOSTED]))
