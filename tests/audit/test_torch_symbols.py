@@ -10,7 +10,9 @@ import pytest
 
 from kernelgate.audit import audit
 from kernelgate.errors import BadInput
+from kernelgate.gates import audit as audit_gate
 from tests.extensions import toolchain
+from tests.release.published import PYTHON, serving, write_gate_lock, write_wheel
 
 SCRIPT = """
 library() {
@@ -104,3 +106,38 @@ def test_a_missing_symbol_fails_the_command(built):
     assert subprocess.run([*command, built / "old"], capture_output=True).returncode == 0
     done = subprocess.run([*command, built / "new"], capture_output=True, text=True)
     assert (done.returncode, "c10::check(int)" in done.stdout) == (1, True)
+
+
+def audits(staged, torches, wheel_folder):
+    """What the audit gate says about the torch of each variant. `torches` maps a build to its wheel."""
+    matrix = f"version: 1\npython: [{PYTHON}]\ntorch: [{', '.join(torches)}]\ntargets: {{cpu: {{}}}}\n"
+    (staged.root / "ci/matrix.yaml").write_text(matrix)
+    for variant in staged.project.matrix.variants("cpu"):
+        write_gate_lock(staged.project, variant, torches[variant.torch])
+        result = audit_gate.run(staged.project, variant, wheel_folder)
+        yield from ((check.outcome, check.reason) for check in result.checks if check.name == "against")
+
+
+def test_each_variant_is_audited_against_its_own_locked_torch(built, staged, wheel, tmp_path, monkeypatch):
+    torches = {}
+    for build, version in {"2.0.0+cpu": "old", "2.1.0+cpu": "new"}.items():
+        files = {
+            str(it.relative_to(built / version)): it.read_bytes() for it in (built / version).rglob("*.*")
+        }
+        torches[build] = write_wheel(tmp_path / "index/cpu/torch", "torch", build, more=files)
+    extension = wheel({name: (built / name).read_bytes() for name in ("module.so", "libhelper.so")})
+    with serving(tmp_path / "index") as url:
+        for variable in ("KERNELGATE_TORCH_INDEX", "UV_DEFAULT_INDEX"):
+            monkeypatch.setenv(variable, url)
+        old, new = audits(staged, torches, extension.parent)
+    assert old == ("pass", "torch old has all 2 symbols that it needs")
+    assert (new[0], "torch new lacks: c10::check(int)" in new[1]) == ("fail", True)
+
+
+def test_a_machine_that_has_the_variants_torch_downloads_none(built, staged, wheel, tmp_path):
+    import torch
+
+    never_served = write_wheel(tmp_path / "elsewhere", "torch", torch.__version__)
+    extension = wheel({"real.so": (built / "real.so").read_bytes()})
+    ((outcome, reason),) = audits(staged, {torch.__version__: never_served}, extension.parent)
+    assert (outcome, " lacks: c10::Gone()" in reason) == ("fail", True)

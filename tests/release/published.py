@@ -10,17 +10,19 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 from kernelgate.build.record import wheel_digests
+from kernelgate.files import sha256_file
 from kernelgate.release.promote import promote
+from kernelgate.sandbox.locks import Lock, PipPackage, request
 
 PYTHON = sysconfig.get_python_version()
 TAGS = "{0}-{0}-manylinux_2_17_x86_64".format("cp" + PYTHON.replace(".", ""))
 
 
-def write_wheel(folder, name, version, source="", requires=(), tags=TAGS):
+def write_wheel(folder, name, version, source="", requires=(), tags=TAGS, more=None):
     folder.mkdir(parents=True, exist_ok=True)
     path, info = folder / f"{name}-{version}-{tags}.whl", f"{name}-{version}.dist-info"
     metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", "Requires-Python: >=3.10"]
-    files = {
+    files = (more or {}) | {
         f"{name}.py": source,
         f"{info}/METADATA": "\n".join([*metadata, *(f"Requires-Dist: {it}" for it in requires), ""]),
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tags}\n",
@@ -30,6 +32,13 @@ def write_wheel(folder, name, version, source="", requires=(), tags=TAGS):
         for member, text in files.items():
             archive.writestr(zipfile.ZipInfo(member), text)
     return path
+
+
+def write_gate_lock(project, variant, torch_wheel):
+    which, version = project.matrix.gate_lock(variant), torch_wheel.name.split("-")[1]
+    torch = PipPackage(name="torch", version=version, sha256=[sha256_file(torch_wheel)])
+    lock = Lock(format=1, requested=request(project, which), conda=(), pip=[torch])
+    (project.root / which.path).write_text(lock.text())
 
 
 def release(staged, version, channel="stable", source=""):

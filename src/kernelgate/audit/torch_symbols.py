@@ -41,10 +41,7 @@ def open_torch(path: Path) -> Iterator[Torch]:
         if not found:
             raise refusal
         lib = found[0].parent
-        version = re.search(
-            rb"(?m)^__version__\b.*?['\"](.+?)['\"]", (lib.parent / "version.py").read_bytes()
-        )
-        name = f"torch {version[1].decode(errors='replace')}" if version else str(path)
+        name = f"torch {version}" if (version := installed_version(lib.parent)) else str(path)
         yield Torch(name, frozenset(it.name for it in lib.iterdir()), lambda it: read_exports(lib / it, it))
         return
     if not path.is_file():
@@ -64,6 +61,15 @@ def open_torch(path: Path) -> Iterator[Torch]:
         if "libc10.so" not in libraries:
             raise refusal
         yield Torch(f"torch {wheel.version}", frozenset(libraries), read)
+
+
+def installed_version(package: Path) -> str | None:
+    """As `torch.__version__` would give it."""
+    source = (
+        (package / "version.py").read_text(errors="replace") if (package / "version.py").is_file() else ""
+    )
+    found = re.search(r"(?m)^__version__\b.*?['\"](.+?)['\"]", source)
+    return found[1] if found else None
 
 
 def resolve(

@@ -6,6 +6,7 @@ from pathlib import Path
 from kernelgate.audit import AuditReport, Finding, audit
 from kernelgate.build import hints
 from kernelgate.build.excuses import kernels_entries
+from kernelgate.build.own_torch import own_torch
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.matrix import Matrix, Target
 from kernelgate.config.variants import Variant
@@ -22,7 +23,9 @@ def audit_build(project: Project, variant: Variant, folder: Path) -> list[AuditR
         if wheel.name.endswith("-any.whl"):
             reports.append(audit(wheel))
             continue
-        report = audit(wheel, [chip.capability for chip in settings.chips], matrix.kernels, strict=True)
+        with own_torch(project, variant, wheel) as torch:
+            gpus = [chip.capability for chip in settings.chips]
+            report = audit(wheel, gpus, matrix.kernels, strict=True, against=torch)
         reports.append(_with(report, *_check_declared(report, settings)))
     if reports:
         reports[-1] = _with(reports[-1], *_check_count(reports, matrix))

@@ -1,0 +1,36 @@
+"""A variant's own torch, in which its audit looks up the wheel's symbols. None of its code is run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from kernelgate.audit.torch_symbols import installed_version
+from kernelgate.build.needs import read_needs
+from kernelgate.config.variants import Variant
+from kernelgate.project import Project
+from kernelgate.sandbox import pip
+from kernelgate.sandbox.folders import scratch
+from kernelgate.sandbox.locks import current_lock
+
+
+@contextmanager
+def own_torch(project: Project, variant: Variant, wheel: Path) -> Iterator[Path | None]:
+    """Its folder, or None if the matrix lists no torch or the wheel uses none.
+
+    One that is installed beside kernelgate serves, so that a GPU machine with no network can audit.
+    """
+    if variant.torch is None or read_needs(wheel).torch == "none":
+        yield None
+        return
+    found = find_spec("torch")
+    if found and found.origin and installed_version(Path(found.origin).parent) == variant.torch:
+        yield Path(found.origin).parent
+        return
+    torch = current_lock(project, project.matrix.gate_lock(variant)).torch
+    assert torch  # the gate environment of such a variant always has it
+    with scratch() as folder:
+        pip.unpack(
+            torch, variant.python, folder
+        )  # from the downloads that made the image, where there is one
+        yield folder
