@@ -13,23 +13,12 @@ from uv import find_uv_bin
 
 from kernelgate.errors import BadInput, Failed
 from kernelgate.release.index.site import add_releases
-from tests.release.published import PYTHON, release, serving, write_wheel
-from tests.staged import Staged
+from tests.release.published import project_in, release, serving, write_gate_lock, write_wheel
 
 INSTALLERS = {
     "pip": [sys.executable, "-m", "pip", "--disable-pip-version-check", "install", "--no-cache-dir"],
     "uv": [find_uv_bin(), "pip", "install", "--no-cache", "--no-config", "--python", sys.executable],
 }
-
-
-def project_in(folder):
-    staged = Staged(folder)
-    (staged.root / "ci/matrix.yaml").write_text(
-        f"version: 1\npython: [{PYTHON}]\ntargets: {{sm70: {{}}, sm100: {{}}, cpu: {{}}}}\n"
-    )
-    channels = {"stable": {"targets": ["sm70", "sm100"]}, "rehearsal": {"targets": ["sm70"]}}
-    staged.change_policy(gates={"audit": {"kind": "audit"}, "tests": {"kind": "tests"}}, channels=channels)
-    return staged
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +74,7 @@ def test_each_command_installs_its_own_wheel(released, tmp_path, web, installer)
         install(installer, web, shlex.split(command)[2:], tmp_path / str(number))
         for number, command in enumerate(commands(site))
     ]
-    assert installed == ["sm70 1.10", "sm100 1.10", "sm70 1.9", "sm100 1.9", "sm70 2.0"]
+    assert installed == ["1.10+sm70", "1.10+sm100", "1.9+sm70", "1.9+sm100", "2.0+sm70"]
 
 
 @pytest.mark.parametrize("installer", INSTALLERS)
@@ -95,7 +84,7 @@ def test_an_index_offers_one_gpu_and_channel_and_holds_each_file_to_its_hash(
     add(released, tmp_path / "site", "v1.9", "v1.10", "rehearsal-v2.0")
     shutil.rmtree(tmp_path / "pypi/demo-ops")
     arguments = ["demo-ops", "--extra-index-url", f"{web}/site/simple/stable/sm70/"]
-    assert install(installer, web, arguments, tmp_path / "first") == "sm70 1.10"
+    assert install(installer, web, arguments, tmp_path / "first") == "1.10+sm70"
 
     (wheel,) = tmp_path.glob("site/wheels/*/demo_ops-1.10+sm70-*")
     write_wheel(wheel.parent, "demo_ops", "1.10+sm70", "print('swapped')")
@@ -110,7 +99,7 @@ def test_the_wheels_may_stay_with_the_release(released, tmp_path, web):
     add(released, site, "v1.9", downloads=f"{web}/download")
     assert not list(site.rglob("*.whl"))
     arguments = shlex.split(commands(site)[1])[2:]  # with no address, it works in the site's folder
-    assert install("uv", web, arguments, tmp_path / "installed", cwd=site) == "sm100 1.9"
+    assert install("uv", web, arguments, tmp_path / "installed", cwd=site) == "1.9+sm100"
 
 
 def test_one_release_at_a_time_gives_the_same_site_as_all_at_once(released, tmp_path):
@@ -147,7 +136,7 @@ def test_a_release_that_does_not_verify_changes_nothing(released, tmp_path):
 def test_a_published_version_is_never_replaced(released, tmp_path):
     add(released, tmp_path / "site", "v1.9")
     before, other = contents(tmp_path / "site"), project_in(tmp_path)
-    release(other, "1.9", source="; other = 1")
+    release(other, "1.9", source="other = 1")
     with pytest.raises(Failed, match=r"already has another v1\.9"):
         add(other, tmp_path / "site", "v1.9")
     assert contents(tmp_path / "site") == before
@@ -170,3 +159,50 @@ def test_an_address_must_be_fit_for_a_command(released, tmp_path, url):
 def test_the_site_cannot_lie_in_a_release(released):
     with pytest.raises(BadInput, match="would no longer verify"):
         add(released, released.project.releases / "v1.9/site", "v1.9")
+
+
+def test_a_listed_release_stays_when_the_policy_has_changed(released, tmp_path):
+    add(released, tmp_path / "site", "v1.9")
+    later = project_in(tmp_path)  # with other keys
+    folders = [released.project.releases / "v1.9", release(later, "2.0")]
+    assert [it.tag for it in add(later, tmp_path / "site", *folders).releases] == ["v2.0", "v1.9"]
+    with pytest.raises(Failed, match="your policy is not the one in the release"):
+        add(later, tmp_path / "new", *folders)
+
+
+@pytest.fixture(scope="module")
+def two_torches(tmp_path_factory):
+    """One wheel for three GPUs. PyPI has the newer torch, and only torch's own index the older."""
+    folder = tmp_path_factory.mktemp("torches")
+    matrix = "torch: [2.10.0+cu126, 2.11.0+cu130]\ntargets: {gpu: {architectures: [sm70, sm80, sm100]}}\n"
+    matrix += "exclude: [{torch: 2.11.0+cu130, architecture: sm70}]"
+    staged = project_in(folder, matrix, channels={"stable": {"targets": ["gpu"], "audit_only": ["sm80"]}})
+    torches = [("whl/cu126/torch", "2.10.0+cu126"), ("pypi/torch", "2.11.0")]
+    for variant, (place, version) in zip(staged.project.matrix.variants("gpu"), torches, strict=True):
+        write_gate_lock(staged.project, variant, write_wheel(folder / "web" / place, "torch", version))
+    write_wheel(folder / "web/pypi/torch", "torch", "2.12.0")
+    release(staged, "1.0", requires=["torch"])
+    return staged
+
+
+@pytest.mark.parametrize("installer", INSTALLERS)
+def test_each_torch_gets_its_own_wheel(two_torches, tmp_path, installer, monkeypatch):
+    root = two_torches.root.parent / "web"
+    with serving(root) as web:
+        monkeypatch.setattr("kernelgate.release.index.pages.TORCH_INDEX", f"{web}/whl")
+        add(two_torches, root / installer, "v1.0", url=f"{web}/{installer}")
+        for number, command in enumerate(commands(root / installer)):
+            install(installer, web, shlex.split(command)[2:], tmp_path / str(number))
+    assert [it.stem for it in sorted(tmp_path.glob("*/*.dist-info"))] == [
+        *("demo_ops-1.0+cu130", "torch-2.11.0"),
+        *("demo_ops-1.0+cu126", "torch-2.10.0+cu126"),
+    ]
+
+
+def test_the_table_tells_gated_from_audited_and_absent(two_torches, tmp_path):
+    add(two_torches, tmp_path, "v1.0")
+    page = (tmp_path / "index.html").read_text()
+    assert re.findall(r"<th>(sm\d+)", page) == ["sm70", "sm80", "sm100"]
+    cells = [" ".join(re.sub("<.*?>", " ", it).split()) for it in re.findall("(?s)<td>(.*?)</td>", page)]
+    assert cells[1:4] == ["\N{EN DASH}", "audit only never run", "gated NVIDIA B200"]
+    assert cells[5:] == ["gated Tesla V100", "audit only never run", "gated NVIDIA B200"]

@@ -79,7 +79,11 @@ def gate_jobs(project: Project, channel: str) -> Iterator[GateJob]:
     """One for each device that the channel needs. On a hosted runner, one for each variant."""
     matrix, settings = project.matrix, project.policy.channels[channel]
     for target in dict.fromkeys(settings.targets):
-        variants = [it for it in matrix.variants(target) if it.python in (settings.python or matrix.python)]
+        variants = [
+            it
+            for it in matrix.variants(target)
+            if it.python in (settings.python or [it.python]) and it.torch in (settings.torch or [it.torch])
+        ]
         gating = [device for device in matrix.devices(target) if device.name not in settings.audit_only]
         for device in gating:
             mine = [variant for variant in variants if device in matrix.devices_of(variant)]

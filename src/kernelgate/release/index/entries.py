@@ -30,7 +30,7 @@ def describe(folder: Path, verdict: Verdict, policy: Policy, downloads: str | No
             wheels=tuple(
                 _wheel(release.dist / variant.folder / name, it) for name, it in built.wheels.items()
             ),
-            support=tuple(_support(release, verdict, policy, variant)),
+            support=tuple(_support(verdict, policy, variant)),
         )
         for variant, built in builds.items()
     )
@@ -61,24 +61,16 @@ def _torch_version(release: Project, variant: Variant) -> str | None:
     return torch.version if torch else None
 
 
-def _support(release: Project, verdict: Verdict, policy: Policy, variant: Variant) -> Iterator[Support]:
-    """From what the evidence says of its own machine, so that no GPU is claimed that did not run."""
-    passes = [
-        (cell.gate, f"{cell.gate}-{number}", cell.shown.evidence.machine)
-        for number, row in enumerate(verdict.rows, 1)
-        if row.variant == variant and not row.left_out
-        for cell in row.cells
-        if cell.state == "pass" and cell.shown
-    ]
-    audits = [it for it in passes if not policy.gates[it[0]].needs.device]
-    for device in release.matrix.devices_of(variant):
-        ran = [it for it in passes if it not in audits and device.matches(it[2].capability)]
-        if shown := ran + audits:
+def _support(verdict: Verdict, policy: Policy, variant: Variant) -> Iterator[Support]:
+    for number, row in enumerate(verdict.rows, 1):
+        if row.variant == variant and row.device:
+            ran = {it.gate: it.shown for it in row.cells if it.shown and policy.gates[it.gate].needs.device}
+            chip = row.device.architecture
             yield Support(
-                device=device.architecture.device_name if device.architecture else device.name,
-                cards=tuple(dict.fromkeys(machine.device for _, _, machine in ran)),
-                gates=tuple(dict.fromkeys(gate for gate, _, _ in shown)),
-                anchor=shown[0][1],
+                device=chip.device_name if chip else row.device.name,
+                cards=tuple(dict.fromkeys(attempt.evidence.machine.device for attempt in ran.values())),
+                gates=tuple(cell.gate for cell in row.cells),
+                anchor=f"{next(iter(ran), row.cells[0].gate)}-{number}",
             )
 
 
