@@ -92,7 +92,7 @@ def test_the_sbom_is_valid_cyclonedx_with_the_wheels_and_the_toolchain(ready, re
 def test_a_rebuild_that_gives_other_bytes_fails(ready, release, monkeypatch):
     """The rebuild that agrees, with a real compiler, is in the release workflow's test."""
 
-    def build(project, variant, engine):
+    def build(project, variant, engine, verify):
         assert git(project.root, "describe").strip() == "v1.2.3"
         ready.build(variant.target, content="code" if variant.target == "sm70" else "other")
         return read_build(ready.project.dist / variant.folder)

@@ -69,7 +69,7 @@ def inspect(root: Path) -> Extension:
         writes_sources=hints.writes_sources(build_files),
         looks_outside=bool(OUTSIDE.search(build_files)),
         variables=_forcing_variables(setup_source) | ({"CMAKE_ARGS": arguments} if arguments else {}),
-        notes=list(_notes(every)),
+        notes=list(_notes(every, build_files)),
     )
 
 
@@ -149,7 +149,9 @@ def _forcing_variables(setup_source: str) -> dict[str, str]:
     return {name: "TRUE" if name in wants_true else "1" for name in sorted(names)}
 
 
-def _notes(requirements: list[Requirement]) -> Iterator[str]:
+def _notes(requirements: list[Requirement], build_files: str) -> Iterator[str]:
+    if re.search(r"py_limited_api|wheel\.py-api", build_files):
+        yield "If the wheel is abi3, add `one_build_for: [python]` to the matrix. The workflows then build it once."
     for requirement in requirements:
         if requirement.url:
             yield f"{requirement.name} comes from a URL, which cannot be locked, so it was left out."

@@ -48,12 +48,7 @@ def require_sound(project: Project, variant: Variant, folder: Path) -> None:
         if _chips(project.matrix, variant) and not any(
             library.architectures for report in reports for library in report.libraries
         ):
-            files = (project.root / package.path / "CMakeLists.txt" for package in project.matrix.packages)
-            lines.append(
-                hints.for_missing_kernels(
-                    "".join(it.read_text(errors="replace") for it in files if it.is_file())
-                )
-            )
+            lines.append(hints.for_missing_kernels(project.root / it.path for it in project.matrix.packages))
         elif any(
             finding.check == "declared" and finding.level == "error"
             for it in reports

@@ -1,7 +1,8 @@
 """The settings that a build needs, as its build files or its log give them away. `init` and errors both use this."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from kernelgate.project import MATRIX
 
@@ -50,7 +51,9 @@ def for_failed_build(log: str, path: str) -> Iterator[str]:
         yield f"The build sees only {path}. If it needs files from outside, list all under the package's `sources`."
 
 
-def for_missing_kernels(cmake_lists: str) -> str:
+def for_missing_kernels(packages: Iterable[Path]) -> str:
+    files = filter(Path.is_file, (folder / "CMakeLists.txt" for folder in packages))
+    cmake_lists = "\n".join(file.read_text(errors="replace") for file in files)
     if arguments := cmake_arguments(cmake_lists):
         return f"CMakeLists.txt leaves CUDA off. In {MATRIX}, give the package `env: {{CMAKE_ARGS: {arguments}}}`."
     example = "CMAKE_ARGS: -DUSE_CUDA=ON" if cmake_lists else "FORCE_CUDA: 1"

@@ -34,26 +34,24 @@ class Labelling:
     target: str | None  # where it must tell them from another target's
     torch: str | None
     locked_torch: str | None  # its version: with a label, unless it is from the default index
-    for_pypi: bool
+    pypi: tuple[Variant, ...]  # the target's variants that go to PyPI
     with_other_targets: bool  # on PyPI
 
     @classmethod
     def of(cls, project: Project, variant: Variant) -> "Labelling | None":
         """None where the wheels keep the backend's tag, and have their target for a label."""
-        matrix = project.matrix
-        pypi = read_pypi(project.root / POLICY)
-        for_pypi = bool(pypi and pypi.names(variant))
-        if not (for_pypi or matrix.for_an_index(variant.target)):
+        matrix, pypi = project.matrix, read_pypi(project.root / POLICY)
+        named = tuple(it for it in matrix.variants(variant.target) if pypi and pypi.names(it))
+        if not (named or matrix.for_an_index(variant.target)):
             return None
         alone = len(matrix.targets) == 1 and matrix.targets[variant.target].architectures
         torch = current_lock(project, matrix.build_lock(variant)).torch
-        crowded = bool(for_pypi and pypi and pypi.target is None and len(matrix.targets) > 1)
         return cls(
-            None if alone else variant.target,
-            variant.torch,
-            torch.version if torch else None,
-            for_pypi,
-            crowded,
+            target=None if alone else variant.target,
+            torch=variant.torch,
+            locked_torch=torch.version if torch else None,
+            pypi=named,
+            with_other_targets=bool(pypi and pypi.target is None and len(matrix.targets) > 1),
         )
 
 
@@ -83,24 +81,25 @@ def label_wheel(
 ) -> Path:
     """Writes the final wheel, and the package's sdist if its folder holds all of its sources."""
     name, version, _, tags = parse_wheel_filename(wheel.name)
+    needs = _needs(wheel) if any(tag.platform != "any" for tag in tags) else None
+    reach = _torch_reach(matrix, variant, needs) if needs else []
+    # The same file may serve another torch, which is the one that goes to PyPI.
+    for_pypi = any(matrix.maker(it, reach) == matrix.maker(variant, reach) for it in labelling.pypi)
     label, platform, requirement = [version.local] if version.local else [], "any", ""
-    if labelling.for_pypi and label:
+    if for_pypi and label:
         raise BadInput(
             f"{wheel.name} has a label of its own, which PyPI refuses. Turn that off under the package's `env`, "
             f"or remove `pypi` from {POLICY}."
         )
-    if any(tag.platform != "any" for tag in tags):
-        needs = _needs(wheel)
-        reach = _torch_reach(matrix, variant, needs)
+    if needs:
         target = [labelling.target] if labelling.target and labelling.target not in name.split("-") else []
-        if target and labelling.with_other_targets:
+        if for_pypi and target and labelling.with_other_targets:
             raise BadInput(
                 f"Every target's wheel of {name} would have the same name on PyPI. "
                 f"Give `pypi` in {POLICY} one `target`."
             )
-        if not labelling.for_pypi:
-            label += target + _torch_label(labelling, reach)
-        requirement = _requirement(labelling, needs)
+        label += [] if for_pypi else target + _torch_label(labelling, reach)
+        requirement = _requirement(labelling, needs, for_pypi)
         if not (platform := package.platform or needs.platform or ""):
             raise Failed(f"No manylinux tag allows the symbols of {wheel.name}. Build it with an older gxx.")
     options = {
@@ -145,13 +144,13 @@ def _torch_label(labelling: Labelling, reach: Sequence[Reach]) -> list[str]:
     return [torch.backend, f"torch{torch.version}"]
 
 
-def _requirement(labelling: Labelling, needs: "Needs") -> str:
+def _requirement(labelling: Labelling, needs: "Needs", for_pypi: bool) -> str:
     if labelling.locked_torch is None or needs.torch == "none":
         return ""
     public = labelling.locked_torch.partition("+")[0]
     if needs.torch == "stable":
         return f"torch>={public}"
-    return f"torch=={public if labelling.for_pypi else labelling.locked_torch}"
+    return f"torch=={public if for_pypi else labelling.locked_torch}"
 
 
 def _repack(

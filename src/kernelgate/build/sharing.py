@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache
 
 from kernelgate.build import wheels
-from kernelgate.build.record import Build, read_build
+from kernelgate.build.record import Build, built_variants, read_build
 from kernelgate.config.variants import Reach, Variant
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.project import MATRIX, Project
@@ -31,7 +31,7 @@ def build_variants(
         _require_declared_reach(project, record)
         return record
 
-    for variant in variants:
+    for variant in sorted(variants, key=lambda it: it.age):
         guess = compiled(matrix.maker(variant, _expected_reach(project, variant.target)))
         record = compiled(matrix.maker(variant, guess.reach))
         if record.variant != variant and record.variant == matrix.maker(variant, record.reach):
@@ -42,11 +42,11 @@ def build_variants(
 
 
 def _expected_reach(project: Project, target: str) -> tuple[Reach, ...]:
-    """What the matrix declares, and what the last build found. A wrong guess costs only time."""
+    """What the matrix declares, and what an earlier build found. A wrong guess costs only time."""
     matrix = project.matrix
-    oldest = matrix.maker(matrix.variants(target)[0], ("python", "torch"))
-    with suppress(CannotRun):
-        return (*matrix.one_build_for, *read_build(project.dist / oldest.folder).reach)
+    for variant in built_variants(project.dist, target):
+        with suppress(CannotRun):
+            return (*matrix.one_build_for, *read_build(project.dist / variant.folder).reach)
     return matrix.one_build_for
 
 

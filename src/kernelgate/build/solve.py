@@ -115,12 +115,11 @@ def _with_python_packages(lock: Lock, which: LockId, supplied: Sequence[str]) ->
         raise BadInput(f"{MATRIX} lists `torch`, so remove pytorch from the `conda` of {which.environment}.")
     torch = TorchBuild.parse(str(which.torch))
     if torch.cuda:
-        default = resolved(
-            [f"torch=={torch.version}" if it == f"torch=={torch}" else it for it in requirements]
-        )
-        if default.torch_cuda == torch.cuda:
-            return default
-        say(f"The default index's torch {torch.version} is not for {torch.backend}. Asking torch's own index")
+        with suppress(BadInput):
+            default = resolved([it.removesuffix(f"+{torch.backend}") for it in requirements])
+            if default.torch_cuda == torch.cuda:
+                return default
+        say(f"The default index has no torch {torch.version} for {torch.backend}. Asking torch's own index")
     return resolved(requirements)
 
 

@@ -335,7 +335,7 @@ class Matrix(Settings):
             )
 
         group = [other for other in self.variants(variant.target) if serves(other)]
-        return min(group or [variant], key=lambda it: ((torch := torch_of(it)) and torch.age, it.python))
+        return min(group or [variant], key=lambda it: it.age)
 
     def build_jobs(self, target: str) -> list[list[Variant]]:
         """The target's variants, grouped by the build that serves them. The one that compiles is first."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
+from kernelgate.config.torch_builds import TorchBuild
+
 LOCKS = Path("ci/locks")
 LABELS = "py*"  # a glob for the labels of variants
 LABEL = re.compile(r"py3\.\d+(-torch\d+\.\d+\.\d+-(cpu|cu\d+))?")
@@ -40,6 +42,11 @@ class Variant:
     def folder(self) -> Path:
         """Within dist/, a project's or a release's."""
         return Path(self.target, self.label)
+
+    @property
+    def age(self) -> tuple[tuple[tuple[int, ...], ...], str]:
+        """Sorts the oldest torch first, and then the oldest Python."""
+        return TorchBuild.parse(self.torch).age if self.torch else (), self.python
 
     def __str__(self) -> str:
         return f"{self.target} {self.label}"
