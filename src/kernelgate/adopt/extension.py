@@ -22,7 +22,7 @@ PYTHONS = ("3.11", "3.12", "3.13")
 ARCHITECTURES = ("sm80", "sm90", "sm100")
 OUTSIDE = re.compile(r"\.\./|[\"']\.\.[\"']|\.parent\.parent|\.parents\[|pardir|dirname\([\w.]*dirname")
 HARD_CODED = re.compile(
-    r"arch=compute_|-arch[= ]sm_|CUDA_ARCHITECTURES\s+[\"'a-z\d]|TORCH_CUDA_ARCH_LIST\W+\d"
+    r"arch=compute_|-arch[= ]sm_|CUDA_ARCHITECTURES\s+[\"'$a-z\d]|TORCH_CUDA_ARCH_LIST\W+\d"
 )
 
 
