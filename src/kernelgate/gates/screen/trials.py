@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from kernelgate.errors import BadInput
+from kernelgate.gates.measure.checks import require
 from kernelgate.gates.screen.case import Case
 from kernelgate.gates.screen.differences import Difference, bits_differ, first_fault, same_bits, widened
 from kernelgate.gates.screen.guards import GuardedAllocations, finite_poison, nan_poison
@@ -89,14 +90,23 @@ class Trials:
     def run(self, count: int) -> "Trials":
         for number in range(count):
             inputs = self._new_inputs() if number else self.first_inputs
-            self.ordinary.count(f"input {number}", self._trial(number, inputs, last=number == count - 1))
+            self._count(
+                self.ordinary, f"input {number}", self._trial(number, inputs, last=number == count - 1)
+            )
         special = self._mixtures()
         for number, mixture in enumerate(special):
             inputs = copy_arguments(self._new_inputs())  # the case may hand out the same tensor again
             mixture.mix_into(inputs)
             fault = self._trial(count + number, inputs, last=mixture is special[-1], special=True)
-            self.special.count(mixture.name, fault)
+            self._count(self.special, mixture.name, fault)
         return self
+
+    def _count(self, tally: Tally, trial: str, fault: str | None) -> None:
+        if fault and not tally.first_fault:
+            if self.reference.changed_its_weights():
+                raise _WeightsVary
+            require(self.case.title, False, f"{trial}: {fault}")  # puts it on disk: the next trial may hang
+        tally.count(trial, fault)
 
     def runs_wheel_code(self) -> bool:
         varying = Arguments.of(self.case, self._new_inputs(), self.weights_vary).varying

@@ -1,0 +1,33 @@
+"""A fault is told at once, so that it outlives a later trial that never returns."""
+
+import pytest
+import torch
+
+from kernelgate.gates.measure import checks
+
+
+@pytest.fixture
+def told(monkeypatch):
+    found = []
+    monkeypatch.setattr(checks, "on_wrong_result", [found.append])
+    return found
+
+
+def test_it_is_told_before_the_next_input_is_made(judge, told):
+    def inputs():
+        if told:
+            raise KeyboardInterrupt
+        return (torch.randn(3, 5),)
+
+    with pytest.raises(KeyboardInterrupt):
+        judge(lambda x: x * 3, inputs=inputs)
+    (check,) = told
+    assert check.reason.startswith("input 0: ")
+
+
+def test_one_that_a_changing_weight_explains_is_not_told(judge, told):
+    def accumulate(x, total):
+        return total.add_(x) * 2
+
+    result = judge(lambda x, total: accumulate(x, total), reference=accumulate, weights=(torch.ones(3, 5),))
+    assert (result.outcome, told) == ("pass", [])
