@@ -8,8 +8,6 @@ import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 
-from uv import find_uv_bin
-
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.files import cache_dir
 from kernelgate.sandbox.folders import scratch
@@ -80,6 +78,8 @@ def _torch_page(requirements: Sequence[str]) -> list[str]:
 
 
 def _uv(folder: Path, python: str, *arguments: str) -> str:
+    from uv import find_uv_bin  # an offline machine that only gates need not have it
+
     command = [find_uv_bin(), "pip", *arguments, "--quiet", "--system-certs", "--only-binary", ":all:"]
     command += ["--python-version", python, "--python-platform", "x86_64-manylinux_2_28"]
     command += ["--cache-dir", str(cache_dir() / "packages" / "uv")]
