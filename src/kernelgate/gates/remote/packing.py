@@ -1,0 +1,69 @@
+"""Describes a gate that is staged on this machine as files and paths of the far one."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from kernelgate.errors import BadInput
+from kernelgate.files import cache_dir, sha256_file, write_atomic
+from kernelgate.gates.measure.job import Job
+from kernelgate.gates.remote.far.messages import Entry
+from kernelgate.gates.remote.far.runs import GIVEN, RUNNING
+
+LARGE = 16 << 20  # bytes. The digest of a shared file this large is remembered
+
+
+class Packing:
+    """The gate's private folder becomes RUN/given/0. Each path outside it, such as a model's file, gets a number too."""
+
+    def __init__(self, private: Path, read_only: Iterable[Path], run: Path) -> None:
+        self.run = run
+        outside = dict.fromkeys(path for path in read_only if not path.is_relative_to(private))
+        self.places = {private: Path(GIVEN, "0")}
+        self.places |= {path: Path(GIVEN, str(number), path.name) for number, path in enumerate(outside, 1)}
+        self.sources: dict[str, Path] = {}  # digest -> a file that has it
+        self.entries = tuple(
+            entry for path, there in self.places.items() for entry in self._walk(path, there, path != private)
+        )
+
+    def far(self, path: Path) -> Path:
+        """A path that does not travel stays as it is."""
+        for near, there in self.places.items():
+            if path.is_relative_to(near):
+                return self.run / there / path.relative_to(near)
+        return path
+
+    def job(self, job: Job, cache: Path) -> Job:
+        moved: dict[str, object] = {name: self.far(value) for name, value in job if isinstance(value, Path)}
+        if job.journal:
+            moved["journal"] = cache / job.journal.relative_to(cache_dir())
+        return job.model_copy(update=moved | {"running": (self.run / RUNNING,)})
+
+    def _walk(self, path: Path, there: Path, shared: bool) -> Iterator[Entry]:
+        if not str(there).isprintable():
+            raise BadInput(f"{str(path)!r} has a name that is not text, so it cannot be sent. Rename it.")
+        # Outside the commit, a link to a file stands for that file, as in a Hugging Face snapshot.
+        if path.is_symlink() and not (shared and path.is_file()):
+            yield Entry(path=str(there), link=str(self.far(path.readlink())))
+        elif path.is_dir():
+            yield Entry(path=str(there))
+            for child in sorted(path.iterdir()):
+                yield from self._walk(child, there / child.name, shared)
+        elif path.is_file():
+            stat = path.stat()
+            digest = _remembered_digest(path, stat) if shared and stat.st_size > LARGE else sha256_file(path)
+            self.sources[digest] = path
+            executable = bool(stat.st_mode & 0o100)
+            yield Entry(path=str(there), sha256=digest, size=stat.st_size, executable=executable, shared=shared)
+
+
+def _remembered_digest(path: Path, stat: os.stat_result) -> str:
+    """Any write changes a file's ctime, which no user can set back."""
+    facts = (str(path.resolve()), stat.st_ino, stat.st_size, stat.st_ctime_ns)
+    note = cache_dir() / "digests" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    with suppress(FileNotFoundError):
+        return note.read_text()
+    write_atomic(note, (digest := sha256_file(path)).encode())
+    return digest

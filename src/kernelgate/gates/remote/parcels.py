@@ -1,0 +1,80 @@
+"""Folders that travel once, as tar streams: the locked environments, and kernelgate's own code."""
+
+import hashlib
+import shutil
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import kernelgate
+from kernelgate.config.variants import LockId
+from kernelgate.errors import CannotRun
+from kernelgate.files import sha256_file
+from kernelgate.gates.remote.shell import Shell
+from kernelgate.gates.remote.survey import Storage, amount
+from kernelgate.sandbox import images
+from kernelgate.sandbox.engines import Engine
+from kernelgate.sandbox.folders import explaining_full_disk, scratch
+from kernelgate.sandbox.locks import Lock
+from kernelgate.sandbox.messages import say
+
+BLOCK = 4096
+# gzip fails on a stream that was cut short, so only a whole folder gets the name.
+UNPACK = """
+cd -- "$folder" && mkdir -p "${name%/*}" arriving || exit
+find arriving -mindepth 1 -maxdepth 1 -mtime +0 -exec rm -rf {} +
+partial=$(mktemp -d arriving/XXXXXXXX) || exit
+trap 'rm -rf "$partial"' EXIT
+trap 'exit 1' HUP INT PIPE TERM
+tar -xzf - --no-same-owner -C "$partial" || exit
+mv -T "$partial" "$name" || [ -d "$name" ]
+"""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    name: str  # its path within the far folder, which holds a digest of its contents
+    what: str
+    make: Callable[[Path], object]
+    prefix: Path = Path()  # of an environment, within the parcel
+
+    def send(self, shell: Shell, storage: Storage) -> None:
+        with explaining_full_disk(), scratch() as private:
+            self.make(folder := private / "parcel")
+            size = sum(-(-path.lstat().st_size // BLOCK) * BLOCK for path in folder.rglob("*"))
+            storage.require_room(shell, size, self.what)
+            say(f"Sending {self.what} to {shell.place}: {amount(size)}")
+            pack = ["tar", "--create", "--use-compress-program=gzip -1", f"--directory={folder}", "."]
+            with shell.start(UNPACK, folder=storage.folder, name=self.name) as session:
+                packed = subprocess.run(pack, stdout=session.stdin, check=False)
+                with suppress(OSError):
+                    session.stdin.close()
+                if session.process.wait():
+                    raise session.failure(f"receiving {self.what}")
+                if packed.returncode:
+                    raise CannotRun(f"tar could not pack {self.what}: see above.")
+
+
+def environment_parcel(which: LockId, lock: Lock, engine: Engine, far: Path) -> Parcel:
+    """It lands where `sandbox.images` looks for it, with `far` as the cache."""
+    what = f"the {which.environment} environment ({which.label})"
+    if engine.contained:
+        make = partial(images.lay_out, which, lock)
+        return Parcel(str(images.delivered(lock)), what, make, images.IMAGE_PREFIX.relative_to("/"))
+    name = images.on_the_host(lock)
+    return Parcel(str(name), what, partial(images.lay_out_prefix, which, lock, used_at=far / name))
+
+
+@cache
+def code_parcel() -> Parcel:
+    source = Path(kernelgate.__file__).parent
+    files = sorted(path for path in source.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    listing = repr([(str(path.relative_to(source)), sha256_file(path)) for path in files])
+
+    def make(folder: Path) -> None:
+        shutil.copytree(source, folder / "kernelgate", ignore=shutil.ignore_patterns("__pycache__"))
+
+    return Parcel(f"code/{hashlib.sha256(listing.encode()).hexdigest()[:16]}", "kernelgate's code", make)

@@ -1,0 +1,140 @@
+"""A place that has been surveyed and found fit for a device, and our conversations with its attendant."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self, TypeVar
+
+from pydantic import BaseModel
+
+from kernelgate.config.devices import Device
+from kernelgate.config.places import Place
+from kernelgate.errors import CannotRun
+from kernelgate.gates.remote.far.files import CHUNK
+from kernelgate.gates.remote.far.messages import REPLIES, Reply, Trouble, as_line
+from kernelgate.gates.remote.parcels import Parcel, code_parcel
+from kernelgate.gates.remote.shell import Session, Shell, no_room
+from kernelgate.gates.remote.slurm import SETUP_MINUTES, Partition
+from kernelgate.gates.remote.survey import FarMachine, Storage, machine_script
+from kernelgate.sandbox.folders import says_disk_full
+from kernelgate.text import visible
+
+ATTEND = """
+cd -- "$folder" || exit
+unset PYTHONHOME
+export KERNELGATE_CACHE="$folder" PYTHONPATH="$folder/$code" PYTHONUTF8=1
+exec "$folder/$prefix/bin/python" -sP -m kernelgate.gates.remote.far.attendant
+"""
+BEAT_SECONDS = 1
+
+R = TypeVar("R", bound=Reply)
+
+
+class Conversation:
+    def __init__(self, session: Session, doing: str) -> None:
+        self.session, self.doing = session, doing
+        self._lines = session.lines()
+        self._turn = threading.Lock()
+        self.over = threading.Event()
+
+    def write(self, data: bytes) -> bool:
+        """False if the connection is broken, which the next `hear` explains."""
+        with self._turn, suppress(OSError, ValueError):
+            self.session.stdin.write(data)
+            self.session.stdin.flush()
+            return True
+        return False
+
+    def tell(self, message: BaseModel) -> None:
+        self.write(as_line(message))
+
+    def send_file(self, path: Path, size: int) -> None:
+        with path.open("rb") as file:
+            for start in range(0, size, CHUNK):
+                length = min(CHUNK, size - start)
+                if not self.write(file.read(length).ljust(length, b"\0")):  # the digest shows one that shrank
+                    return
+
+    def keep_alive(self) -> None:
+        def beat() -> None:
+            while not self.over.wait(BEAT_SECONDS) and self.write(b"\n"):
+                pass
+
+        threading.Thread(target=beat, daemon=True).start()
+
+    def hear(self) -> Reply:
+        place = self.session.place
+        if (line := next(self._lines, None)) is None:
+            raise self.session.failure(self.doing)
+        try:
+            reply = REPLIES.validate_json(line)
+        except ValueError:
+            raise CannotRun(f"{place} sent a message that cannot be read. Run the command again.") from None
+        if isinstance(reply, Trouble):
+            error = visible(reply.error)
+            raise no_room(place, error) if says_disk_full(error) else CannotRun(f"At {place}: {error}")
+        return reply
+
+    def expect(self, kind: type[R]) -> R:
+        if not isinstance(reply := self.hear(), kind):
+            raise CannotRun(f"{self.session.place} answered out of turn. Run the command again.")
+        return reply
+
+
+@dataclass
+class Site:
+    shell: Shell
+    storage: Storage
+    partition: Partition | None
+    sending: threading.RLock = field(default_factory=threading.RLock)  # so that nothing travels twice
+    _sent: set[str] = field(default_factory=set)
+
+    @classmethod
+    def open(cls, shell: Shell) -> Self:
+        return cls(shell, Storage.of(shell), Partition.of(shell) if shell.place.partition else None)
+
+    @property
+    def place(self) -> Place:
+        return self.shell.place
+
+    def machine(self, device: Device, engine: str, afresh: bool = False) -> FarMachine:
+        script = machine_script(engine, device.is_gpu)
+        if self.partition:
+            told = self.partition.ask_a_node(self.shell, self.storage, device, script, afresh)
+        else:
+            told = self.shell.ask("saying what it has", script)
+        return FarMachine.from_answers(told)
+
+    def devices_among(self, devices: Sequence[Device], engine: str) -> list[Device]:
+        """Those of a target's that this place has. If none, the first, so that the error names one."""
+        if len(devices) > 1 and self.partition and (found := list(filter(self.partition.offers, devices))):
+            return found
+        gpu = self.machine(devices[0], engine).gpu if len(devices) > 1 else None
+        return [next((device for device in devices if gpu and device.matches(gpu.capability)), devices[0])]
+
+    def launcher(self, device: Device, name: str, minutes: float) -> tuple[str, ...]:
+        return self.partition.launcher(device, name, minutes + SETUP_MINUTES) if self.partition else ()
+
+    def has(self, parcel: Parcel) -> bool:
+        return parcel.name in self.storage.parcels or parcel.name in self._sent
+
+    def deliver(self, environment: Parcel) -> None:
+        with self.sending:
+            for parcel in (environment, code_parcel()):
+                if not self.has(parcel):
+                    parcel.send(self.shell, self.storage)
+                    self._sent.add(parcel.name)
+
+    @contextmanager
+    def converse(self, environment: Parcel, doing: str) -> Iterator[Conversation]:
+        """With an attendant that runs under that environment's Python."""
+        self.deliver(environment)
+        values = {"code": code_parcel().name, "prefix": environment.name / environment.prefix}
+        with self.shell.start(ATTEND, folder=self.storage.folder, **values) as session:
+            conversation = Conversation(session, doing)
+            try:
+                yield conversation
+            finally:
+                conversation.over.set()
