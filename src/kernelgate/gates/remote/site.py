@@ -59,7 +59,7 @@ class Conversation:
 
     def keep_alive(self) -> None:
         def beat() -> None:
-            while not self.over.wait(BEAT_SECONDS) and self.write(b"\n"):
+            while self.write(b"\n") and not self.over.wait(BEAT_SECONDS):
                 pass
 
         threading.Thread(target=beat, daemon=True).start()
@@ -106,6 +106,11 @@ class Site:
         else:
             told = self.shell.ask("saying what it has", script)
         return FarMachine.from_answers(told)
+
+    def remembers(self, device: Device, engine: str) -> bool:
+        """Whether `machine` can answer from what an earlier job found."""
+        script = machine_script(engine, device.is_gpu)
+        return bool(self.partition and self.partition.answer_file(device, script) in self.storage.parcels)
 
     def devices_among(self, devices: Sequence[Device], engine: str) -> list[Device]:
         """Those of a target's that this place has. If none, the first, so that the error names one."""

@@ -102,12 +102,16 @@ class Partition:
         # Within an allocation, srun would start a step of that job.
         return ("env", "-u", "SLURM_JOB_ID", "-u", "SLURM_JOBID", self.srun, *options, "--export=ALL")
 
+    def answer_file(self, device: Device, script: str) -> str:
+        question = repr((self.launcher(device, "survey", 2), script))
+        return f"nodes/{hashlib.sha256(question.encode()).hexdigest()[:16]}"
+
     def ask_a_node(
         self, shell: Shell, storage: Storage, device: Device, script: str, afresh: bool
     ) -> dict[str, list[str]]:
         """The answer is kept, since a job may wait long for its turn."""
         srun = shlex.join(self.launcher(device, "survey", 2))
-        answer = f"nodes/{hashlib.sha256((srun + script).encode()).hexdigest()[:16]}"
+        answer = self.answer_file(device, script)
         if afresh or answer not in storage.parcels:
             say(f"Asking a node of {self.place} what it has, in a short job")
         values = {"folder": storage.folder, "answer": answer, "afresh": "yes" * afresh, "srun": srun}

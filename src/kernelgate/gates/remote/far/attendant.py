@@ -71,6 +71,8 @@ def attend(order: Order, near: Connection) -> None:
     near.send(Wanted(digests=tuple(wanted)))
     for digest, size in wanted.items():
         files.receive(digest, size, near.read)
+    if next(near.lines(), None) is None:  # the first beat says that the near end has noted the run
+        return
     run = Run(order.run)
     run.begin(order)
     libc = ctypes.CDLL(None)
