@@ -1,6 +1,7 @@
-"""Checks whether this machine can gate a target, and says how to mend what it cannot."""
+"""Checks whether this machine, or another place, can gate a target, and says how to mend what it cannot."""
 
 import os
+import shlex
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -12,14 +13,19 @@ from typing import Literal
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.devices import Device
 from kernelgate.config.inputs import Model
+from kernelgate.config.places import Place
 from kernelgate.errors import CannotRun, KernelgateError
 from kernelgate.evidence import keys
 from kernelgate.evidence.store import ARCHIVE_VARIABLE
 from kernelgate.files import cache_dir
+from kernelgate.gates.remote.parcels import environment_parcel
+from kernelgate.gates.remote.shell import Shell
+from kernelgate.gates.remote.site import Site
+from kernelgate.gates.remote.survey import FarMachine
 from kernelgate.gates.run.downloads import Copies, find_gsm8k, find_model
 from kernelgate.gpu import MIG_REFUSAL, Gpu
 from kernelgate.project import POLICY, Project
-from kernelgate.sandbox.engines import Engine, first_working
+from kernelgate.sandbox.engines import HOST, Engine, first_working
 from kernelgate.sandbox.environments import gate_environment
 from kernelgate.sandbox.locks import checked_gate_lock
 
@@ -50,17 +56,80 @@ def likely_target(project: Project, gpu: Gpu | None) -> str:
 
 def examine(project: Project, target: str, gpu: Gpu | None, deep: bool) -> Iterator[Diagnosis]:
     device = project.matrix.device(target, gpu.capability if gpu else None)
-    if device.architecture:
-        uses_dsl = "CUTE_DSL_ARCH" in project.matrix.targets[target].env
-        yield from _gpu(device, device.architecture, gpu, uses_dsl)
+    yield from _device(project, target, device, gpu)
     engine, problems = first_working()
     yield _engine(project, target, engine, "; ".join(problems))
     yield _attempt("torch", lambda: _locked_torch(project, target))
     if deep:
         yield _attempt("environment", lambda: _run_torch(project, target, engine))
-    yield from _key(project, target, device)
-    yield from _disk((GPU_GIB_A_PYTHON if device.is_gpu else CPU_GIB_A_PYTHON) * len(project.matrix.python))
+    yield from _key(project, target, device, archive=True)
+    yield from _disk(_wanted_gib(project, target, device))
     yield from _inputs(project, target)
+
+
+def examine_place(
+    project: Project, place: Place, target: str | None, deep: bool
+) -> tuple[str, Iterator[Diagnosis]]:
+    """Without a target, it takes the first that the place has a device for. Raises if the place does not answer."""
+    site, matrix = Site.open(Shell(place)), project.matrix
+    if target is None:
+        devices = {device: name for name in matrix.targets for device in matrix.devices(name)}
+        named = [device for device in devices if device.place == place.url]
+        cpu_first = sorted(devices, key=lambda device: device.is_gpu)
+        target = devices[site.devices_among(named or cpu_first, "auto")[0]]
+    return target, _examine_site(project, site, target, deep)
+
+
+def _examine_site(project: Project, site: Site, target: str, deep: bool) -> Iterator[Diagnosis]:
+    yield Diagnosis("connection", "ok", f"kernelgate keeps its files in {site.storage.folder}")
+    devices = site.devices_among(project.matrix.devices(target), "auto")
+    for device in devices:
+        try:
+            machine = site.machine(device, "auto", afresh=True)
+            machine.require_system(site.place)
+        except CannotRun as error:
+            yield Diagnosis("machine", "problem", str(error))
+            continue
+        job = site.partition and f", in a job with --gres={site.partition.gres(device) or 'none'}"
+        yield Diagnosis("machine", "ok", f"{machine.system}, {machine.libc}{job or ''}")
+        yield from _device(project, target, device, machine.gpu)
+        if machine.engine:
+            yield Diagnosis("engine", "ok", machine.engine.name)
+        else:
+            yield _engine(project, target, HOST, "No container engine works there")
+        if deep:
+            yield _attempt("environment", partial(_run_torch_at, project, target, site, device, machine))
+        yield from _key(project, target, device, archive=False)
+    yield _attempt("torch", lambda: _locked_torch(project, target))
+    free, wanted = site.storage.free(site.shell) >> 30, _wanted_gib(project, target, devices[0])
+    yield _room(site.storage.folder, free, wanted, "Make room, or name another folder with ?folder=.")
+    yield from _inputs(project, target)
+
+
+def _run_torch_at(project: Project, target: str, site: Site, device: Device, machine: FarMachine) -> str:
+    for variant in project.matrix.variants(target):
+        if device not in project.matrix.devices_of(variant):
+            continue
+        which, lock = project.matrix.gate_lock(variant), checked_gate_lock(project, variant)
+        site.deliver(parcel := environment_parcel(which, lock, machine.engine or HOST, site.storage.folder))
+        python = site.storage.folder / parcel.name / parcel.prefix / "bin" / "python"
+        command = shlex.join([str(python), "-I", "-c", TORCH_PROBE.format(device.torch_type)])
+        told = site.ask(
+            device, f'said=$({command} 2>&1) || tell error "$(echo "$said" | tail -n 1)"', afresh=True
+        )
+        if "error" in told:
+            raise CannotRun(f"torch failed for {variant}: {told['error'][0]}. Check the driver.")
+    return "each gate environment is there, and its torch multiplied, outside any container"
+
+
+def _device(project: Project, target: str, device: Device, gpu: Gpu | None) -> Iterator[Diagnosis]:
+    if device.architecture:
+        uses_dsl = "CUTE_DSL_ARCH" in project.matrix.targets[target].env
+        yield from _gpu(device, device.architecture, gpu, uses_dsl)
+
+
+def _wanted_gib(project: Project, target: str, device: Device) -> int:
+    return (GPU_GIB_A_PYTHON if device.is_gpu else CPU_GIB_A_PYTHON) * len(project.matrix.variants(target))
 
 
 def _attempt(topic: str, check: Callable[[], str], if_absent: Level = "problem") -> Diagnosis:
@@ -127,7 +196,8 @@ def _run_torch(project: Project, target: str, engine: Engine) -> str:
     return f"torch multiplied on the {'GPU' if device.is_gpu else 'CPU'} in each gate environment ({engine})"
 
 
-def _key(project: Project, target: str, device: Device) -> Iterator[Diagnosis]:
+def _key(project: Project, target: str, device: Device, archive: bool) -> Iterator[Diagnosis]:
+    """Another place needs no archive here, because it keeps its failures itself."""
     policy = project.policy
     signed = any(
         policy.needs_signatures(name) and target in it.targets for name, it in policy.channels.items()
@@ -136,7 +206,7 @@ def _key(project: Project, target: str, device: Device) -> Iterator[Diagnosis]:
         yield Diagnosis("key", "ok", f"no channel needs signatures for {target}")
         return
     yield _attempt("key", lambda: _trusted_key(project, device), "problem" if signed else "warning")
-    if not os.environ.get(ARCHIVE_VARIABLE):
+    if archive and not os.environ.get(ARCHIVE_VARIABLE):
         fix = f"Set {ARCHIVE_VARIABLE} to a folder that outlives the workspace."
         yield Diagnosis(
             "archive", "warning", f"A job that is run again will not know of earlier failures. {fix}"
@@ -169,11 +239,16 @@ def _disk(wanted_gib: int) -> Iterator[Diagnosis]:
     fix = "Make room, or set KERNELGATE_CACHE to another folder."
     if not os.access(existing, os.W_OK):
         yield Diagnosis("disk", "problem", f"{existing} cannot be written to. {fix}")
-    elif free < wanted_gib:
-        text = f"{free} GiB free for {cache}, and the environments may take {wanted_gib}. {fix}"
-        yield Diagnosis("disk", "problem" if free < CPU_GIB_A_PYTHON else "warning", text)
     else:
-        yield Diagnosis("disk", "ok", f"{free} GiB free for {cache}")
+        yield _room(cache, free, wanted_gib, fix)
+
+
+def _room(folder: Path, free: int, wanted: int, fix: str) -> Diagnosis:
+    """In GiB."""
+    if free >= wanted:
+        return Diagnosis("disk", "ok", f"{free} GiB free for {folder}")
+    text = f"{free} GiB free for {folder}, and the environments may take {wanted}. {fix}"
+    return Diagnosis("disk", "problem" if free < CPU_GIB_A_PYTHON else "warning", text)
 
 
 def _inputs(project: Project, target: str) -> Iterator[Diagnosis]:

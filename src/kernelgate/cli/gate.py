@@ -1,10 +1,13 @@
 """The command that runs gates."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from kernelgate.config.places import FORMS, HERE
+from kernelgate.errors import BadInput
 from kernelgate.project import Project
 from kernelgate.sandbox.engines import CHOICES
 
@@ -13,7 +16,7 @@ commands = typer.Typer()
 
 @commands.command()
 def gate(
-    target: Annotated[str, typer.Argument(help="A target of ci/matrix.yaml, such as sm70.")],
+    target: Annotated[str | None, typer.Argument(help="A target of ci/matrix.yaml, such as sm70.")] = None,
     gates: Annotated[
         list[str] | None,
         typer.Argument(metavar="[GATE]...", help="Only these. All of the target's by default."),
@@ -28,7 +31,7 @@ def gate(
             metavar="2.11.0+cu130", help="Only this build of torch. All that were built by default."
         ),
     ] = None,
-    engine: Annotated[str, typer.Option(metavar="|".join(CHOICES), help="Where to run.")] = "auto",
+    engine: Annotated[str, typer.Option(metavar="|".join(CHOICES), help="What to run in.")] = "auto",
     model: Annotated[
         list[Path] | None,
         typer.Option(metavar="FOLDER", help="A copy of a pinned model. Also KERNELGATE_MODEL."),
@@ -36,14 +39,32 @@ def gate(
     data: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="A copy of GSM8K. Also KERNELGATE_GSM8K.")
     ] = None,
+    on: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PLACE", help=f"{FORMS}, or `{HERE}`. The matrix's place by default, or else here."
+        ),
+    ] = None,
+    channel: Annotated[
+        str | None, typer.Option(metavar="NAME", help="In place of TARGET: every target of this channel.")
+    ] = None,
 ) -> None:
     """Run a target's gates on its built wheels, and record the evidence."""
+    from kernelgate.gates.remote.dispatch import gate_targets
     from kernelgate.gates.run.downloads import Copies
-    from kernelgate.gates.run.runner import gate_target
+    from kernelgate.verdict.candidate import channel_name
 
+    if (target is None) == (channel is None):
+        raise BadInput("Name either a target or a --channel, as in `kernelgate gate sm70`.")
     project = Project.find()
-    name = project.target_name(target)
-    variants = project.variants(name, python or (), torch or ()) if python or torch else []
+    if channel is None:
+        names: Sequence[str] = [project.target_name(target or "")]
+    else:
+        settings = project.policy.channels[channel_name(project, channel)]
+        names, python = settings.targets, python or list(settings.python)
+    targets = {
+        name: project.variants(name, python or (), torch or ()) if python or torch else [] for name in names
+    }
     raise typer.Exit(
-        gate_target(project, name, gates or (), variants, engine, Copies.supplied(model or (), data))
+        gate_targets(project, targets, gates or (), on, engine, Copies.supplied(model or (), data))
     )

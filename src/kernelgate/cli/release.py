@@ -171,18 +171,31 @@ def doctor(
     deep: Annotated[
         bool, typer.Option("--deep", help="Also install the gate environments, and run torch in each.")
     ] = False,
+    on: Annotated[
+        str | None,
+        typer.Option(metavar="PLACE", help="Check that place, as for `gate --on`, and not this machine."),
+    ] = None,
 ) -> None:
     """Check that this machine can gate a target, and say how to mend what it cannot."""
-    from kernelgate.doctor import examine, likely_target
+    from kernelgate.config.places import HERE, parse_place
+    from kernelgate.doctor import examine, examine_place, likely_target
     from kernelgate.gpu import first_gpu
     from kernelgate.project import Project
 
-    project, gpu = Project.find(), first_gpu()
-    name = likely_target(project, gpu) if target is None else project.target_name(target)
-    print(f"This machine, as a runner for {name}:")
+    project = Project.find()
+    name = None if target is None else project.target_name(target)
+    if on is None or on == HERE:
+        gpu = first_gpu()
+        name = name or likely_target(project, gpu)
+        subject, findings = "this machine", examine(project, name, gpu, deep)
+        print(f"This machine, as a runner for {name}:")
+    else:
+        place = parse_place(on)
+        subject, (name, findings) = str(place), examine_place(project, place, name, deep)
+        print(f"{place}, as a place for {name}:")
     problems = 0
-    for finding in examine(project, name, gpu, deep):
+    for finding in findings:
         print(f"  {finding.level:8}{finding.topic}: {finding.text}", flush=True)
         problems += finding.level == "problem"
     if problems:
-        raise Failed(f"{problems} of these must be mended before this machine's evidence for {name} counts.")
+        raise Failed(f"{problems} of these must be mended before {subject}'s evidence for {name} counts.")

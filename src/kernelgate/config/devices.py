@@ -14,6 +14,7 @@ class Device:
     architecture: Architecture | None  # None is the CPU
     runner: tuple[str, ...] = ()  # the labels of its self-hosted runner
     target: str | None = None  # the one that it gates, if that has `architectures` and so another name
+    place: str | None = None  # the other machine that has it: see `places`
 
     @property
     def names(self) -> tuple[str, ...]:

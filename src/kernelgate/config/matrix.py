@@ -17,6 +17,7 @@ from kernelgate.config.architecture import (
     target_name,
 )
 from kernelgate.config.devices import Device
+from kernelgate.config.places import PlaceUrl
 from kernelgate.config.reader import Mistake, Settings, read, suggest
 from kernelgate.config.torch_builds import TorchBuild, TorchName
 from kernelgate.config.variants import LockId, Reach, Variant
@@ -112,6 +113,10 @@ class Target(Settings):
     """Labels of the self-hosted runner that gates this target."""
     runners: dict[TargetName, tuple[str, ...]] = Field(default_factory=dict)
     """In place of `runner`: the labels for each of `architectures`."""
+    place: PlaceUrl | None = None
+    """The machine that `kernelgate gate` sends this target's gates to: ssh://HOST or slurm://[HOST]/PARTITION."""
+    places: dict[TargetName, PlaceUrl] = Field(default_factory=dict)
+    """In place of `place`: one for each of `architectures`."""
     minutes: int | None = Field(default=None, gt=0)
     """The time limit of a workflow's job that builds one variant."""
     build: EnvironmentName = "build"
@@ -139,17 +144,19 @@ class Target(Settings):
             ("capability", ""),
             ("suffix", ", and write sm90a"),
             ("runner", ", and use `runners`"),
+            ("place", ", and use `places`"),
         ):
             if self.architectures and getattr(self, key):
                 raise Mistake(f"a target with `architectures` has no `{key}`. Remove it{instead}.", key)
         names = [chip.device_name for chip in self.chips] if self.architectures else []
         if twice := [name for name in names if names.count(name) > 1]:
             raise Mistake(f"{twice[0]} is here twice. Keep one spelling of it.", "architectures")
-        for name in self.runners:
-            if name not in names:
-                raise Mistake(
-                    f"not among the target's `architectures`. {suggest(name, names)}", "runners", name
-                )
+        for key in ("runners", "places"):
+            for name in getattr(self, key):
+                if name not in names:
+                    raise Mistake(
+                        f"not among the target's `architectures`. {suggest(name, names)}", key, name
+                    )
         return self
 
     @property
@@ -291,10 +298,10 @@ class Matrix(Settings):
         """Those that gate the target's wheels."""
         settings = self.targets[target]
         if not settings.architectures:
-            return [Device(target, settings.architecture, settings.runner)]
+            return [Device(target, settings.architecture, settings.runner, place=settings.place)]
         return [
-            Device(chip.device_name, chip, settings.runners.get(chip.device_name, ()), target)
-            for chip in settings.chips
+            Device(name, chip, settings.runners.get(name, ()), target, settings.places.get(name))
+            for name, chip in ((chip.device_name, chip) for chip in settings.chips)
         ]
 
     def devices_of(self, variant: Variant) -> list[Device]:

@@ -7,8 +7,10 @@ from urllib.parse import unquote
 
 from pydantic import AfterValidator
 
+from kernelgate.errors import BadInput
+
 HERE = "here"  # for --on: this machine, whatever the matrix says
-FORMS = "ssh://HOST or slurm://[HOST]/PARTITION"
+FORMS = "ssh://HOST or slurm://HOST/PARTITION"
 SRUN_OPTIONS = ("account", "constraint", "cpus-per-task", "gres", "mem", "qos", "reservation")
 LONGEST_FOLDER = 150  # conda packages have room for a prefix of 255 bytes
 
@@ -48,16 +50,27 @@ class Place:
                 "or slurm:///PARTITION on the login node."
             )
         if path and not slurm:
-            raise ValueError(f"{text!r} has a path. To choose a folder, write ?folder=/{path} after the host.")
+            raise ValueError(
+                f"{text!r} has a path. To choose a folder, write ?folder=/{path} after the host."
+            )
         options = _options(url["query"], ("folder", *SRUN_OPTIONS) if slurm else ("folder",))
         folder = options.pop("folder", None)
         if folder and (":" in folder or len(folder.encode()) > LONGEST_FOLDER):
-            raise ValueError(f"{folder!r} cannot be the folder. Use up to {LONGEST_FOLDER} bytes, and no colon.")
+            raise ValueError(
+                f"{folder!r} cannot be the folder. Use up to {LONGEST_FOLDER} bytes, and no colon."
+            )
         host, user = (login["host"] or login["address"], login["user"]) if login else (None, None)
         return cls(text, host, user, port, path or None, folder, tuple(options.items()))
 
     def __str__(self) -> str:
         return self.url.partition("?")[0]
+
+
+def parse_place(text: str) -> Place:
+    try:
+        return Place.parse(text)
+    except ValueError as error:
+        raise BadInput(f"--on: {error}") from None
 
 
 def _options(query: str | None, known: tuple[str, ...]) -> dict[str, str]:

@@ -11,6 +11,7 @@ found again when other wheels hold that code.
 import hashlib
 import json
 import re
+import shlex
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -127,6 +128,9 @@ def read_evidence(folder: Path, current: Iterable[str], code: Collection[Files] 
             if failure := running.failure_in(folder / path):
                 attempt, _ = as_stored(failure)
                 found[attempt.path] = attempt
+        except running.StillAway as place:
+            again = shlex.join(["kernelgate", "gate", folder.name, "--on", str(place)])
+            damaged[path] = f"is from a gate that has not reported back. `{again}` fetches its outcome"
         except (OSError, ValueError):
             damaged[path] = "is from an unfinished gate, and cannot be read"
     for path in find(folder, LOGS):

@@ -2,6 +2,7 @@
 
     evidence/TARGET/running/ID/draft.json    the attempt, as far as it was known at the start
     evidence/TARGET/running/ID/seen          a line of JSON for each wrong result, then zeros
+    evidence/TARGET/running/ID/away          if it runs on another machine, that place
 
 The room for those lines is taken before the gate starts, so a disk that fills up later cannot refuse them.
 The folder is removed once the attempt is stored. One that is left behind counts as a failed attempt.
@@ -18,8 +19,13 @@ from kernelgate.files import write_atomic
 RUNNING = "running"
 DRAFT = "draft.json"
 SEEN = "seen"
+AWAY = "away"
 ROOM = 1 << 18  # bytes
 LONGEST_TEXT = 1000
+
+
+class StillAway(ValueError):
+    """A run on another machine has not reported back, and may have seen a wrong result."""
 
 
 class Sighting(Record):
@@ -76,6 +82,8 @@ def failure_in(folder: Path) -> Evidence | None:
     """
     try:
         if not (seen := sightings(folder)):
+            if (folder / AWAY).exists():
+                raise StillAway((folder / AWAY).read_text())
             return None
         draft = Draft.model_validate_json((folder / DRAFT).read_bytes())
     except FileNotFoundError:

@@ -13,6 +13,7 @@ from kernelgate.files import cache_dir
 from kernelgate.mutex import locked
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+SCRATCH_VARIABLE = "_KERNELGATE_SCRATCH"  # set only by kernelgate, on a far machine
 SHORT_NAMES = Path("/tmp")
 
 
@@ -32,7 +33,7 @@ def claim(folder: Path, wait: bool = True) -> Iterator[Path]:
 @contextmanager
 def scratch() -> Iterator[Path]:
     """A new folder on the cache's disk. Those whose owners died are removed first."""
-    parent = cache_dir() / "scratch"
+    parent = Path(os.environ.get(SCRATCH_VARIABLE) or cache_dir() / "scratch")
     parent.mkdir(parents=True, exist_ok=True)
     for other in parent.iterdir():
         with suppress(OSError, CannotRun), claim(other, wait=False):

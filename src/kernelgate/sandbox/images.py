@@ -30,9 +30,14 @@ UNUSED = ("locale-archive.tmpl", "/share/doc", "/share/man")
 LAYOUT = 1  # raise it when the same lock would give another image
 
 
+def host_name(lock: Lock) -> Path:
+    """Within the cache."""
+    return Path("environments", lock.digest[:16])
+
+
 def host_prefix(name: str, lock: Lock, python: str) -> Path:
     """It appears under its final name only when complete."""
-    prefix = cache_dir() / "environments" / lock.digest[:16]
+    prefix = cache_dir() / host_name(lock)
     if not prefix.exists():
         with one_at_a_time(lock), scratch() as folder:
             if not prefix.exists():
@@ -86,7 +91,17 @@ def lay_out(which: LockId, lock: Lock, root: Path) -> None:
         for link, target in LINKS.items():
             (root / link).parent.mkdir(parents=True, exist_ok=True)
             (root / link).symlink_to(target)
-        # The image is read-only, so Python could not keep what it compiles. A file that fails is only slower.
-        command = [str(prefix / "bin" / "python"), "-I", "-m", "compileall", "-qq", "-j0"]
-        command += ["--invalidation-mode=timestamp", "-x", "/(tests?|testing|idlelib|models/[^/]+)/"]
-        subprocess.run([*command, prefix / "lib" / f"python{which.python}"], capture_output=True, check=False)
+        _compile_python(prefix, which.python)
+
+
+def lay_out_prefix(which: LockId, lock: Lock, used_at: Path, prefix: Path) -> None:
+    """An environment for another machine's host, where it will lie at `used_at`."""
+    _install(which.environment, lock, which.python, prefix, used_at)
+    _compile_python(prefix, which.python)
+
+
+def _compile_python(prefix: Path, python: str) -> None:
+    """An image is read-only and a gate writes no bytecode, so it is made now. A file that fails is only slower."""
+    command = [str(prefix / "bin" / "python"), "-I", "-m", "compileall", "-qq", "-j0"]
+    command += ["--invalidation-mode=timestamp", "-x", "/(tests?|testing|idlelib|models/[^/]+)/"]
+    subprocess.run([*command, prefix / "lib" / f"python{python}"], capture_output=True, check=False)

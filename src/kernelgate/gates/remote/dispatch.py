@@ -13,7 +13,7 @@ from kernelgate.build.manifest import MANIFEST
 from kernelgate.build.record import Build
 from kernelgate.config.devices import Device
 from kernelgate.config.gates import Gate, ProcessGate
-from kernelgate.config.places import HERE, Place
+from kernelgate.config.places import HERE, Place, parse_place
 from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun, Failed, KernelgateError
 from kernelgate.evidence import keys
@@ -43,14 +43,7 @@ class Errand:
     place: Place
     devices: tuple[Device, ...]  # the place gates whichever of them it has
     variants: tuple[Variant, ...]
-    gates: dict[str, ProcessGate]
-
-
-def parse_place(text: str) -> Place:
-    try:
-        return Place.parse(text)
-    except ValueError as error:
-        raise BadInput(f"--on: {error}") from None
+    gates: Mapping[str, ProcessGate]
 
 
 def gate_targets(
@@ -68,7 +61,9 @@ def gate_targets(
     for target, wanted in targets.items():
         gates, variants = select_gates(project, target, names), variants_to_gate(project, target, wanted)
         devices = project.matrix.devices(target)
-        places = {it: chosen or Place.parse(it.place or "") for it in devices if chosen or (it.place and not on)}
+        places = {
+            it: chosen or Place.parse(it.place or "") for it in devices if chosen or (it.place and not on)
+        }
         local = partial(gate_target, project, target, variants=variants, copies=copies)
         errands += _errands(places, chosen, tuple(variants), gates)
         if not places or _is_one_of([device for device in devices if device not in places]):
@@ -147,7 +142,9 @@ class Dispatch:
     def _cells(self, errand: Errand, site: Site, builds: ExitStack) -> Iterator[Callable[[], None]]:
         project = self.project
         for device in site.devices_among(errand.devices, self.engine):
-            variants = [variant for variant in errand.variants if device in project.matrix.devices_of(variant)]
+            variants = [
+                variant for variant in errand.variants if device in project.matrix.devices_of(variant)
+            ]
             if not variants:
                 continue
             posting = Posting.checked(project, site, device, variants, self.engine)
@@ -171,13 +168,22 @@ class Dispatch:
                     raise CannotRun(
                         f"Without git, only files that match the build's {MANIFEST} can be sent. Gate from a clone."
                     )
-                yield PreparedBuild(project, variant, posting.device, posting.engine, wheels, self.copies, files), build
+                yield (
+                    PreparedBuild(
+                        project, variant, posting.device, posting.engine, wheels, self.copies, files
+                    ),
+                    build,
+                )
 
-    def _cell(self, posting: Posting, prepared: PreparedBuild, build: Build, name: str, gate: ProcessGate) -> None:
+    def _cell(
+        self, posting: Posting, prepared: PreparedBuild, build: Build, name: str, gate: ProcessGate
+    ) -> None:
         label = posting.label(prepared.variant, name)
         with self._reporting(f"{label}: "):
             draft = draft_of(replace(prepared, engine=posting.engine_for(gate)), build, name)
-            self.pass_notes.append(note := passes.note_for(self.project, draft.evidence, posting.device.capability))
+            self.pass_notes.append(
+                note := passes.note_for(self.project, draft.evidence, posting.device.capability)
+            )
             if passes.has_passed(note):
                 say(f"{label} passed before the last command was cut short, and is not run again.")
                 self.reports.append(Report(0))
@@ -206,7 +212,9 @@ class Dispatch:
             event.wait(max(0, deadline - time.monotonic()))
         for posting in self.postings:
             if posting.ledger.abandoned() and not self._bring_back(posting):
-                say(f"{posting.site.place} did not answer. It stops by itself, and keeps the rest for next time.")
+                say(
+                    f"{posting.site.place} did not answer. It stops by itself, and keeps the rest for next time."
+                )
 
     @contextmanager
     def _reporting(self, subject: str = "") -> Iterator[None]:

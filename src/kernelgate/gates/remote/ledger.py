@@ -100,7 +100,7 @@ class Ledger:
         return frozenset(attempts.find(self.folder, attempts.ALL_ATTEMPTS))
 
     def restore(self, failures: dict[str, str]) -> list[Stored]:
-        """Takes back the failed attempts that concern what is built now. Each keeps its digest, which a waiver names."""
+        """Takes back those that concern what is built now. Each keeps its digest, which a waiver may name."""
         if not failures:
             return []
         built = {it: self.project.dist / it.folder for it in built_variants(self.project.dist, self.target)}
@@ -108,7 +108,9 @@ class Ledger:
         with scratch() as private:
             for path in filter(ATTEMPT_PATH.fullmatch, failures):
                 write_atomic(private / self.target / path, failures[path].encode())
-            found = attempts.read_evidence(private / self.target, current, list(map(code_files, built.values())))
+            found = attempts.read_evidence(
+                private / self.target, current, list(map(code_files, built.values()))
+            )
         failed = [attempt for attempt in found.attempts if attempt.evidence.result.outcome == "fail"]
         if failed:
             with locked(self.folder):

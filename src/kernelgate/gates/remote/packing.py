@@ -16,7 +16,7 @@ LARGE = 16 << 20  # bytes. The digest of a shared file this large is remembered
 
 
 class Packing:
-    """The gate's private folder becomes RUN/given/0. Each path outside it, such as a model's file, gets a number too."""
+    """The gate's private folder becomes RUN/given/0. Each path outside it, such as a mount, gets a number too."""
 
     def __init__(self, private: Path, read_only: Iterable[Path], run: Path) -> None:
         self.run = run
@@ -56,7 +56,9 @@ class Packing:
             digest = _remembered_digest(path, stat) if shared and stat.st_size > LARGE else sha256_file(path)
             self.sources[digest] = path
             executable = bool(stat.st_mode & 0o100)
-            yield Entry(path=str(there), sha256=digest, size=stat.st_size, executable=executable, shared=shared)
+            yield Entry(
+                path=str(there), sha256=digest, size=stat.st_size, executable=executable, shared=shared
+            )
 
 
 def _remembered_digest(path: Path, stat: os.stat_result) -> str:

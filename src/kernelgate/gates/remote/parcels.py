@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import kernelgate
@@ -15,7 +15,6 @@ from kernelgate.errors import CannotRun
 from kernelgate.files import sha256_file
 from kernelgate.gates.remote.shell import Shell
 from kernelgate.gates.remote.survey import Storage, amount
-from kernelgate.sandbox import images
 from kernelgate.sandbox.engines import Engine
 from kernelgate.sandbox.folders import explaining_full_disk, scratch
 from kernelgate.sandbox.locks import Lock
@@ -59,13 +58,9 @@ class Parcel:
 
 
 def environment_parcel(which: LockId, lock: Lock, engine: Engine, far: Path) -> Parcel:
-    """It lands where `sandbox.images` looks for it, with `far` as the cache."""
+    portable = engine.portable(which, lock, far)
     what = f"the {which.environment} environment ({which.label})"
-    if engine.contained:
-        make = partial(images.lay_out, which, lock)
-        return Parcel(str(images.delivered(lock)), what, make, images.IMAGE_PREFIX.relative_to("/"))
-    name = images.on_the_host(lock)
-    return Parcel(str(name), what, partial(images.lay_out_prefix, which, lock, used_at=far / name))
+    return Parcel(str(portable.name), what, portable.make, portable.prefix)
 
 
 @cache

@@ -14,7 +14,13 @@ def note_for(project: Project, evidence: Evidence, capability: str | None) -> Pa
     signer = keys.runner_signer()
     facts = (
         *(project.root, evidence.variant, evidence.gate, capability, evidence.machine.engine),
-        *(evidence.wheels, evidence.commit, evidence.dirty, evidence.policy, signer and signer.public_key.keyid),
+        *(
+            evidence.wheels,
+            evidence.commit,
+            evidence.dirty,
+            evidence.policy,
+            signer and signer.public_key.keyid,
+        ),
     )
     return cache_dir() / "resume" / "passes" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 

@@ -15,7 +15,16 @@ from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence import running
 from kernelgate.gates.measure.checks import with_notes
 from kernelgate.gates.remote import passes
-from kernelgate.gates.remote.far.messages import Order, Output, Recall, Recalled, Remains, Seen, Started, Wanted
+from kernelgate.gates.remote.far.messages import (
+    Order,
+    Output,
+    Recall,
+    Recalled,
+    Remains,
+    Seen,
+    Started,
+    Wanted,
+)
 from kernelgate.gates.remote.far.runs import Run
 from kernelgate.gates.remote.ledger import Ledger, Stored
 from kernelgate.gates.remote.packing import LARGE, Packing
@@ -53,10 +62,10 @@ class Posting:
     @classmethod
     def checked(
         cls, project: Project, site: Site, device: Device, variants: Sequence[Variant], engine: str
-    ) -> Self:
+    ) -> "Posting":
         """Raises, with nothing sent, if the place cannot gate that device."""
 
-        def examine(afresh: bool) -> Self:
+        def examine(afresh: bool) -> "Posting":
             machine = site.machine(device, engine, afresh)
             machine.require_system(site.place)
             machine.require_device(site.place, device)
@@ -152,7 +161,9 @@ class Posting:
         """As it will be there. Staging needs only its paths and digests."""
         prefix = IMAGE_PREFIX if engine.contained else self.site.storage.folder / parcel.name
         locks = recipe(self.project, self.project.matrix.gate_lock(variant), engine)
-        return InstalledEnvironment(engine, prefix, None, checked_gate_lock(self.project, variant).digest, locks)
+        return InstalledEnvironment(
+            engine, prefix, None, checked_gate_lock(self.project, variant).digest, locks
+        )
 
     def _order(
         self,

@@ -66,7 +66,9 @@ class Session:
             return no_room(self.place, said)
         if status == SSH_FAILED or status < 0:
             fix = f"Check that `ssh {self.place.host} true` works, and run" if self.place.host else "Run"
-            return Unreachable(f"No connection to {self.place} while {doing}: {said}. {fix} the command again.")
+            return Unreachable(
+                f"No connection to {self.place} while {doing}: {said}. {fix} the command again."
+            )
         return CannotRun(f"{self.place} failed while {doing}: {said}.")
 
 
@@ -102,10 +104,16 @@ class Shell:
         with tempfile.TemporaryFile() as errors:
             try:
                 process = subprocess.Popen(
-                    self.command(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=variables
+                    self.command(),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=errors,
+                    env=variables,
                 )
             except FileNotFoundError:
-                raise CannotRun("ssh is not installed. Install OpenSSH's client, and put it on PATH.") from None
+                raise CannotRun(
+                    "ssh is not installed. Install OpenSSH's client, and put it on PATH."
+                ) from None
             assert process.stdin and process.stdout
             session = Session(self.place, process, process.stdin, process.stdout, errors)
             self._open.add(process)

@@ -100,12 +100,13 @@ class Site:
         return self.shell.place
 
     def machine(self, device: Device, engine: str, afresh: bool = False) -> FarMachine:
-        script = machine_script(engine, device.is_gpu)
+        return FarMachine.from_answers(self.ask(device, machine_script(engine, device.is_gpu), afresh))
+
+    def ask(self, device: Device, script: str, afresh: bool) -> dict[str, list[str]]:
+        """Runs a short script on the machine that has the device."""
         if self.partition:
-            told = self.partition.ask_a_node(self.shell, self.storage, device, script, afresh)
-        else:
-            told = self.shell.ask("saying what it has", script)
-        return FarMachine.from_answers(told)
+            return self.partition.ask_a_node(self.shell, self.storage, device, script, afresh)
+        return self.shell.ask("saying what it has", script)
 
     def remembers(self, device: Device, engine: str) -> bool:
         """Whether `machine` can answer from what an earlier job found."""
@@ -116,7 +117,9 @@ class Site:
         """Those of a target's that this place has. If none, the first, so that the error names one."""
         if len(devices) > 1 and self.partition and (found := list(filter(self.partition.offers, devices))):
             return found
-        gpu = self.machine(devices[0], engine).gpu if len(devices) > 1 else None
+        with_gpu = next((device for device in devices if device.is_gpu), None)
+        has_gpus = self.partition is None or bool(self.partition.types)
+        gpu = self.machine(with_gpu, engine).gpu if len(devices) > 1 and with_gpu and has_gpus else None
         return [next((device for device in devices if gpu and device.matches(gpu.capability)), devices[0])]
 
     def launcher(self, device: Device, name: str, minutes: float) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from kernelgate.gates.remote.shell import PRELUDE, Shell
 from kernelgate.gates.remote.survey import Storage
 from kernelgate.sandbox.messages import say
 
+SURVEY_MINUTES = 5
 SETUP_MINUTES = 10  # beside the gate's own, to lay out its files and make an image
 # A cluster names its GPU types as it likes, mostly with the card's name among other words.
 CARDS = {
@@ -39,7 +40,7 @@ ASK_A_NODE = """
 cd -- "$folder" && mkdir -p nodes || exit
 if [ -n "$afresh" ] || [ ! -s "$answer" ]; then
   exec 3<&0
-  eval "exec $srun sh -c \\"\\$script\\" sh \\"\\$folder/nodes\\"" </dev/null >"$answer.$$" &
+  eval "exec $srun sh -c \\"\\$question\\" sh \\"\\$folder/nodes\\"" </dev/null >"$answer.$$" &
   job=$!
   { read -r _ <&3; kill $job; } >/dev/null 2>&1 &
   watcher=$!
@@ -87,7 +88,11 @@ class Partition:
             return f"gpu:{matching[0]}:1"
         if len(self.types) == 1 and _capability(self.types[0]) is None:
             return "gpu:1"
-        has = f"has only {', '.join(name or 'untyped GPUs' for name in self.types)}" if self.types else "has none"
+        has = (
+            f"has only {', '.join(name or 'untyped GPUs' for name in self.types)}"
+            if self.types
+            else "has none"
+        )
         raise CannotRun(
             f"{device.name} needs a GPU of {device}, and {self.place} {has}. "
             f"Use another partition, or name the type, as in {self.place}?gres=gpu:TYPE:1."
@@ -103,19 +108,19 @@ class Partition:
         return ("env", "-u", "SLURM_JOB_ID", "-u", "SLURM_JOBID", self.srun, *options, "--export=ALL")
 
     def answer_file(self, device: Device, script: str) -> str:
-        question = repr((self.launcher(device, "survey", 2), script))
+        question = repr((self.launcher(device, "survey", SURVEY_MINUTES), script))
         return f"nodes/{hashlib.sha256(question.encode()).hexdigest()[:16]}"
 
     def ask_a_node(
         self, shell: Shell, storage: Storage, device: Device, script: str, afresh: bool
     ) -> dict[str, list[str]]:
         """The answer is kept, since a job may wait long for its turn."""
-        srun = shlex.join(self.launcher(device, "survey", 2))
+        srun = shlex.join(self.launcher(device, "survey", SURVEY_MINUTES))
         answer = self.answer_file(device, script)
         if afresh or answer not in storage.parcels:
             say(f"Asking a node of {self.place} what it has, in a short job")
         values = {"folder": storage.folder, "answer": answer, "afresh": "yes" * afresh, "srun": srun}
-        return shell.ask("running a job", ASK_A_NODE, script=PRELUDE + SHARED_FOLDER + script, **values)
+        return shell.ask("running a job", ASK_A_NODE, question=PRELUDE + SHARED_FOLDER + script, **values)
 
 
 def _capability(gpu_type: str) -> str | None:

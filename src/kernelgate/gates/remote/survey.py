@@ -23,8 +23,9 @@ for tool in tar gzip; do command -v $tool >/dev/null || { echo "$tool is not ins
 trap 'rm -f ".trial-$$"' EXIT
 dd if=/dev/zero of=".trial-$$" bs=4096 count=1 conv=fsync >/dev/null || exit
 tell folder "$(pwd -P)"
-tell free "$(df -Pk . | { read -r _; read -r _ _ _ free _; echo "$free"; })"
-for parcel in code/* environments/* delivered/* nodes/*; do tell has "$parcel"; done
+for kind in *; do
+  [ "$kind" = files ] || for parcel in "$kind"/*; do tell has "$parcel"; done
+done
 """
 # df knows nothing of quotas. Where the file system can reserve space, reserving it does.
 ROOM = """
@@ -47,23 +48,27 @@ def machine_script(wanted: str, gpu: bool) -> str:
     if wanted not in CHOICES:
         raise BadInput(f"No engine {wanted!r}. Choose from: {', '.join(CHOICES)}.")
     engines = [ENGINES[wanted]] if wanted in ENGINES else [it for it in ENGINES.values() if it.automatic]
-    tests = (f"if ({it.shell_test(gpu)}) </dev/null >/dev/null 2>&1; then tell engine {it}; el" for it in engines)
+    tests = (
+        f"if ({it.shell_test(gpu)}) </dev/null >/dev/null 2>&1; then tell engine {it}; el" for it in engines
+    )
     return f"{_MACHINE}{''.join(tests)}se :; fi\n"
 
 
 @dataclass(frozen=True)
 class Storage:
     folder: Path
-    free: int  # bytes
     parcels: frozenset[str]
 
     @classmethod
     def of(cls, shell: Shell) -> Self:
         folder = (shell.place.folder or DEFAULT_FOLDER).removeprefix("~/")
         told = shell.ask("opening its folder", STORAGE, folder=folder if folder[0] == "/" else f"./{folder}")
-        if not {"folder", "free"} <= told.keys():
+        if "folder" not in told:
             raise CannotRun(f"{shell.place} did not run our command. Use an account that has a shell.")
-        return cls(Path(told["folder"][0]), int(told["free"][0]) << 10, frozenset(told["has"]))
+        return cls(Path(told["folder"][0]), frozenset(told["has"]))
+
+    def free(self, shell: Shell) -> int:
+        return int(shell.ask("looking for room", ROOM, folder=self.folder, size=1)["free"][0]) << 10
 
     def require_room(self, shell: Shell, size: int, what: str) -> None:
         told = shell.ask("looking for room", ROOM, folder=self.folder, size=size + SPARE)

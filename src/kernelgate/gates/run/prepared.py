@@ -4,6 +4,8 @@ import hashlib
 import os
 import platform
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -45,6 +47,21 @@ class _Given:
 
 
 @dataclass(frozen=True)
+class Staged:
+    """One gate, ready to start."""
+
+    private: Path  # it holds all that the job names, but for what `read_only` adds
+    job: Job
+    read_only: list[Path]
+    given: Result  # with no checks: what the evidence must say of the gate's inputs
+
+
+def with_given(result: Result, given: Result) -> Result:
+    facts = {"inputs": given.inputs | result.inputs, "details": result.details | given.details}
+    return with_notes(result, *given.notes).model_copy(update=facts)
+
+
+@dataclass(frozen=True)
 class PreparedBuild:
     project: Project
     variant: Variant
@@ -73,6 +90,16 @@ class PreparedBuild:
             )
         engine = HOST if gate.needs.servers else self.engine
         environment = choose_environment(self.project, self.variant, engine)
+        with self.staged(name, gate, environment, running) as staged:
+            machine, result = run_child(staged.job, environment, staged.read_only, self.program())
+        if staged.job.journal and result.answers:
+            shutil.rmtree(staged.job.journal, ignore_errors=True)  # the next run must answer for itself
+        return machine, with_given(result, staged.given)
+
+    @contextmanager
+    def staged(
+        self, name: str, gate: ProcessGate, environment: InstalledEnvironment, running: tuple[Path, ...] = ()
+    ) -> Iterator[Staged]:
         with scratch() as private:
             (work := private / "work").mkdir()
             root = self._project_for(gate, private)
@@ -88,7 +115,7 @@ class PreparedBuild:
                 gate=gate,
                 target=self.variant.target,
                 device=self.device.torch_type,
-                engine=engine.name,
+                engine=environment.engine.name,
                 root=root,
                 site=site,
                 work=work,
@@ -97,14 +124,14 @@ class PreparedBuild:
                 torch=self.torch,
                 **given.paths,
             )
-            machine, result = run_child(job, environment, given.read_only, self.program())
-        if job.journal and result.answers:
-            shutil.rmtree(job.journal, ignore_errors=True)  # the next run must answer for itself
-        details = result.details | {"locks": dict(environment.locks)}
-        if doubt := project_files.doubt(self.files):
-            given.notes.append(doubt)
-        result = with_notes(result, *given.notes)
-        return machine, result.model_copy(update={"inputs": given.inputs | result.inputs, "details": details})
+            facts = Result(
+                summary="not run yet",
+                checks=(),
+                inputs=given.inputs,
+                details={"locks": dict(environment.locks)},
+                notes=(*given.notes, *filter(None, [project_files.doubt(self.files)])),
+            )
+            yield Staged(private, job, given.read_only, facts)
 
     def program(self) -> list[str]:
         return ["-m", "kernelgate.gates.run.child"]

@@ -1,6 +1,6 @@
 """`kernelgate gate`: runs a target's gates on each of its builds, and records the evidence."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -36,14 +36,8 @@ def gate_target(
     copies: Copies,
 ) -> int:
     """Goes on after a gate that did not pass, and returns the worst exit code."""
-    gates = _select(project, target, names)
-    variants = variants or [
-        it for it in built_variants(project.dist, target) if it in project.variants(target)
-    ]
-    if not variants:
-        raise CannotRun(
-            f"There are no wheels for {target} in {project.dist}. Run `kernelgate build {target}`."
-        )
+    gates = select_gates(project, target, names)
+    variants = variants_to_gate(project, target, variants)
     keys.runner_signer()  # a bad key should not cost an hour's run
     gpu = first_gpu()
     chosen, device = choose_engine(engine), project.matrix.device(target, gpu.capability if gpu else None)
@@ -56,7 +50,7 @@ def gate_target(
             with files_to_gate(project, build) as files:
                 prepared = PreparedBuild(project, variant, device, chosen, private / "wheels", copies, files)
                 codes |= {_run_and_record(prepared, build, name, gate) for name, gate in gates.items()}
-    return min(codes, key=_WORST_FIRST.index)
+    return worst(codes)
 
 
 def variants_for(project: Project, device: Device, variants: Sequence[Variant]) -> list[Variant]:
@@ -67,7 +61,22 @@ def variants_for(project: Project, device: Device, variants: Sequence[Variant]) 
     raise BadInput(f"`exclude` in {MATRIX} takes {device.name} from {names}. Gate another variant here.")
 
 
-def _select(project: Project, target: str, names: Sequence[str]) -> dict[str, Gate]:
+def worst(codes: Iterable[int]) -> int:
+    return min(codes, key=_WORST_FIRST.index, default=CannotRun.exit_code)
+
+
+def variants_to_gate(project: Project, target: str, variants: Sequence[Variant]) -> Sequence[Variant]:
+    variants = variants or [
+        it for it in built_variants(project.dist, target) if it in project.variants(target)
+    ]
+    if not variants:
+        raise CannotRun(
+            f"There are no wheels for {target} in {project.dist}. Run `kernelgate build {target}`."
+        )
+    return variants
+
+
+def select_gates(project: Project, target: str, names: Sequence[str]) -> dict[str, Gate]:
     gates = project.policy.gates_for(target)
     if not gates:
         raise BadInput(f"{POLICY} has no gates for {target}. Add it to a gate's `targets`.")
@@ -80,16 +89,14 @@ def _run_and_record(prepared: PreparedBuild, build: Build, name: str, gate: Gate
     label = f"{prepared.variant} {name}"
     say(f"Running {label}")
     try:
-        evidence, path = _attempt(prepared, name, gate, _draft(prepared, build, name))
+        evidence, path = _attempt(prepared, name, gate, draft_of(prepared, build, name))
     except KernelgateError as error:
         say(f"error: {label}: {error}")
         return error.exit_code
-    _show(label, evidence, prepared.device)
-    print(f"  evidence: {path.relative_to(prepared.project.root)}", flush=True)
-    return _EXIT_CODES[evidence.result.outcome]
+    return show_attempt(prepared.project, label, evidence, path, prepared.device)
 
 
-def _draft(prepared: PreparedBuild, build: Build, name: str) -> running.Draft:
+def draft_of(prepared: PreparedBuild, build: Build, name: str) -> running.Draft:
     files, now = prepared.files, datetime.now(UTC)
     evidence = Evidence(
         gate=name,
@@ -125,7 +132,8 @@ def _attempt(prepared: PreparedBuild, name: str, gate: Gate, draft: running.Draf
         return evidence, store.save(prepared.project, evidence)
 
 
-def _show(label: str, evidence: Evidence, device: Device) -> None:
+def show_attempt(project: Project, label: str, evidence: Evidence, path: Path, device: Device) -> int:
+    """Returns its exit code."""
     result, machine = evidence.result, evidence.machine
     stand_in = ", a stand-in" if machine.capability and not device.matches(machine.capability) else ""
     seconds = (evidence.finished - evidence.started).total_seconds()
@@ -140,3 +148,5 @@ def _show(label: str, evidence: Evidence, device: Device) -> None:
         print(f"  {check.outcome}: {check.name}: {check.reason}")
     if len(problems) > SHOWN_CHECKS:
         print(f"  and {len(problems) - SHOWN_CHECKS} more")
+    print(f"  evidence: {path.relative_to(project.root)}", flush=True)
+    return _EXIT_CODES[evidence.result.outcome]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelgate.config.variants import LockId
 from kernelgate.files import cache_dir
-from kernelgate.sandbox.engines.engine import Engine, Mount, mount_option
+from kernelgate.sandbox.engines.engine import Engine, Mount, Portable, mount_option
 from kernelgate.sandbox.engines.probe import PROGRAM, START_SECONDS, lay_out_probe
 from kernelgate.sandbox.folders import scratch, umask
 from kernelgate.sandbox.images import IMAGE_PREFIX, lay_out, one_at_a_time, root_name
@@ -50,13 +50,23 @@ class Apptainer(Engine):
         said = " ".join(done.stderr.split())[-300:].rstrip(".")
         return f"{self} cannot start a container: {said}" if done.returncode else None
 
+    def shell_test(self, gpu: bool) -> str:
+        return f"{self.name} --version"
+
+    def portable(self, which: LockId, lock: Lock, cache: Path) -> Portable:
+        def make(root: Path) -> None:
+            lay_out(which, lock, root)
+            add_mount_points(root)
+
+        return Portable(Path(self.name, root_name(which, lock)), make)
+
     def install(self, root: Path, which: LockId, lock: Lock) -> tuple[Path, str]:
-        image = cache_dir().absolute() / self.name / root_name(which, lock)
+        portable = self.portable(which, lock, cache_dir())
+        image = cache_dir().absolute() / portable.name
         if not image.exists():
             with one_at_a_time(lock), scratch() as folder:
                 if not image.exists():
-                    lay_out(which, lock, folder / "rootfs")
-                    add_mount_points(folder / "rootfs")
+                    portable.make(folder / "rootfs")
                     image.parent.mkdir(exist_ok=True)
                     (folder / "rootfs").rename(image)
         return IMAGE_PREFIX, str(image)

@@ -90,6 +90,10 @@ class DockerLike(Engine):
         fix = f"Install NVIDIA's container toolkit, then run `nvidia-ctk {self.gpu_setup}`."
         return f"{self} cannot hand a GPU to a container. {fix}"
 
+    def shell_test(self, gpu: bool) -> str:
+        # In a Slurm job, such a container would get every GPU of the node, and not the job's.
+        return f'[ -z "$SLURM_JOB_ID" ] && {self.name} info' + " && command -v nvidia-ctk" * gpu
+
     def install(self, root: Path, which: LockId, lock: Lock) -> tuple[Path, str]:
         dockerfile = (root / DOCKERFILE).read_bytes()
         recipe = hashlib.sha256(f"{layout(lock)} {lock.digest} ".encode() + dockerfile).hexdigest()
@@ -97,7 +101,11 @@ class DockerLike(Engine):
         if not _exists(self.name, tag):
             with one_at_a_time(lock), scratch() as folder:
                 if not _exists(self.name, tag):
-                    lay_out(which, lock, folder / "rootfs")
+                    sent = cache_dir() / self.portable(which, lock, cache_dir()).name  # by `gate --on`
+                    if sent.exists():
+                        (folder / "rootfs").symlink_to(sent)
+                    else:
+                        lay_out(which, lock, folder / "rootfs")
                     say(f"Making the {self} image {tag}")
                     _build(self.name, tag, folder, dockerfile)
         return IMAGE_PREFIX, tag
@@ -147,6 +155,9 @@ class Docker(DockerLike):
         if problem := super().problem():
             return problem
         return "docker is Podman under another name" if "buildahVersion" in _info(self.name).stdout else None
+
+    def shell_test(self, gpu: bool) -> str:
+        return f"{super().shell_test(gpu)} && ! docker info | grep -q buildahVersion"
 
     def _as_ordinary(self, user: str) -> list[str]:
         # Rootless Docker maps the container's root to the caller.

@@ -3,13 +3,17 @@
 import csv
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from kernelgate.config.variants import LockId
 from kernelgate.sandbox.folders import discard
+from kernelgate.sandbox.images import IMAGE_PREFIX, lay_out, root_name
 from kernelgate.sandbox.locks import Lock
+
+_IN_A_ROOT = IMAGE_PREFIX.relative_to("/")
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,15 @@ class Mount:
     source: Path
     inside: Path
     writable: bool
+
+
+@dataclass(frozen=True)
+class Portable:
+    """A folder that, once it is in another machine's cache, lets `install` work there without the network."""
+
+    name: Path  # within that cache
+    make: Callable[[Path], None]
+    prefix: Path = _IN_A_ROOT  # of the environment, within the folder
 
 
 def mount_option(mount: Mount) -> str:
@@ -47,6 +60,13 @@ class Engine(ABC):
     def gpu_problem(self) -> str | None:
         """Why its commands cannot reach a GPU, and the fix."""
         return None
+
+    def shell_test(self, gpu: bool) -> str:
+        """For a machine that has no Python yet: a sh command that succeeds if gates can use this engine there."""
+        return "false"
+
+    def portable(self, which: LockId, lock: Lock, cache: Path) -> Portable:
+        return Portable(Path("roots", root_name(which, lock)), partial(lay_out, which, lock))
 
     @abstractmethod
     def install(self, root: Path, which: LockId, lock: Lock) -> tuple[Path, str | None]:

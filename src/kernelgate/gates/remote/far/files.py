@@ -68,7 +68,9 @@ def lay_out(entries: Iterable[Entry], folder: Path) -> None:
             path.chmod(0o755 if entry.executable else 0o644)
             if sha256_file(path) != entry.sha256:
                 _stored(entry.sha256).unlink()
-                raise CannotRun(f"The stored copy of {path.name} was damaged. Run again, which sends it anew.")
+                raise CannotRun(
+                    f"The stored copy of {path.name} was damaged. Run again, which sends it anew."
+                )
 
 
 def forget_unused() -> None:

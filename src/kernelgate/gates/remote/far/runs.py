@@ -1,11 +1,11 @@
 """A target's folder on the far machine. It keeps each run until the near machine has it, and each failure for good.
 
-    runs/ID/order.json      what to run
-    runs/ID/running/        the draft, and the wrong results so far: see kernelgate.evidence.running
-    runs/ID/given/          the gate's files, until it ends
-    runs/ID/outcome.json
-    runs/ID/alive           touched while a connection attends the run, and removed afterwards
-    failures/               failed attempts, as under evidence/TARGET/
+runs/ID/order.json      what to run
+runs/ID/running/        the draft, and the wrong results so far: see kernelgate.evidence.running
+runs/ID/given/          the gate's files, until it ends
+runs/ID/outcome.json
+runs/ID/alive           touched while a connection attends the run, and removed afterwards
+failures/               failed attempts, as under evidence/TARGET/
 """
 
 import shutil
