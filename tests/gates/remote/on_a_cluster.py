@@ -329,9 +329,9 @@ def test_ctrl_c_withdraws_jobs_that_are_waiting(tiny, cluster):
 
 
 def test_doctor_checks_a_place(tiny):
-    said = tiny.run("doctor", "--on", RENTED, expect=1)
+    said = tiny.run("doctor", "--on", RENTED)
     assert "as a place for sm90" in said and re.search("ok +GPU: NVIDIA H100", said), said
-    assert re.search("problem key: It may not vouch for sm90", said), said
+    assert re.search("warning key: It may not vouch for sm90", said), said
     assert re.search("ok +engine: apptainer", tiny.run("doctor", "cpu", "--on", SLURM))
     said = tiny.run("doctor", "cpu", "--on", RENTED, "--deep", expect=1)
     assert re.search("problem environment: .*No module named 'torch'", said), said

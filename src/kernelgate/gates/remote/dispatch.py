@@ -18,6 +18,7 @@ from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun, Failed, KernelgateError
 from kernelgate.evidence import keys
 from kernelgate.gates.remote import passes
+from kernelgate.gates.remote.far.messages import Recalled
 from kernelgate.gates.remote.posting import Posting, Report
 from kernelgate.gates.remote.shell import Shell, Unreachable
 from kernelgate.gates.remote.site import Site
@@ -152,7 +153,8 @@ class Dispatch:
                 say(f"{site.place} has no container engine that works, so gates run on its host.")
             prepared = [builds.enter_context(self._prepared(posting, variant)) for variant in variants]
             self.postings.append(posting)
-            self.reports += [report for report in posting.recall() if report.code == Failed.exit_code]
+            if self._recall(posting).unsettled:
+                builds.callback(self._look_again, posting)
             for one, build in prepared:
                 for name, gate in errand.gates.items():
                     if not site.shell.closed:
@@ -195,9 +197,24 @@ class Dispatch:
                     posting.site.shell.closed = True
                 raise
 
+    def _recall(self, posting: Posting) -> Recalled:
+        """An earlier run decides this command's exit code only by failing."""
+        reports, left = posting.recall()
+        self.reports += [report for report in reports if report.code == Failed.exit_code]
+        return left
+
+    def _look_again(self, posting: Posting) -> None:
+        """Another command's run was going on. Its connection may be dead, and its wrong result known only there."""
+        with self._reporting():
+            if self._recall(posting).failing:
+                raise CannotRun(
+                    f"Another run of {posting.ledger.target} has seen a wrong result, and is not settled: see "
+                    f"{posting.home / 'runs'} at {posting.site.place}. Run the command again when it has ended."
+                )
+
     def _bring_back(self, posting: Posting) -> bool:
         try:
-            self.reports += posting.reconnected().recall()
+            self._recall(posting.reconnected())
         except KernelgateError:
             return False
         return True

@@ -2,25 +2,28 @@
 
 import hashlib
 import shutil
-import subprocess
+import tarfile
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import IO, cast
 
 import kernelgate
 from kernelgate.config.variants import LockId
-from kernelgate.errors import CannotRun
 from kernelgate.files import sha256_file
 from kernelgate.gates.remote.shell import Shell
 from kernelgate.gates.remote.survey import Storage, amount
 from kernelgate.sandbox.engines import Engine
 from kernelgate.sandbox.folders import explaining_full_disk, scratch
+from kernelgate.sandbox.images import UNUSED
 from kernelgate.sandbox.locks import Lock
 from kernelgate.sandbox.messages import say
 
 BLOCK = 4096
+GZIP_FORMAT = 16 + zlib.MAX_WBITS
 # gzip fails on a stream that was cut short, so only a whole folder gets the name.
 UNPACK = """
 cd -- "$folder" && mkdir -p "${name%/*}" arriving || exit
@@ -41,20 +44,37 @@ class Parcel:
     prefix: Path = Path()  # of an environment, within the parcel
 
     def send(self, shell: Shell, storage: Storage) -> None:
+        storage.require_room(shell, 0, self.what)  # making it can take minutes
         with explaining_full_disk(), scratch() as private:
             self.make(folder := private / "parcel")
             size = sum(-(-path.lstat().st_size // BLOCK) * BLOCK for path in folder.rglob("*"))
             storage.require_room(shell, size, self.what)
             say(f"Sending {self.what} to {shell.place}: {amount(size)}")
-            pack = ["tar", "--create", "--use-compress-program=gzip -1", f"--directory={folder}", "."]
             with shell.start(UNPACK, folder=storage.folder, name=self.name) as session:
-                packed = subprocess.run(pack, stdout=session.stdin, check=False)
-                with suppress(OSError):
-                    session.stdin.close()
+                with suppress(BrokenPipeError), session.stdin:
+                    _pack(folder, session.stdin)
                 if session.process.wait():
                     raise session.failure(f"receiving {self.what}")
-                if packed.returncode:
-                    raise CannotRun(f"tar could not pack {self.what}: see above.")
+
+
+class _Gzip:
+    """Unlike GzipFile, it never ends its stream unasked, so half a folder cannot be taken for the whole."""
+
+    def __init__(self, output: IO[bytes]) -> None:
+        self.output, self.compressor = output, zlib.compressobj(level=1, wbits=GZIP_FORMAT)
+
+    def write(self, data: bytes) -> None:
+        self.output.write(self.compressor.compress(data))
+
+    def end(self) -> None:
+        self.output.write(self.compressor.flush())
+
+
+def _pack(folder: Path, output: IO[bytes]) -> None:
+    stream = _Gzip(output)
+    with tarfile.open(mode="w|", fileobj=cast(IO[bytes], stream), format=tarfile.GNU_FORMAT) as archive:
+        archive.add(folder, ".", filter=lambda entry: None if entry.name.endswith(UNUSED) else entry)
+    stream.end()
 
 
 def environment_parcel(which: LockId, lock: Lock, engine: Engine, far: Path) -> Parcel:

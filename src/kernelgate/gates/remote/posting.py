@@ -99,8 +99,8 @@ class Posting:
     def reconnected(self) -> Self:
         return replace(self, site=replace(self.site, shell=Shell(self.site.place)))
 
-    def recall(self) -> list[Report]:
-        """Of the runs that this checkout had sent."""
+    def recall(self) -> tuple[list[Report], Recalled]:
+        """Stores what earlier connections left there, and reports on each run that became an attempt."""
         ledger, place, reports = self.ledger, self.site.place, []
         parcel = self.parcel(self.variants[0], self.engine)
         self.site.deliver(parcel)
@@ -124,7 +124,7 @@ class Posting:
                     say(f"A run at {place} has not ended yet, or cannot be read. It blocks {ledger.target}.")
                 elif url == place.url and run not in there:
                     ledger.give_up(run)
-        return reports
+        return reports, left
 
     def run(self, prepared: PreparedBuild, build: Build, name: str, gate: ProcessGate) -> Report:
         site, ledger, run = self.site, self.ledger, Ledger.new_run()

@@ -75,7 +75,9 @@ class Storage:
         free, refusal = int(told["free"][0]) << 10, told["reserving"][0]
         if free < size + SPARE or says_disk_full(refusal):
             cause = f"has {amount(free)} free" if free < size + SPARE else f"refuses that much ({refusal})"
-            raise no_room(shell.place, f"{what} needs {amount(size + SPARE)}, and {self.folder} {cause}")
+            raise no_room(
+                shell.place, f"{what} needs at least {amount(size + SPARE)}, and {self.folder} {cause}"
+            )
 
 
 @dataclass(frozen=True)
@@ -126,4 +128,4 @@ class FarMachine:
 
 
 def amount(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{max(0.1, size / 2**20):.1f} MiB"

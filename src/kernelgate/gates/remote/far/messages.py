@@ -113,6 +113,7 @@ class Recalled(Record):
     runs: tuple[Remains, ...]
     failures: dict[str, str]  # as in a receipt
     unsettled: tuple[RunId, ...]  # still running, or not readable
+    failing: bool  # one of those has seen a wrong result
 
 
 class Trouble(BaseModel):

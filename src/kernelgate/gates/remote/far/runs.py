@@ -78,6 +78,13 @@ class Run:
     def sightings(self) -> list[running.Sighting]:
         return running.sightings(self.folder / RUNNING)
 
+    def has_sightings(self) -> bool:
+        """Even in a format that we cannot read."""
+        try:
+            return any((self.folder / RUNNING / running.SEEN).read_bytes())
+        except FileNotFoundError:
+            return False
+
     def finish(self, outcome: Outcome, name: str = "outcome.json") -> None:
         write_atomic(self.folder / name, as_line(outcome))
 
@@ -139,7 +146,8 @@ def recall(request: Recall) -> Recalled:
     folder = request.home / "failures"
     kept = {str(path.relative_to(folder)): path for path in folder.glob("*/*/[!.]*.json")}
     failures = {name: path.read_text() for name, path in kept.items() if name not in request.known}
-    return Recalled(runs=tuple(ended), failures=failures, unsettled=tuple(unsettled))
+    failing = any(Run.of(request.home, name).has_sightings() for name in unsettled)
+    return Recalled(runs=tuple(ended), failures=failures, unsettled=tuple(unsettled), failing=failing)
 
 
 def acknowledge(home: Path, receipt: Receipt) -> None:

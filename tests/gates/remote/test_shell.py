@@ -1,0 +1,70 @@
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from kernelgate.config.places import Place
+from kernelgate.errors import CannotRun
+from kernelgate.evidence.keys import KEY_VARIABLE
+from kernelgate.gates.remote.parcels import UNPACK, Parcel
+from kernelgate.gates.remote.shell import Shell
+from kernelgate.gates.remote.survey import Storage
+
+THIS_MACHINE = Place.parse("slurm:///any")
+
+
+@pytest.mark.parametrize("text", ["$(touch x) `touch x`; touch x", 'it\'s "\\n\\c\\0101" %s é', "-n *"])
+def test_a_value_is_never_read_as_shell(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert Shell(THIS_MACHINE).ask("echoing", 'echo a banner; tell it "$value"', value=text) == {"it": [text]}
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_job_is_not_told_where_the_key_is(monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, "key.pem")
+    assert Shell(THIS_MACHINE).ask("echoing", f'tell key "${KEY_VARIABLE}"') == {"key": [""]}
+
+
+def test_ssh_takes_the_place_and_forwards_nothing_whatever_its_config_says(tmp_path):
+    (config := tmp_path / "config").write_text("ForwardAgent yes\nUser other\nLocalForward 1 localhost:1\n")
+    _, *arguments = Shell(Place.parse("ssh://me@box:2200")).command()
+    settings = subprocess.check_output(["ssh", "-G", "-F", config, *arguments], text=True).splitlines()
+    assert {"user me", "hostname box", "port 2200", "forwardagent no", "clearallforwardings yes"} <= set(
+        settings
+    )
+
+
+def test_only_a_whole_parcel_gets_its_name(tmp_path):
+    shell, storage = Shell(THIS_MACHINE), Storage(tmp_path, frozenset())
+
+    def make(folder):
+        folder.mkdir()
+        (folder / "file").write_text("text")
+
+    Parcel("kind/whole", "a parcel", make).send(shell, storage)
+    assert (tmp_path / "kind/whole/file").read_text() == "text"
+    packed = subprocess.check_output(["tar", "-cz", "-C", tmp_path / "kind/whole", "."])
+    with shell.start(UNPACK, folder=tmp_path, name="kind/cut") as session:
+        session.stdin.write(packed[:-4])
+        assert session.close() != 0
+    assert [path.name for path in tmp_path.glob("*/*")] == ["whole"]
+
+
+def test_a_parcel_that_could_not_be_packed_does_not_arrive(tmp_path, monkeypatch):
+    def fail(archive, *_, **__):
+        raise OSError("unreadable")
+
+    monkeypatch.setattr("tarfile.TarFile.add", fail)
+    with pytest.raises(OSError, match="unreadable"):
+        Parcel("kind/half", "a parcel", Path.mkdir).send(Shell(THIS_MACHINE), Storage(tmp_path, frozenset()))
+    assert not list(tmp_path.glob("*/*"))
+
+
+def test_a_quota_is_met_before_the_transfer(tmp_path, monkeypatch):
+    (fallocate := tmp_path / "fallocate").write_text(
+        "#!/bin/sh\necho 'fallocate: Disk quota exceeded' >&2; exit 1"
+    )
+    fallocate.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    with pytest.raises(CannotRun, match=r"has no room: .*quota exceeded.*\?folder="):
+        Storage(tmp_path, frozenset()).require_room(Shell(THIS_MACHINE), 1, "a model")
