@@ -41,6 +41,7 @@ def test_settings_follow_a_question_mark():
         ("ssh://box?gres=gpu:1", "Choose from: folder"),
         ("ssh://box?folder=a%0Ab", "printable"),
         ("ssh://box?folder=a:b", "no colon"),
+        ("ssh://box?folder=${{x}}", "as %7B"),
         ("slurm://gpu", "slurm:///PARTITION"),
         ("slurm:///--help", "names no partition"),
         ("slurm:///gpu?prolog=x", "no setting"),

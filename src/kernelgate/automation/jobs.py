@@ -1,12 +1,13 @@
 """The jobs that the workflows run for a matrix and a policy."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from kernelgate.config.architecture import target_name
 from kernelgate.config.devices import Device
 from kernelgate.config.matrix import Matrix
+from kernelgate.config.places import HERE, Place
 from kernelgate.config.torch_builds import TorchBuild
 from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput
@@ -14,6 +15,7 @@ from kernelgate.project import Project
 
 HOSTED = "ubuntu-24.04"
 BUILD_MINUTES = 90
+PLACES_ENVIRONMENT = "gates"
 
 Combination = dict[str, str]  # a value for each axis
 
@@ -73,6 +75,7 @@ class GateJob:
     target: str
     runner: list[str]
     arguments: str = ""  # for `kernelgate gate`, after the target
+    environment: str = ""  # GitHub's, which holds the secrets with which a hosted runner reaches a place
 
 
 def gate_jobs(project: Project, channel: str) -> Iterator[GateJob]:
@@ -88,19 +91,30 @@ def gate_jobs(project: Project, channel: str) -> Iterator[GateJob]:
         for device in gating:
             mine = [variant for variant in variants if device in matrix.devices_of(variant)]
             name, runner = "-".join(reversed(device.names)), _labels(device)
+            where = _where(device, matrix.devices(target))
             if runner == [HOSTED]:
-                yield from (_hosted(name, variant) for variant in mine)
+                environment = PLACES_ENVIRONMENT if device.place else ""
+                yield from (
+                    replace(_hosted(name, variant, *where), environment=environment) for variant in mine
+                )
             elif mine:
-                yield GateJob(name, target, runner)
+                yield GateJob(name, target, runner, " ".join(where))
         audits = [name for name, gate in project.policy.gates_for(target).items() if not gate.needs.device]
         for variant in variants:
             if not set(gating) & set(matrix.devices_of(variant)):
                 yield _hosted(f"{target}-audit", variant, *audits)
 
 
-def _hosted(name: str, variant: Variant, *gates: str) -> GateJob:
+def _where(device: Device, siblings: Sequence[Device]) -> list[str]:
+    """A job gates its own device alone, and not those of the target that have other places."""
+    if device.place:
+        return [f"--on={device.place.replace(' ', '%20')}"]
+    return [f"--on={HERE}"] * any(sibling.place for sibling in siblings)
+
+
+def _hosted(name: str, variant: Variant, *first: str) -> GateJob:
     arguments = [
-        *gates,
+        *first,
         f"--python={variant.python}",
         *([f"--torch={variant.torch}"] if variant.torch else []),
     ]
@@ -122,4 +136,6 @@ def runner_labels(project: Project, name: str) -> list[str]:
 
 
 def _labels(device: Device) -> list[str]:
-    return list(device.runner or (["self-hosted", device.name] if device.is_gpu else [HOSTED]))
+    """A hosted runner serves the CPU, and any place that has a host to connect to."""
+    hosted = bool(Place.parse(device.place).host) if device.place else not device.is_gpu
+    return list(device.runner or ([HOSTED] if hosted else ["self-hosted", device.name]))

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from kernelgate.automation.jobs import HOSTED, Builds, gate_jobs
+from kernelgate.automation.jobs import HOSTED, Builds, GateJob, gate_jobs
 from kernelgate.config.policy import STABLE
 from kernelgate.project import Project
 
@@ -26,7 +26,7 @@ def generate(project: Project) -> dict[str, str]:
     matrix, channels = project.matrix, project.policy.channels
     targets = list(matrix.targets)
     cpu_targets = [name for name in targets if not matrix.device(name).is_gpu]
-    gates = {name: [asdict(job) for job in gate_jobs(project, name)] for name in channels}
+    gates = {name: [_fields(job) for job in gate_jobs(project, name)] for name in channels}
     labels = {label for jobs in gates.values() for job in jobs for label in job["runner"]}
     context = {
         "hosted": HOSTED,
@@ -38,6 +38,7 @@ def generate(project: Project) -> dict[str, str]:
         "channels": {name: list(dict.fromkeys(channel.targets)) for name, channel in channels.items()},
         "nightly_channel": STABLE if STABLE in channels else next(iter(channels)),
         "gates": gates,
+        "has_places": any("environment" in job for jobs in gates.values() for job in jobs),
         "labels": sorted(labels - {HOSTED, "self-hosted"}),
         "pypi_channel": STABLE if project.policy.pypi is not None and STABLE in channels else None,
         "pages_channels": [name for name, channel in channels.items() if channel.pages],
@@ -55,6 +56,10 @@ def generate(project: Project) -> dict[str, str]:
     )
     templates.filters |= {"json": json.dumps, "entry": _entry, "lookup": _lookup}
     return {path: templates.get_template(name).render(context) for path, name in OUTPUTS.items()}
+
+
+def _fields(job: GateJob) -> dict[str, Any]:
+    return {name: value for name, value in asdict(job).items() if value or name != "environment"}
 
 
 def outdated(project: Project) -> dict[str, str]:

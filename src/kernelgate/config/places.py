@@ -37,6 +37,8 @@ class Place:
         url = _URL.fullmatch(text := text.strip())
         if url is None or not text.isprintable():
             raise ValueError(f"{text!r} is not a place. Write {FORMS}.")
+        if found := re.search("[{}]", text):  # a workflow would read them as an expression
+            raise ValueError(f"{text!r} has a {found[0]}. Write it as %{ord(found[0]):X}.")
         slurm, path = url["scheme"].lower() == "slurm", url["path"].rstrip("/")
         login = _LOGIN.fullmatch(url["login"])
         if login is None and (url["login"] or not slurm):

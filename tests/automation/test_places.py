@@ -1,0 +1,59 @@
+"""The release workflow of a matrix whose devices have places."""
+
+import os
+import subprocess
+
+import pytest
+import yaml
+
+from kernelgate.automation import workflows
+from kernelgate.automation.jobs import HOSTED
+from kernelgate.evidence import keys
+from tests.automation.actions import combinations
+
+TARGETS = """{
+  sm70: {place: 'ssh://rented?folder=/a b'},
+  sm100: {place: 'slurm://login/gpu', runner: [self-hosted, inside]},
+  gpu: {architectures: [sm80, sm90], places: {sm80: 'slurm:///gpu'}},
+  cpu: {}}"""
+
+
+@pytest.fixture
+def gate(staged):
+    (staged.root / "ci/matrix.yaml").write_text(f"version: 1\npython: ['3.12']\ntargets: {TARGETS}\n")
+    staged.change_policy(channels={"stable": {"targets": ["sm70", "sm100", "gpu"]}})
+    return yaml.safe_load(workflows.generate(staged.project)[".github/workflows/release.yml"])["jobs"]["gate"]
+
+
+def test_only_a_hosted_job_that_sends_its_gates_away_gets_the_secrets(gate):
+    jobs = [
+        (it["runner"], it["arguments"], it.get("environment")) for it in combinations(gate, {"inputs": {}})
+    ]
+    assert jobs == [
+        ([HOSTED], "--on=ssh://rented?folder=/a%20b --python=3.12", "gates"),
+        (["self-hosted", "inside"], "--on=slurm://login/gpu", None),
+        (["self-hosted", "sm80"], "--on=slurm:///gpu", None),
+        (["self-hosted", "sm90"], "--on=here", None),
+    ]
+
+
+def test_the_secrets_become_files_that_ssh_and_kernelgate_can_use(gate, tmp_path):
+    (step,) = [step for step in gate["steps"] if "SSH_KEY" in step.get("env", {})]
+    public = keys.generate(tmp_path / "made.pem")
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / "made"], check=True)
+    variables = {
+        "SSH_KEY": (tmp_path / "made").read_text().strip().replace("\n", "\r\n"),  # as pasted on Windows
+        "SSH_KNOWN_HOSTS": "",
+        "SSH_CONFIG": "Host rented\r\n  HostName 127.0.0.1",
+        "SIGNING_KEY": (tmp_path / "made.pem").read_text().strip(),
+        "GITHUB_ENV": str(tmp_path / "env"),
+    } | dict.fromkeys(("HOME", "RUNNER_TEMP"), str(tmp_path))
+    subprocess.run(["bash", "-e", "-c", step["run"]], env=os.environ | variables, check=True)
+
+    subprocess.run(["ssh-keygen", "-y", "-f", tmp_path / ".ssh/kernelgate"], check=True, capture_output=True)
+    settings = subprocess.check_output(["ssh", "-G", "-F", tmp_path / ".ssh/config", "rented"], text=True)
+    assert {"hostname 127.0.0.1", "batchmode yes", "identityfile ~/.ssh/kernelgate"} <= set(
+        settings.splitlines()
+    )
+    name, _, path = (tmp_path / "env").read_text().strip().partition("=")
+    assert (name, keys.load(tmp_path / path).public_key.keyid) == (keys.KEY_VARIABLE, public)
