@@ -36,8 +36,18 @@ def bare_lock(tmp_path_factory):
     return (extension.root / f"ci/locks/build-py{PYTHON}.json").read_text()
 
 
+@pytest.fixture(scope="session")
+def nix_store(tmp_path_factory):
+    """A store of the tests' own, so that Nix needs no daemon, no /nix and no network."""
+    store = tmp_path_factory.mktemp("nix")
+    settings = [f"store = {store}", "build-users-group =", "substituters =", "flake-registry ="]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NIX_CONFIG", "\n".join([*settings, "experimental-features = nix-command flakes"]))
+        yield store
+
+
 @pytest.fixture
-def pure(tmp_path, bare_lock):
+def pure(tmp_path, bare_lock, nix_store):
     """Makes an extension whose pure wheel holds what a script writes to $OUT."""
     from .extensions import Extension
 

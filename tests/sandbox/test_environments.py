@@ -27,7 +27,7 @@ sys.exit(7)
 """
 
 
-@pytest.mark.parametrize("engine", ["docker", "podman", "apptainer"])
+@pytest.mark.parametrize("engine", ["docker", "podman", "apptainer", "nix"])
 def test_a_container_sees_only_what_it_is_given(pure, tmp_path, monkeypatch, engine):
     monkeypatch.setenv("RUNNER_SECRET", "1")
     shown, out = tmp_path / "shown, with: marks", tmp_path / "out"
@@ -41,7 +41,8 @@ def test_a_container_sees_only_what_it_is_given(pure, tmp_path, monkeypatch, eng
     assert status == 7
     assert seen["writable"] == [False, True, False]
     assert seen["networks"] == ["lo"]
-    assert seen["uid"] == (out / "made").stat().st_uid == os.getuid()
+    assert (out / "made").stat().st_uid == os.getuid()
+    assert seen["uid"] == os.getuid() or engine == "nix"  # whose sandbox has a user of its own
     assert seen["variables"]["GIVEN"] == "a 'b'\n$c"
     assert "RUNNER_SECRET" not in seen["variables"]
 
@@ -75,11 +76,11 @@ def test_sockets_fit_in_the_temporary_folder_however_long_the_caches_path(
     assert not os.path.lexists((tmp_path / "name").read_text())
 
 
-@pytest.mark.parametrize(("engine", "own_status"), [("docker", 125), ("apptainer", 255)])
+@pytest.mark.parametrize(("engine", "own_status"), [("docker", 125), ("apptainer", 255), ("nix", 125)])
 def test_a_container_that_cannot_start_is_not_a_failed_command(pure, tmp_path, engine, own_status):
     environment = locked_environment(pure().project, LockId("build", PYTHON), ENGINES[engine])
     assert environment.run(["bash", "-c", f"exit {own_status}"]) == own_status
-    with pytest.raises(CannotRun, match="could not start a container"):
+    with pytest.raises(CannotRun, match=f"{engine} could not"):
         environment.run(["true"], read_only=[tmp_path / "absent"])
 
 

@@ -46,7 +46,7 @@ def eventually(condition):
         time.sleep(0.05)
 
 
-@pytest.mark.parametrize("engine", [*DAEMONS, "apptainer", "host"])
+@pytest.mark.parametrize("engine", [*DAEMONS, "apptainer", "nix", "host"])
 @pytest.mark.parametrize("death", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_build_leaves_nothing_behind(pure, nap, engine, death):
     extension = pure(f"set -m; sleep {nap} & wait")

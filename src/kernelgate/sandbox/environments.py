@@ -101,5 +101,7 @@ def locked_environment(project: Project, which: LockId, engine: Engine) -> Insta
 
 
 def gate_environment(project: Project, variant: Variant, engine: Engine) -> InstalledEnvironment:
+    if not engine.runs_gates:
+        raise BadInput(f"The {engine} engine only builds. Gate its wheels with another `--engine`.")
     checked_gate_lock(project, variant)
     return locked_environment(project, project.matrix.gate_lock(variant), engine)

@@ -23,11 +23,11 @@ def claim(folder: Path, wait: bool = True) -> Iterator[Path]:
     with locked(folder, wait=wait, private=True):
         try:
             for left_over in folder.iterdir():
-                _remove(left_over)
+                remove(left_over)
             yield folder
         finally:
             with suppress(OSError):
-                _remove(folder)
+                remove(folder)
 
 
 @contextmanager
@@ -94,7 +94,7 @@ def disk_full(what: str) -> CannotRun:
     )
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from kernelgate.config.variants import LockId
 from kernelgate.files import cache_dir
 from kernelgate.mutex import locked
-from kernelgate.sandbox.folders import scratch, umask
+from kernelgate.sandbox.folders import remove, scratch, umask
 from kernelgate.sandbox.locks import GATE_TOOLS, Lock
 from kernelgate.sandbox.messages import say
 
@@ -80,7 +80,7 @@ def _kept_whole(lock: Lock) -> frozenset[str] | None:
     return frozenset(canonicalize_name(Requirement(wanted).name) for wanted in lock.requested.pip)
 
 
-def lay_out(which: LockId, lock: Lock, root: Path) -> None:
+def lay_out(which: LockId, lock: Lock, root: Path, compile_python: bool = True) -> None:
     prefix = root / IMAGE_PREFIX.relative_to("/")
     with umask(0o022):
         _install(which.environment, lock, which.python, prefix, IMAGE_PREFIX)
@@ -91,7 +91,10 @@ def lay_out(which: LockId, lock: Lock, root: Path) -> None:
         for link, target in LINKS.items():
             (root / link).parent.mkdir(parents=True, exist_ok=True)
             (root / link).symlink_to(target)
-        _compile_python(prefix, which.python)
+        for unused in [path for path in prefix.rglob("*") if str(path).endswith(UNUSED)]:
+            remove(unused)
+        if compile_python:
+            _compile_python(prefix, which.python)
 
 
 def lay_out_prefix(which: LockId, lock: Lock, used_at: Path, prefix: Path) -> None:

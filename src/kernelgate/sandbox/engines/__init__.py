@@ -9,12 +9,15 @@ from kernelgate.sandbox.engines.apptainer import Apptainer
 from kernelgate.sandbox.engines.containers import Docker, Podman
 from kernelgate.sandbox.engines.engine import Engine, Mount
 from kernelgate.sandbox.engines.host import Host
+from kernelgate.sandbox.engines.nix import Nix
 from kernelgate.sandbox.messages import say
 
 __all__ = ["CHOICES", "ENGINES", "HOST", "Engine", "EngineName", "Mount", "choose_engine", "first_working"]
 
 HOST = Host()
-ENGINES: dict[str, Engine] = {engine.name: engine for engine in (Docker(), Podman(), Apptainer(), HOST)}
+ENGINES: dict[str, Engine] = {
+    engine.name: engine for engine in (Docker(), Podman(), Apptainer(), Nix(), HOST)
+}
 CHOICES = ("auto", *ENGINES)
 
 

@@ -19,7 +19,7 @@ from kernelgate.files import cache_dir, write_atomic
 from kernelgate.sandbox.engines.engine import Engine, Mount, mount_option
 from kernelgate.sandbox.engines.probe import PROGRAM, START_SECONDS, lay_out_probe
 from kernelgate.sandbox.folders import scratch
-from kernelgate.sandbox.images import DOCKERFILE, IMAGE_PREFIX, UNUSED, lay_out, layout, one_at_a_time
+from kernelgate.sandbox.images import DOCKERFILE, IMAGE_PREFIX, lay_out, layout, one_at_a_time
 from kernelgate.sandbox.locks import Lock
 from kernelgate.sandbox.messages import failure, say
 
@@ -227,8 +227,6 @@ def _ask(command: list[str], log: Path, tree: Path | None = None) -> None:
         raise failure(f"the {command[0]} image", log.read_text(errors="replace"), fix)
 
 
-def _owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    if entry.name.endswith(UNUSED):
-        return None
+def _owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
     entry.uid, entry.gid, entry.uname, entry.gname, entry.mtime = 0, 0, "", "", int(entry.mtime)
     return entry

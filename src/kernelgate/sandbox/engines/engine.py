@@ -46,6 +46,7 @@ class Engine(ABC):
     name: str  # for --engine, build.json and evidence
     # The command sees only the environment and its mounts. A channel's `container_*` settings ask for this.
     contained: bool
+    runs_gates = True
     automatic = False  # `--engine auto` may choose it
     recipe: tuple[Path, ...] = ()  # the project's files that, with the lock, define an environment
 
