@@ -11,14 +11,16 @@ import jinja2
 from kernelgate.adopt.extension import inspect
 from kernelgate.adopt.location import locate
 from kernelgate.automation import starter_files
+from kernelgate.build.flake import plan
 from kernelgate.project import MATRIX, POLICY, Project
 from kernelgate.sandbox.images import DOCKERFILE
 
 SCREENS = Path("ci/screens.py")
+FLAKE = Path("flake.nix")
 IGNORED = ("/dist/", "/evidence/", "/releases/", "/.nox/", "__pycache__/")
 
 
-def init(start: Path) -> Iterator[str]:
+def init(start: Path, flake: bool = False) -> Iterator[str]:
     """Yields what to tell the user, a line at a time."""
     root, folder = locate(start)
     extension, package = inspect(folder), folder.relative_to(root).as_posix()
@@ -31,17 +33,19 @@ def init(start: Path) -> Iterator[str]:
         trim_blocks=True,
     )
     templates.filters["quote"] = partial(json.dumps, ensure_ascii=False)
-    for path in (MATRIX, POLICY, SCREENS, DOCKERFILE):
+    for path in (MATRIX, POLICY, SCREENS, DOCKERFILE, *[FLAKE] * flake):
         template = templates.get_template(f"{path.name}.jinja")
         yield _write(root, path, template.render(extension=extension, path=package))
-    project = Project(root)
+    project, ignored = Project(root), (*IGNORED, *["/result"] * flake)  # the link that Nix makes
+    if flake:
+        yield _write(root, plan.EXPRESSION, plan.TEMPLATE.read_text())
     if package not in (it.path for it in project.matrix.packages):
         yield f"note: {MATRIX} was there before. Add `- path: {package}` to its `packages`."
     for name, text in starter_files.files(project).items():
         yield _write(root, Path(name), text)
     if not (root / ".gitignore").exists():
-        yield _write(root, Path(".gitignore"), "".join(f"{pattern}\n" for pattern in IGNORED))
-    elif absent := [pattern for pattern in IGNORED if not _ignored(root, pattern)]:
+        yield _write(root, Path(".gitignore"), "".join(f"{pattern}\n" for pattern in ignored))
+    elif absent := [pattern for pattern in ignored if not _ignored(root, pattern)]:
         yield f"note: Add {' '.join(absent)} to .gitignore, since an untracked file blocks a release."
     yield from (f"note: {note}" for note in extension.notes)
     build = f"kernelgate build {next(iter(project.matrix.targets))}"

@@ -120,6 +120,15 @@ def build(project: Project, variant: Variant, engine: Engine, verify: bool = Fal
     return record
 
 
+def compile_folder(project: Project, variant: Variant, engine: Engine, into: Path) -> None:
+    """Only stages and compiles, from a folder that holds a commit's files and no repository."""
+    builder, state = Builder(project, variant, engine), Snapshot(project.root, commit="")
+    with scratch() as work:
+        for n, package in enumerate(project.matrix.packages):
+            _compile(builder, _stage(builder, state, package, work / f"sources-{n}"), work)
+        shutil.copytree(work / "wheels", into, dirs_exist_ok=True)
+
+
 def copy_to(project: Project, record: Build, variant: Variant) -> Build:
     """Gives a variant the wheels that were compiled for another."""
     source, folder = project.dist / record.variant.folder, project.dist / variant.folder

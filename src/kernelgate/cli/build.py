@@ -11,21 +11,20 @@ from kernelgate.project import Project
 from kernelgate.sandbox.engines import CHOICES, choose_engine
 
 commands = typer.Typer()
+Pythons = Annotated[
+    list[str] | None, typer.Option(metavar="X.Y", help="Only this Python. All of the matrix's by default.")
+]
+Torches = Annotated[
+    list[str] | None,
+    typer.Option(metavar="2.11.0+cu130", help="Only this build of torch. All of the matrix's by default."),
+]
 
 
 @commands.command()
 def build(
     target: Annotated[str, typer.Argument(help="A target of ci/matrix.yaml, such as sm70.")],
-    python: Annotated[
-        list[str] | None,
-        typer.Option(metavar="X.Y", help="Only this Python. All of the matrix's by default."),
-    ] = None,
-    torch: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="2.11.0+cu130", help="Only this build of torch. All of the matrix's by default."
-        ),
-    ] = None,
+    python: Pythons = None,
+    torch: Torches = None,
     engine: Annotated[str, typer.Option(metavar="|".join(CHOICES), help="Where to build.")] = "auto",
     verify: Annotated[bool, typer.Option("--verify", help="Build twice and compare the bytes.")] = False,
 ) -> None:
@@ -45,15 +44,38 @@ def build(
 def lock(
     environments: Annotated[list[str] | None, typer.Argument(help="Only these. All by default.")] = None,
     check: Annotated[bool, typer.Option("--check", help="Only check the locks against the matrix.")] = False,
+    flake: Annotated[bool, typer.Option("--flake", help="Only rewrite ci/nix/, for the flake.")] = False,
 ) -> None:
     """Refresh ci/locks/ to the newest packages that the matrix allows."""
     from kernelgate.build import solve
+    from kernelgate.build.flake import plan
 
+    project = Project.find()
+    if flake and environments:
+        raise BadInput("--flake takes no environment. Leave out one or the other.")
+    with_flake = flake or (plan.has_flake(project) and not environments)
+    if not flake:
+        (solve.check if check else solve.refresh)(project, environments or ())
     if check:
-        solve.check(Project.find(), environments or ())
+        if with_flake:
+            plan.checked(project)
         print("The locks match the matrix.")
-    else:
-        solve.refresh(Project.find(), environments or ())
+    elif with_flake:
+        plan.write(project, solve=not flake)
+
+
+@commands.command()
+def flake(
+    target: Annotated[str, typer.Argument(help="A target of ci/matrix.yaml, such as sm70.")],
+    python: Pythons = None,
+    torch: Torches = None,
+) -> None:
+    """Put a target's locked files in Nix's store, so that the flake builds it offline."""
+    from kernelgate.build.flake.stock import stock
+
+    project = Project.find()
+    for name in stock(project, project.variants(target, python or (), torch or ())):
+        print(f"nix build .#{name}")
 
 
 @commands.command(context_settings={"allow_extra_args": True})
@@ -106,9 +128,10 @@ def init(
     folder: Annotated[
         Path, typer.Argument(help="The package's folder, if the repository has several.")
     ] = Path(),
+    flake: Annotated[bool, typer.Option("--flake", help="Also write a flake, for Nix.")] = False,
 ) -> None:
     """Give an extension a matrix, a policy, a noxfile and workflows. Nothing is overwritten."""
     from kernelgate.adopt import scaffold
 
-    for line in scaffold.init(folder):
+    for line in scaffold.init(folder, flake):
         print(line)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kernelgate.errors import BadInput, Failed
+from kernelgate.sandbox.engines import CHOICES
 
 if TYPE_CHECKING:
     from kernelgate.config.policy import Policy
@@ -88,20 +89,24 @@ def verify(
     rebuild: Annotated[
         bool, typer.Option("--rebuild", help="Also build the wheels again from the tag, and compare digests.")
     ] = False,
+    engine: Annotated[
+        str, typer.Option(metavar="|".join(CHOICES), help="Where to build them again.")
+    ] = "auto",
 ) -> None:
     """Check a release folder, offline: its checksums, its signatures and its verdict."""
     from kernelgate.release import verify as checks
 
+    if engine != "auto" and not rebuild:
+        raise BadInput("--engine says where to build the wheels again. Add --rebuild.")
     repository, policy, trusted = _trusted(policy, [release_dir])
     verdict = checks.check_folder(release_dir, trusted)
     tagged = checks.check_tag(repository, release_dir, verdict)
-    if rebuild:
-        checks.rebuild(repository, verdict, "auto")
+    rebuilt = f"equal digests ({checks.rebuild(repository, verdict, engine)})" if rebuild else "not asked for"
     print(f"{verdict.tag} meets the {verdict.channel} channel of {policy}, at commit {verdict.commit}.")
     print("  builds:", ", ".join(row.name for row in verdict.released))
     print("  signatures:", "checked" if verdict.signed else "not required, so anyone could have made this")
     print("  tag:", "made for these very files" if tagged else "not checked, as no clone here has it")
-    print("  rebuild:", "equal digests" if rebuild else "not asked for")
+    print("  rebuild:", rebuilt)
 
 
 @commands.command()

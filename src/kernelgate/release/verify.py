@@ -14,7 +14,7 @@ from kernelgate.release import checksums
 from kernelgate.release.sbom import build_locks
 from kernelgate.release.summary import SUMMARY, read_summary, released_sdists, released_wheels
 from kernelgate.report.table import one_line
-from kernelgate.sandbox.engines import choose_engine
+from kernelgate.sandbox.engines import Engine, choose_engine
 from kernelgate.verdict.candidate import ReleaseCandidate, read_target
 from kernelgate.verdict.channels import Verdict, decide
 from kernelgate.verdict.tags import read_tags
@@ -85,8 +85,8 @@ def check_tag(repository: Path, folder: Path, verdict: Verdict) -> bool:
     return tag is not None
 
 
-def rebuild(repository: Path, verdict: Verdict, engine: str) -> None:
-    """Build every wheel again in a fresh clone of the tag, and compare digests."""
+def rebuild(repository: Path, verdict: Verdict, engine: str) -> Engine:
+    """Build every wheel again in a fresh clone of the tag, and compare digests. Returns the engine that built."""
     if verdict.tag not in read_tags(repository):
         raise CannotRun(f"A rebuild starts from the tag {verdict.tag}. Run this in a clone that has it.")
     chosen, differences = choose_engine(engine), []
@@ -106,3 +106,4 @@ def rebuild(repository: Path, verdict: Verdict, engine: str) -> None:
             ]
     if differences:
         raise refusal(f"The sources at {verdict.tag} give other wheels", differences)
+    return chosen

@@ -62,6 +62,11 @@ def install(packages: Sequence[CondaPackage], prefix: Path, used_at: Path) -> No
         raise failure("the locked environment", str(error), fix) from None
 
 
+def address(package: CondaPackage) -> str:
+    file_name = f"{package.name}-{package.version}-{package.build}.{package.archive}"
+    return f"{_channel().base_url.rstrip('/')}/{package.subdir}/{file_name}"
+
+
 def _channel() -> rattler.Channel:
     return rattler.Channel(os.environ.get("KERNELGATE_CONDA_MIRROR") or "conda-forge")
 
@@ -83,8 +88,8 @@ def _pin(record: rattler.RepoDataRecord) -> CondaPackage:
 
 
 def _record(package: CondaPackage) -> rattler.RepoDataRecord:
-    channel = _channel().base_url.rstrip("/")
-    file_name = f"{package.name}-{package.version}-{package.build}.{package.archive}"
+    url = address(package)
+    channel, _, file_name = url.rsplit("/", 2)
     record = rattler.PackageRecord(
         package.name,
         package.version,
@@ -94,4 +99,4 @@ def _record(package: CondaPackage) -> rattler.RepoDataRecord:
         noarch=package.noarch,
         sha256=bytes.fromhex(package.sha256),
     )
-    return rattler.RepoDataRecord(record, file_name, f"{channel}/{package.subdir}/{file_name}", channel)
+    return rattler.RepoDataRecord(record, file_name, url, channel)

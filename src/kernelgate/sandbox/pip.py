@@ -7,6 +7,7 @@ import sys
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.files import cache_dir
@@ -21,23 +22,39 @@ LABELLED_TORCH = re.compile(r"torch *== *[\w.]+\+(cpu|cu\d+)\b")
 
 
 def resolve(requirements: Sequence[str], python: str, supplied: Sequence[str]) -> tuple[PipPackage, ...]:
-    if not requirements:
-        return ()
-    with scratch() as folder:
-        (folder / "wanted.in").write_text("\n".join(requirements))
-        (folder / "supplied.txt").write_text("\n".join(supplied))
-        options = ["--excludes", "supplied.txt", "--format", "pylock.toml", "--python", sys.executable]
-        resolved = tomllib.loads(
-            _uv(folder, python, "compile", "wanted.in", *options, *_torch_page(requirements))
-        )
     return tuple(
         PipPackage(
             name=package["name"],
             version=package["version"],
             sha256=tuple(sorted(wheel["hashes"]["sha256"] for wheel in package["wheels"])),
         )
-        for package in resolved.get("packages", ())
+        for package in _compile(requirements, python, supplied)
     )
+
+
+def addresses(packages: Sequence[PipPackage], python: str) -> dict[str, str]:
+    """Where the index has each of their files today, by sha256."""
+    listed = _compile([f"{it.name}=={it.version}" for it in packages], python, (), "--no-deps")
+    found = {
+        wheel["hashes"]["sha256"]: wheel.get("url") or Path(wheel["path"]).as_uri()
+        for package in listed
+        for wheel in package["wheels"]
+    }
+    if absent := [package.name for package in packages if not found.keys() >= set(package.sha256)]:
+        raise CannotRun(f"The index lacks a locked file of {', '.join(absent)}. {NETWORK_FIX}")
+    return found
+
+
+def _compile(requirements: Sequence[str], python: str, supplied: Sequence[str], *more: str) -> list[Any]:
+    """The packages of a pylock.toml."""
+    if not requirements:
+        return []
+    with scratch() as folder:
+        (folder / "wanted.in").write_text("\n".join(requirements))
+        (folder / "supplied.txt").write_text("\n".join(supplied))
+        options = ["--excludes", "supplied.txt", "--format", "pylock.toml", "--python", sys.executable, *more]
+        resolved = _uv(folder, python, "compile", "wanted.in", *options, *_torch_page(requirements))
+    return list(tomllib.loads(resolved).get("packages", ()))
 
 
 def install(packages: Sequence[PipPackage], python: str, prefix: Path, used_at: Path) -> None:

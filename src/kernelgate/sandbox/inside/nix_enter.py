@@ -1,6 +1,6 @@
 """Runs in Nix's sandbox, which has no /lib64 and no /opt: makes an image's folder the root, as a container would.
 
-nix_enter.py IMAGE [SOURCE INSIDE]... -- COMMAND...
+As a builder, it takes `IMAGE [SOURCE INSIDE]... -- COMMAND...`, and gives the command the derivation's `job` to read.
 """
 
 import ctypes
@@ -90,6 +90,7 @@ def main() -> None:
     image, *pairs = map(Path, sys.argv[1:split])
     out = Path(os.environ["out"])  # noqa: SIM112
     out.mkdir()
+    os.dup2(os.open(os.environ["jobPath"], os.O_RDONLY), 0)  # noqa: SIM112
     mounts = [(source, inside, False) for source, inside in zip(pairs[::2], pairs[1::2], strict=True)]
     enter(image, [(out.parent, out.parent, True), *mounts])
     os.execv(sys.argv[split + 1], sys.argv[split + 1 :])
