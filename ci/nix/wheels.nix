@@ -52,5 +52,5 @@ let
           map (package: locked package package.sha256) lock.conda
           ++ concatMap (package: map (locked package) package.sha256) (lock.pip or [ ]));
       };
-    in step name image "wheels" { inherit (variant) target; project = "${project}"; };
+    in step name image "wheels" { inherit (variant) target lock; project = "${project}"; };
 in mapAttrs wheels plan.variants

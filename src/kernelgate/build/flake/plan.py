@@ -21,6 +21,7 @@ PLAN, RUNNER_LOCK, EXPRESSION = FOLDER / "plan.json", FOLDER / "runner.json", FO
 TEMPLATE = Path(__file__).with_name(EXPRESSION.name)
 OWN_CODE = Path("src/kernelgate/build/flake/steps.py")  # only kernelgate's own repository has it
 FIX = "Run `kernelgate lock --flake` and commit the result."
+STALE = f"{PLAN} no longer matches {MATRIX}. {FIX}"
 
 
 class Output(Pinned):
@@ -87,7 +88,7 @@ def checked(project: Project) -> tuple[Plan, Lock]:
         raise BadInput(f"{FOLDER}/ is damaged. {FIX}") from None
     lock = _serving_lock(project)
     if plan.variants != _outputs(project.matrix):
-        raise BadInput(f"{PLAN} no longer matches {MATRIX}. {FIX}")
+        raise BadInput(STALE)
     if expression.split() != TEMPLATE.read_text().split():
         raise BadInput(f"{EXPRESSION} is not the one that this kernelgate writes. {FIX}")
     if plan.code != _code(project):

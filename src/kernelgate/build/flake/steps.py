@@ -8,10 +8,11 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from kernelgate.build.flake.plan import STALE
 from kernelgate.build.jobs import job_count
 from kernelgate.build.wheels import compile_folder
 from kernelgate.config.variants import LockId, Variant
-from kernelgate.errors import KernelgateError
+from kernelgate.errors import BadInput, KernelgateError
 from kernelgate.project import Project
 from kernelgate.sandbox import conda, nix_store
 from kernelgate.sandbox.engines.host import Host
@@ -72,7 +73,12 @@ def wheels(job: dict[str, Any], out: Path) -> None:
     if 0 < (cores := int(os.environ["NIX_BUILD_CORES"])) < job_count({}):
         os.environ["MAX_JOBS"] = str(cores)
     variant = Variant(job["target"], job["python"], job["torch"])
-    compile_folder(Project(Path(job["project"])), variant, InImage(), out)
+    project = Project(Path(job["project"]))
+    if variant not in project.variants(variant.target) or project.matrix.build_lock(variant).path != Path(
+        job["lock"]
+    ):
+        raise BadInput(STALE)
+    compile_folder(project, variant, InImage(), out)
 
 
 def main() -> None:
