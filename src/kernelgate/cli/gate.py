@@ -9,7 +9,7 @@ import typer
 from kernelgate.config.places import FORMS, HERE
 from kernelgate.errors import BadInput
 from kernelgate.project import Project
-from kernelgate.sandbox.engines import CHOICES
+from kernelgate.sandbox.engines import GATE_CHOICES
 
 commands = typer.Typer()
 
@@ -31,7 +31,7 @@ def gate(
             metavar="2.11.0+cu130", help="Only this build of torch. All that were built by default."
         ),
     ] = None,
-    engine: Annotated[str, typer.Option(metavar="|".join(CHOICES), help="What to run in.")] = "auto",
+    engine: Annotated[str, typer.Option(metavar="|".join(GATE_CHOICES), help="What to run in.")] = "auto",
     model: Annotated[
         list[Path] | None,
         typer.Option(metavar="FOLDER", help="A copy of a pinned model. Also KERNELGATE_MODEL."),

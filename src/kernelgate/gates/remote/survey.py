@@ -9,7 +9,7 @@ from kernelgate.config.places import Place
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.gates.remote.shell import Shell, no_room
 from kernelgate.gpu import MIG_REFUSAL, Gpu
-from kernelgate.sandbox.engines import CHOICES, ENGINES, HOST, Engine
+from kernelgate.sandbox.engines import ENGINES, GATE_CHOICES, HOST, Engine
 from kernelgate.sandbox.folders import says_disk_full
 
 DEFAULT_FOLDER = ".cache/kernelgate-remote"
@@ -45,8 +45,8 @@ gpu=$(nvidia-smi --id="${first%%,*}" --query-gpu=name,compute_cap,driver_version
 
 def machine_script(wanted: str, gpu: bool) -> str:
     """It tries only the engines that could be chosen, and stops at the first that works."""
-    if wanted not in CHOICES:
-        raise BadInput(f"No engine {wanted!r}. Choose from: {', '.join(CHOICES)}.")
+    if wanted not in GATE_CHOICES:
+        raise BadInput(f"No engine {wanted!r} runs gates. Choose from: {', '.join(GATE_CHOICES)}.")
     engines = [ENGINES[wanted]] if wanted in ENGINES else [it for it in ENGINES.values() if it.automatic]
     tests = (
         f"if ({it.shell_test(gpu)}) </dev/null >/dev/null 2>&1; then tell engine {it}; el" for it in engines

@@ -12,13 +12,24 @@ from kernelgate.sandbox.engines.host import Host
 from kernelgate.sandbox.engines.nix import Nix
 from kernelgate.sandbox.messages import say
 
-__all__ = ["CHOICES", "ENGINES", "HOST", "Engine", "EngineName", "Mount", "choose_engine", "first_working"]
+__all__ = [
+    "CHOICES",
+    "ENGINES",
+    "GATE_CHOICES",
+    "HOST",
+    "Engine",
+    "EngineName",
+    "Mount",
+    "choose_engine",
+    "first_working",
+]
 
 HOST = Host()
 ENGINES: dict[str, Engine] = {
     engine.name: engine for engine in (Docker(), Podman(), Apptainer(), Nix(), HOST)
 }
 CHOICES = ("auto", *ENGINES)
+GATE_CHOICES = ("auto", *(engine.name for engine in ENGINES.values() if engine.runs_gates))
 
 
 def _known(name: str) -> str:
