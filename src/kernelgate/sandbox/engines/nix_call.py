@@ -85,9 +85,11 @@ def main() -> int:
     threading.Thread(target=_watch_lifeline, daemon=True).start()
     try:
         return call(image, mounts, command, given)
-    except (KernelgateError, OSError, subprocess.CalledProcessError, tarfile.TarError) as error:
+    except (KernelgateError, OSError, tarfile.TarError) as error:
         print(error, file=sys.stderr)
-        return ENGINE_FAILED
+    except subprocess.CalledProcessError:
+        pass  # Nix has said why
+    return ENGINE_FAILED
 
 
 if __name__ == "__main__":
