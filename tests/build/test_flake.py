@@ -53,6 +53,21 @@ def test_the_flake_names_the_command_and_then_builds_dockers_bytes_offline(adopt
     assert wheel_digests(built) == adopter.record("cpu")["wheels"]
 
 
+def test_the_runner_has_the_libraries_of_all_that_a_build_may_import(adopter, nix_store):
+    adopter.run("flake", "cpu")
+    (python,) = nix_store.glob("nix/store/*-kernelgate-runner/opt/env/bin/python")
+    source = ROOT / "src"
+    paths = [
+        path for room in ("build", "sandbox") for path in (source / "kernelgate" / room).rglob("[a-z]*.py")
+    ]
+    modules = [
+        ".".join(it.relative_to(source).with_suffix("").parts) for it in paths if "inside" not in it.parts
+    ]
+    subprocess.run(
+        [python, "-B", "-c", f"import {', '.join(modules)}"], env={"PYTHONPATH": source}, check=True
+    )
+
+
 def test_the_runner_comes_out_as_it_did_where_it_was_locked(adopter):
     assert plan.checked(adopter.project)[0].runner == plan.checked(Project(ROOT))[0].runner
 

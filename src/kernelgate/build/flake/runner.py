@@ -19,7 +19,7 @@ from kernelgate.sandbox.images import IMAGE_PREFIX, SYSROOT, lay_out
 from kernelgate.sandbox.locks import SYSTEM, Lock
 
 RUNNER = LockId("runner", "3.12")
-LIBRARIES = ("auditwheel", "packaging", "py-rattler", "pydantic", "pyelftools", "pyyaml", "uv")
+LIBRARIES = ("auditwheel", "installer", "packaging", "py-rattler", "pydantic", "pyelftools", "pyyaml", "uv")
 # All else is of no use there, and some of it records when and where it was installed.
 KEPT = {
     Path(): ("bin", "lib", "ssl", SYSROOT.parts[0]),
