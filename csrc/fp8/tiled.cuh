@@ -29,14 +29,15 @@ struct Copy {
 };
 
 template <class Core, int TokenTiles, int Warps>
-__global__ void __launch_bounds__(Warps * 32, Warps == 8 ? 1 : TokenTiles <= 4 ? 3 : 2)
-    tiled_linear(const Problem p, float* partial_sums) {
+__global__ void __launch_bounds__(Warps * 32, 8 / Warps) tiled_linear(const Problem p, float* partial_sums) {
   using T = typename Core::Element;
   constexpr unsigned kWarpRows = kTiledRows / Warps, kTileRows = Core::kGroups * kGroupRows,
                      kRowTiles = kWarpRows / kTileRows;
   constexpr unsigned kTokens = TokenTiles * kTileTokens, kVectors = kScaleBlock / 8;  // of x, for each token
   constexpr unsigned kCopiedTokens = Warps * 32 / kVectors;                           // at once
-  __shared__ uint4 staged[2][kTokens][kVectors];
+  // One stage is filled while the next is used, and slower warps may still be reading the third.
+  constexpr unsigned kStages = 3;
+  __shared__ uint4 staged[kStages][kTokens][kVectors];
   // Spreads the vectors that eight lanes read together over the banks, in either core's order of lanes.
   const auto swizzled = [](unsigned token, unsigned vector) { return vector ^ (token & 1) ^ (token & 2) << 1; };
 
@@ -46,75 +47,80 @@ __global__ void __launch_bounds__(Warps * 32, Warps == 8 ? 1 : TokenTiles <= 4 ?
   const unsigned begin = uniform(blocks * blockIdx.z / gridDim.z), end = uniform(blocks * (blockIdx.z + 1) / gridDim.z);
   const unsigned lane_column = Core::quarter(lane) * kVectorColumns, chunk_step = chunk_stride(p.in_place);
 
-  const uint8_t* rows[kWarpRows / kGroupRows];  // those past the last one repeat it
+  // Rows and columns past the last one repeat it. There, x is zero or the sum is dropped.
+  const uint8_t* rows[kWarpRows / kGroupRows];
 #pragma unroll
   for (unsigned group = 0; group < kWarpRows / kGroupRows; ++group) {
-    rows[group] =
-        code_at(p, p.in_place, min(first_row + warp_row + group * kGroupRows + Core::row(lane), p.n - 1), lane_column);
+    rows[group] = code_at(p, p.in_place, min(first_row + warp_row + group * kGroupRows + Core::row(lane), p.n - 1), 0);
   }
-  uint4 codes[kChunksPerBlock][kRowTiles][Core::kGroups];
-  const auto fetch_codes = [&](unsigned block, int chunk) {
-    const unsigned index = block * kChunksPerBlock + chunk;
-    const bool exists = block < end && index * kChunkColumns + lane_column < k;
+  uint4 next_codes[kChunksPerBlock][kRowTiles][Core::kGroups];
+  float next_scale;
+  const auto fetch_weights = [&](unsigned block) {
 #pragma unroll
-    for (unsigned group = 0; group < kWarpRows / kGroupRows; ++group) {
-      codes[chunk][group / Core::kGroups][group % Core::kGroups] =
-          exists ? load_codes(rows[group] + index * chunk_step) : uint4{};
+    for (int chunk = 0; chunk < kChunksPerBlock; ++chunk) {
+      const unsigned column = min(block * kScaleBlock + chunk * kChunkColumns + lane_column, k - kVectorColumns);
+      const unsigned offset = column / kChunkColumns * chunk_step + column % kChunkColumns;
+#pragma unroll
+      for (unsigned group = 0; group < kWarpRows / kGroupRows; ++group) {
+        next_codes[chunk][group / Core::kGroups][group % Core::kGroups] = load_codes(rows[group] + offset);
+      }
     }
+    next_scale = p.block_scales ? load_scale(p.block_scales + blockIdx.y * blocks + block) : 1.0f;
   };
 
   const unsigned copied_token = threadIdx.x / kVectors, copied_vector = threadIdx.x % kVectors;
   Copy copies[kTokens / kCopiedTokens];
-  const auto place = [&](unsigned block, unsigned i) -> uint4& {
-    return staged[block % 2][i * kCopiedTokens + copied_token][swizzled(copied_token, copied_vector)];
+  const auto place = [&](unsigned stage, unsigned i) -> uint4& {
+    return staged[stage][i * kCopiedTokens + copied_token][swizzled(copied_token, copied_vector)];
   };
-  float next_scale;
-  const auto fetch_inputs = [&](unsigned block) {
-    next_scale = p.block_scales ? load_scale(p.block_scales + blockIdx.y * blocks + block) : 1.0f;
+  const uint4* x = static_cast<const uint4*>(p.x) + static_cast<size_t>(first_token) * (k / 8);
+  const auto fetch_inputs = [&](unsigned block, unsigned stage) {
     const unsigned vector = block * kVectors + copied_vector;
 #pragma unroll
     for (unsigned i = 0; i < kTokens / kCopiedTokens; ++i) {
-      const unsigned token = first_token + i * kCopiedTokens + copied_token;
-      const bool exists = token < p.m && vector < k / 8;
-      copies[i].begin(place(block, i),
-                      static_cast<const uint4*>(p.x) + (exists ? static_cast<size_t>(token) * (k / 8) + vector : 0),
-                      exists);
+      const unsigned token = i * kCopiedTokens + copied_token;
+      const bool exists = first_token + token < p.m && vector < k / 8;
+      copies[i].begin(place(stage, i), x + (exists ? token * (k / 8) + vector : 0), exists);
     }
   };
 
   const bool must_wait = kStartsEarly && p.in_place;
-  if (!must_wait) fetch_codes(begin, 0), fetch_codes(begin, 1);
+  if (!must_wait) fetch_weights(begin);
   let_next_kernel_start();
   wait_for_previous_kernel();
-  if (must_wait) fetch_codes(begin, 0), fetch_codes(begin, 1);
-  fetch_inputs(begin);
+  if (must_wait) fetch_weights(begin);
+  fetch_inputs(begin, 0);
 
   Core cores[TokenTiles][kRowTiles];
-  for (unsigned block = begin; block < end; ++block) {
+  for (unsigned block = begin, stage = 0; block < end; ++block) {
 #pragma unroll
-    for (unsigned i = 0; i < kTokens / kCopiedTokens; ++i) copies[i].end(place(block, i));
-    __syncthreads();
+    for (unsigned i = 0; i < kTokens / kCopiedTokens; ++i) copies[i].end(place(stage, i));
+    uint4 codes[kChunksPerBlock][kRowTiles][Core::kGroups];
+    memcpy(codes, next_codes, sizeof(codes));
     const float scale = next_scale;
-    if (block + 1 < end) fetch_inputs(block + 1);
+    const unsigned next_stage = stage + 1 == kStages ? 0 : stage + 1;
+    // Before the barrier, which keeps the compiler from delaying the loads until the arithmetic is over.
+    if (block + 1 < end) fetch_weights(block + 1), fetch_inputs(block + 1, next_stage);
+    __syncthreads();
 #pragma unroll
     for (int chunk = 0; chunk < kChunksPerBlock; ++chunk) {
-      uint4 current[kRowTiles][Core::kGroups];
-      memcpy(current, codes[chunk], sizeof(current));
-      fetch_codes(block + 1, chunk);
 #pragma unroll
       for (int tile = 0; tile < TokenTiles; ++tile) {
         const unsigned token = Core::token(lane), vector = chunk * 8 + Core::quarter(lane) * 2;
-        const uint4* line = staged[block % 2][tile * kTileTokens + token];
+        const uint4* line = staged[stage][tile * kTileTokens + token];
         const Inputs inputs = as_inputs(line[swizzled(token, vector)], line[swizzled(token, vector + 1)]);
 #pragma unroll
-        for (unsigned i = 0; i < kRowTiles; ++i) cores[tile][i].template accumulate<true>(current[i], inputs, scale);
+        for (unsigned i = 0; i < kRowTiles; ++i) {
+          cores[tile][i].template accumulate<true>(codes[chunk][i], inputs, scale);
+        }
       }
     }
+    stage = next_stage;
   }
 
   // The sums pass through shared memory, so that each thread ends with one row and a warp writes whole lines.
   auto& sums = reinterpret_cast<float(&)[kTokens][kTiledRows]>(staged);
-  static_assert(sizeof(sums) == sizeof(staged));
+  static_assert(sizeof(sums) <= sizeof(staged));
   const auto sum_of = [&](unsigned token, unsigned row) -> float& {
     return sums[token][(row + token * 4) % kTiledRows];
   };
