@@ -45,6 +45,13 @@ gates:
       prefill: {each: 0.4}
       one more token: {each: 0.5}
     overrides:
+      sm90:
+        speed:
+          up to 16 tokens: {each: 1.3}
+          17 to 64 tokens: {each: 0.8}
+          65 to 256 tokens: {each: 0.6}
+          prefill: {each: 0.5}
+          one more token: {each: 0.667}
       cpu:
         env: *one_thread
         trials: 2

@@ -28,9 +28,10 @@ bool one_tile(const Problem& p, const Plan& plan, Queue queue) {
 }
 
 template <template <int> class Core>
-bool two_tiles(const Problem& p, const Plan& plan, Queue queue) {
-  return streaming<Core, 16, 16, 16>(p, plan, queue) || streaming<Core, 32, 16, 8>(p, plan, queue) ||
-         streaming<Core, 32, 16, 4>(p, plan, queue);
+bool more_tiles(const Problem& p, const Plan& plan, Queue queue) {
+  return streaming<Core, 16, 16, 16>(p, plan, queue) || streaming<Core, 16, 16, 8>(p, plan, queue) ||
+         streaming<Core, 16, 16, 4>(p, plan, queue) || streaming<Core, 32, 16, 8>(p, plan, queue) ||
+         streaming<Core, 32, 16, 4>(p, plan, queue) || streaming<Core, 16, 24, 8>(p, plan, queue);
 }
 
 template <template <int> class Core, int Tokens>
@@ -42,7 +43,7 @@ bool tiled(const Problem& p, const Plan& plan, Queue queue) {
 
 template <template <int> class Core>
 bool any_kernel(const Problem& p, const Plan& plan, Queue queue) {
-  if (plan.kernel == Kernel::kStreaming) return one_tile<Core>(p, plan, queue) || two_tiles<Core>(p, plan, queue);
+  if (plan.kernel == Kernel::kStreaming) return one_tile<Core>(p, plan, queue) || more_tiles<Core>(p, plan, queue);
   if constexpr (!kHasWgmma) {
     if (plan.kernel == Kernel::kTiled) {
       return tiled<Core, 32>(p, plan, queue) || tiled<Core, 48>(p, plan, queue) || tiled<Core, 64>(p, plan, queue);

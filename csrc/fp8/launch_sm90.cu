@@ -12,7 +12,7 @@ bool any_of(const Problem& p, const Plan& plan, Queue queue) {
 
 template <class T>
 bool any_kernel(const Problem& p, const Plan& plan, Queue queue) {
-  return any_of<T, 4, 16, 32, 48, 64, 80, 96, 128>(p, plan, queue) ||
+  return any_of<T, 4, 16, 32, 48, 64, 80, 96>(p, plan, queue) ||
          any_of<T, 8, 16, 32, 48, 64, 80, 96, 128>(p, plan, queue);
 }
 

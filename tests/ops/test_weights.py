@@ -81,9 +81,8 @@ def test_scales_may_be_for_blocks_rows_or_the_tensor_with_any_axes_of_size_1(sha
     w = ops.prepare_fp8(codes, scales)
     flat = scales.flatten()
     assert w.per_row == per_row
-    assert torch.equal(
-        w.dequantize(torch.float64), dense(codes, flat if per_row else flat.expand(6).view(2, 3))
-    )
+    true = dense(codes, flat if per_row else flat.expand(6).view(2, 3))
+    assert torch.equal(w.dequantize(torch.float64), true.cpu())
 
 
 @pytest.mark.parametrize("shape", [(3, 2), (6,), (300,), (1, 300), (130, 3)])

@@ -59,14 +59,15 @@ def cases(device: torch.device) -> Iterator[Case]:
 
 
 def _changes_of_route(n: int, k: int, device: torch.device) -> list[int]:
-    """Each batch after which another kernel takes over."""
+    """Each batch after which another kernel takes over, or the streaming kernel needs a second block."""
     if device.type == "cpu":
         return list(CPU_CHANGES)
     chip, changes = fp8_cuda.chip(device), [fp8_plans.TILE_TOKENS]
     for m in range(changes[0] + 1, max(RANGES)):
         if fp8_plans.dequantizes(m + 1, n, k, chip):
             return [*changes, m]
-        if fp8_plans.plan(m, n, k, chip).kernel != fp8_plans.plan(m + 1, n, k, chip).kernel:
+        before, after = (fp8_plans.plan(tokens, n, k, chip) for tokens in (m, m + 1))
+        if before.kernel != after.kernel or m == 2 * fp8_plans.TILE_TOKENS:
             changes.append(m)
     return changes
 
@@ -110,7 +111,7 @@ def every_kernel(device: torch.device) -> Iterator[Case]:
         case = against_float64("", weight, dense, "plain", m, dtype, torch.randn(n, device=device).to(dtype))
         # In place, a kernel that can split the columns does. Packed, it goes round its pipeline instead.
         for plan in fp8_plans.candidates(m, n, k, fp8_cuda.chip(weight.device)):
-            if plan.kernel == fp8_plans.Kernel.STREAMING or plan.splits == (3 if in_place else 1):
+            if plan.kernel == fp8_plans.Kernel.STREAMING or plan.splits == (4 if in_place else 1):
                 name = f"{plan.kernel.name.lower()} {plan[1:]}{', in place' * in_place}, {dtype}"
                 yield replace(case, name=name, candidate=partial(_launch, plan))
     m, n, k = PREFILL

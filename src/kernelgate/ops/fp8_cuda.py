@@ -23,7 +23,7 @@ def chip(device: torch.device) -> Chip:
 
 def dequantizes(x: torch.Tensor, w: FP8Weight) -> bool:
     n, k = w.shape
-    if (m := x.numel() // k) <= fp8_plans.STREAMING_TOKENS or (x.dtype == torch.float16 and not w.fits_fp16):
+    if (m := x.numel() // k) <= fp8_plans.ALWAYS_FUSED or (x.dtype == torch.float16 and not w.fits_fp16):
         return False
     return fp8_plans.dequantizes(m, n, k, chip(x.device))
 
@@ -65,23 +65,31 @@ def launch(
 def _through_cublas(
     x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None, out: torch.Tensor | None
 ) -> torch.Tensor:
-    (n, k), device = w.shape, x.device
-    rows, x = fp8_plans.piece_rows(n, k), x.contiguous()
-    y = destination(x, n, out)
-    buffer = x.new_empty(min(rows, n), padded_width(w))
+    (n, k), x = w.shape, x.contiguous()
+    rows, y = fp8_plans.piece_rows(n, k), destination(x, n, out)
+    inputs, outputs, buffer = x.view(-1, k), y.view(-1, n), x.new_empty(min(rows, n), padded_width(w))
     with _sums_in_fp32(x.dtype):
+        if rows >= n:  # as nearly every layer is, and each view costs the host a few microseconds
+            _multiply(inputs, w, bias, buffer, outputs)
+            return y
         for first in range(0, n, rows):
-            piece = w if rows >= n else w.rows(first, rows)
-            problem = operands(None, piece, None, buffer)
-            native(device).fp8_dequantize_cuda(
-                problem, x.dtype == torch.bfloat16, device.index, _stream(device)
-            )
-            values, outputs = buffer[: piece.shape[0], :k].t(), y.view(-1, n)[:, first : first + rows]
-            if bias is None:
-                torch.mm(x.view(-1, k), values, out=outputs)
-            else:
-                torch.addmm(bias[first : first + rows], x.view(-1, k), values, out=outputs)
+            piece, part = w.rows(first, rows), slice(first, first + rows)
+            its_bias = None if bias is None else bias[part]
+            _multiply(inputs, piece, its_bias, buffer[: piece.shape[0]], outputs[:, part])
     return y
+
+
+def _multiply(
+    x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None, buffer: torch.Tensor, out: torch.Tensor
+) -> None:
+    device = x.device
+    problem = operands(None, w, None, buffer)
+    native(device).fp8_dequantize_cuda(problem, x.dtype == torch.bfloat16, device.index, _stream(device))
+    values = buffer.as_strided(w.shape[::-1], (1, buffer.shape[1]))  # transposed, less the padding
+    if bias is None:
+        torch.mm(x, values, out=out)
+    else:
+        torch.addmm(bias, x, values, out=out)
 
 
 @contextmanager

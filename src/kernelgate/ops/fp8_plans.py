@@ -13,7 +13,7 @@ from kernelgate.ops.plugins import Capability
 from kernelgate.ops.weights import BLOCK
 
 TILE_TOKENS = 8
-STREAMING_TOKENS = 16
+ALWAYS_FUSED, LARGEST_FUSED = 128, 1024  # somewhere between these batches, dequantising for cuBLAS takes over
 PIECE_BYTES = 224 << 20  # of dequantised weights at a time, which leaves cuBLAS 32 MiB of a call's 256
 # The streaming kernel's blocks, as rows, tokens and warps. Only code that starts early has those of 32 warps.
 STREAMING = (
@@ -24,11 +24,17 @@ STREAMING = (
     (16, 8, 8),
     (16, 8, 4),
     (16, 16, 16),
+    (16, 16, 8),
+    (16, 16, 4),
     (32, 16, 8),
     (32, 16, 4),
+    (16, 24, 8),
 )
-WGMMA_TOKENS = (16, 32, 48, 64, 80, 96, 128)
+WGMMA_TOKENS = {4: (16, 32, 48, 64, 80, 96), 8: (16, 32, 48, 64, 80, 96, 128)}  # by a block's warps
 TILED_TOKENS = (32, 48, 64)
+# The most tokens that the tiled kernel serves. It is where a chip's arithmetic, at the rate that the kernel can
+# reach, takes as long as a pass over the weights and then cuBLAS. Other chips have less arithmetic for their memory.
+TILED_LIMITS = {(7, 0): 256, (8, 0): 384, (9, 0): 128, (10, 0): 128, (10, 3): 128}
 
 
 class Kernel(IntEnum):
@@ -62,29 +68,47 @@ def _ceil(a: int, b: int) -> int:
 @lru_cache(maxsize=1 << 14)
 def plan(m: int, n: int, k: int, chip: Chip) -> Plan:
     if m <= TILE_TOKENS:
-        return _one_tile(n, k, chip)
-    if m <= STREAMING_TOKENS:
-        return _two_tiles(n, k)
-    if chip.wgmma:
-        return min(wgmma_plans(m, n, k), key=lambda plan: _wgmma_time(plan, m, n, k, chip))
-    return _tiled(m, n, k, chip)
+        return _one_tile(m, n, k, chip)
+    if m % TILE_TOKENS:
+        return plan(m + -m % TILE_TOKENS, n, k, chip)
+    return min(candidates(m, n, k, chip), key=lambda plan: _microseconds(plan, m, n, k, chip))
 
 
 def candidates(m: int, n: int, k: int, chip: Chip) -> Iterator[Plan]:
     """Plans that give a right result, with every compiled kernel among them."""
+    steps = _ceil(k, BLOCK)
     for rows, tokens, warps in STREAMING:
-        if warps < 32 or chip.built_for >= (9, 0):
+        if m <= LARGEST_FUSED and (warps < 32 or chip.built_for >= (9, 0)):
             yield Plan(Kernel.STREAMING, rows, tokens, warps)
-    if chip.wgmma:
-        yield from wgmma_plans(m, n, k)
-        return
-    for tokens in TILED_TOKENS:
-        for splits in range(1, min(8, _ceil(k, BLOCK)) + 1):
-            yield Plan(Kernel.TILED, BLOCK, tokens, 4 if chip.built_for >= (8, 0) else 8, splits)
+    for splits in (1, 2, 4, 6, 8) if chip.wgmma else (1, 2, 3, 4, 6, 8, 12, 16, 24, 32):
+        if splits > 1 and (2 * splits > steps or 4 * splits * m * n > PIECE_BYTES):
+            return
+        if chip.wgmma:
+            yield from _wgmma_plans(splits, _ceil(steps, splits))
+        else:
+            warps = 4 if chip.built_for >= (8, 0) else 8
+            yield from (Plan(Kernel.TILED, BLOCK, tokens, warps, splits) for tokens in TILED_TOKENS)
 
 
 def dequantizes(m: int, n: int, k: int, chip: Chip) -> bool:
-    return m > (640 if chip.wgmma else 128) and piece_rows(n, k) > 0
+    return m > _most_fused(n, k, chip) and piece_rows(n, k) > 0
+
+
+@lru_cache(maxsize=1 << 12)
+def _most_fused(n: int, k: int, chip: Chip) -> int:
+    """The last batch for our own kernels: cuBLAS wins on the next ones, and the change is no cliff."""
+    if not chip.wgmma:
+        return TILED_LIMITS.get(chip.capability, LARGEST_FUSED)
+    megabytes = n * k / 1e6
+
+    def cublas_over_fused(m: int) -> float:
+        through_cublas = 4.5 + k / 4096 + (0.7 + max(0.5, 0.0026 * m)) * megabytes
+        return through_cublas / _microseconds(plan(m, n, k, chip), m, n, k, chip)
+
+    batches = range(ALWAYS_FUSED, LARGEST_FUSED, 128)
+    return next(
+        (m for m in batches if cublas_over_fused(m + 64) < 1 and cublas_over_fused(m) < 1.3), LARGEST_FUSED
+    )
 
 
 def piece_rows(n: int, k: int) -> int:
@@ -93,12 +117,15 @@ def piece_rows(n: int, k: int) -> int:
     return most and _ceil(blocks, _ceil(blocks, most)) * BLOCK
 
 
-def _one_tile(n: int, k: int, chip: Chip) -> Plan:
-    """Aims at about 4,096 warps: enough loads in flight to fill the memory bus, and few enough to run as one wave."""
+def _one_tile(m: int, n: int, k: int, chip: Chip) -> Plan:
+    """Aims at about 4,096 warps: enough loads in flight to fill the memory bus, and few enough to run as one wave.
+
+    The warps alone fix the order of summation, so they must not depend on m.
+    """
     steps = _ceil(k, BLOCK)  # more warps than this would idle
     if n <= 2048 and steps >= 32 and chip.built_for >= (9, 0):
         # Fewer, larger blocks leave SMs free for the next kernel to load its weights on.
-        rows, warps = 8 if n <= 1024 else 16, 32
+        rows, warps = 8 if n <= (1024 if m <= 4 else 512) else 16, 32
     elif n <= 4096 and steps > 8:
         rows, warps = 8 if n <= 2048 else 16, 16
     else:
@@ -106,32 +133,42 @@ def _one_tile(n: int, k: int, chip: Chip) -> Plan:
     return Plan(Kernel.STREAMING, rows, TILE_TOKENS, warps)
 
 
-def _two_tiles(n: int, k: int) -> Plan:
-    steps = _ceil(k, BLOCK)
-    if n <= 2048 and steps > 8:
-        return Plan(Kernel.STREAMING, 16, STREAMING_TOKENS, 16)
-    return Plan(Kernel.STREAMING, 32, STREAMING_TOKENS, 8 if steps > 4 and n <= 4096 else 4)
+def _wgmma_plans(splits: int, steps: int) -> Iterator[Plan]:
+    for warps, shared_kib in ((4, 75), (8, 113)):  # which fits three blocks on an SM, or two
+        for tokens in WGMMA_TOKENS[warps]:
+            stages = max(3, shared_kib // _stage_kib(warps * 16, tokens))
+            yield Plan(Kernel.WGMMA, warps * 16, tokens, warps, splits, min(stages, steps))
 
 
-def _tiled(m: int, n: int, k: int, chip: Chip) -> Plan:
-    tokens = next(size for size in TILED_TOKENS if size * _ceil(m, TILED_TOKENS[-1]) >= m)
-    blocks = _ceil(m, tokens) * _ceil(n, BLOCK)
-    splits = max(1, min(2 * chip.sms // blocks, _ceil(k, BLOCK) // 2))
-    return Plan(Kernel.TILED, BLOCK, tokens, 4 if chip.built_for >= (8, 0) else 8, splits)
+def _stage_kib(rows: int, tokens: int) -> int:
+    return (rows + 2 * tokens) * BLOCK // 1024
 
 
-def wgmma_plans(m: int, n: int, k: int) -> Iterator[Plan]:
-    steps = _ceil(k, BLOCK)
-    for tokens in WGMMA_TOKENS:
-        for warps, shared_kib in ((4, 75), (8, 113)):
-            fit = shared_kib * 1024 // ((warps * 16 + 2 * tokens) * BLOCK)
-            for splits in range(1, min(8, steps) + 1):
-                yield Plan(
-                    Kernel.WGMMA, warps * 16, tokens, warps, splits, min(max(fit, 3), _ceil(steps, splits))
-                )
+def _microseconds(plan: Plan, m: int, n: int, k: int, chip: Chip) -> float:
+    """An estimate, good for ranking plans. The constants are fitted to an H200's timings.
 
-
-def _wgmma_time(plan: Plan, m: int, n: int, k: int, chip: Chip) -> float:
-    blocks = plan.splits * _ceil(m, plan.tokens) * _ceil(n, plan.rows)
-    step = plan.warps / 4 * (0.08 + plan.tokens * 0.003)
-    return _ceil(blocks, chip.sms) * (1 + _ceil(_ceil(k, BLOCK), plan.splits) * step) + (plan.splits > 1)
+    The busiest SM sets the time. It pays for each of its blocks' work, and for latency once in each wave of blocks
+    that it can hold at once. A step is 128 columns.
+    """
+    kernel, rows, tokens, warps, splits, stages = plan
+    blocks, outputs = splits * _ceil(m, tokens) * _ceil(n, rows), rows * tokens
+    steps, each = _ceil(_ceil(k, BLOCK), splits), _ceil(blocks, chip.sms)
+    if kernel == Kernel.STREAMING:
+        registers = 64 if tokens == TILE_TOKENS else 96 if outputs == 16 * 16 else 128
+        waves = _ceil(each, 2048 // (registers * warps))
+        work = steps * (1.588e-3 * rows + 6.53e-4 * tokens) + 0.0242 * warps
+        latency = 0.701 + _ceil(steps, warps) * (0.246 + 1.105e-3 * outputs)
+        return 0.7 + each * work + waves * latency
+    if kernel == Kernel.TILED:
+        work, latency = steps * (0.1 + 4e-3 * tokens), 1.5 + 0.45 * steps
+        adding = 1.5 + 2e-6 * splits * m * n if splits > 1 else 0
+        return 1.25 + each * work + _ceil(each, 8 // warps) * latency + adding
+    if splits > 2:  # a cluster must fit in one group of SMs, which leaves some unused
+        each = _ceil(blocks, chip.sms * 7 // 8)
+    by_registers = (16 if tokens <= 64 else 12 if tokens <= 96 else 8) // warps
+    waves = _ceil(each, min(by_registers, 228 // (stages * _stage_kib(rows, tokens) + 2)))
+    work = steps * (1.98e-3 * rows + 8.48e-4 * tokens + 9.31e-6 * outputs) + 1.759e-4 * outputs
+    latency = 0.468 + steps * (0.162 + 1.83e-3 * tokens)
+    if splits > 1:
+        work, latency = work + 5.4e-5 * outputs, latency + 0.723
+    return 1.04 + each * work + waves * latency

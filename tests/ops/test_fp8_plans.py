@@ -1,0 +1,48 @@
+"""The planner is arithmetic, so every chip's is tested on any machine."""
+
+import random
+
+import pytest
+
+from kernelgate.ops import fp8_plans
+from kernelgate.ops.fp8_plans import Chip, Kernel
+
+CHIPS = {
+    "V100": Chip((7, 0), 80, (7, 0), False),
+    "A100": Chip((8, 0), 108, (8, 0), False),
+    "RTX 5090": Chip((12, 0), 170, (8, 0), False),
+    "H100": Chip((9, 0), 132, (9, 0), True),
+    "B200": Chip((10, 0), 148, (10, 0), False),
+}
+each_chip = pytest.mark.parametrize("chip", CHIPS.values(), ids=list(CHIPS))
+
+
+def sizes(count):
+    seeded = random.Random(0)
+    return [[round(2 ** seeded.uniform(0, most)) for most in (14, 18, 16)] for _ in range(count)]
+
+
+@each_chip
+def test_a_plan_fits_the_chip_and_the_memory_limit(chip):
+    for m, n, k in sizes(200):
+        kernel, rows, tokens, warps, splits, stages = fp8_plans.plan(m, n, k, chip)
+        assert splits <= -(-k // 128)
+        assert -(-m // tokens) < 1 << 16
+        assert kernel != (Kernel.TILED if chip.wgmma else Kernel.WGMMA)
+        assert warps < 32 or chip.built_for >= (9, 0)
+        assert stages * (rows + 2 * tokens) * 128 < 227 << 10
+        assert splits == 1 or 4 * splits * m * n <= 256 << 20
+        assert 2 * fp8_plans.piece_rows(n, k) * k <= 256 << 20
+
+
+@each_chip
+def test_up_to_eight_tokens_are_summed_in_one_order(chip):
+    for _, n, k in sizes(200):
+        assert len({fp8_plans.plan(m, n, k, chip).warps for m in range(1, 9)}) == 1
+
+
+@each_chip
+def test_a_decode_batch_is_never_dequantized_and_a_long_prompt_always_is(chip):
+    for _, n, k in sizes(200):
+        assert not fp8_plans.dequantizes(128, n, k, chip)
+        assert fp8_plans.dequantizes(1025, n, k, chip)
