@@ -61,7 +61,11 @@ def gate(
         names: Sequence[str] = [project.target_name(target or "")]
     else:
         settings = project.policy.channels[channel_name(project, channel)]
-        names, python = settings.targets, python or list(settings.python)
+        names, python, torch = (
+            settings.targets,
+            python or list(settings.python),
+            torch or list(settings.torch),
+        )
     targets = {
         name: project.variants(name, python or (), torch or ()) if python or torch else [] for name in names
     }
