@@ -62,6 +62,12 @@ def tests(session: nox.Session) -> None:
 
 
 @session
+def cluster(session: nox.Session) -> None:
+    """Gate a tiny project through a real sshd and a real Slurm on loopback. It needs root and Apptainer."""
+    python(session, "-m", "pytest", "tests/gates/remote/on_a_cluster.py", *session.posargs)
+
+
+@session
 def lint(session: nox.Session) -> None:
     """ruff, mypy, import-linter, the locks, the workflows and the shell scripts."""
     python(session, "-m", "ruff", "check", ".")
@@ -73,7 +79,7 @@ def lint(session: nox.Session) -> None:
     tools = workflow_linters()
     session.run(tools / "actionlint", f"-shellcheck={tools / 'shellcheck'}")
     session.run(tools / "zizmor", "--offline", "--quiet", ".github")
-    session.run(tools / "shellcheck", ".ci/run", *Path("ci").rglob("*.sh"))
+    session.run(tools / "shellcheck", ".ci/run", *Path("ci").rglob("*.sh"), *Path("tests").rglob("*.sh"))
 
 
 def workflow_linters() -> Path:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from kernelgate.config.architecture import target_name
 from kernelgate.config.places import FORMS, HERE
 from kernelgate.errors import BadInput
 from kernelgate.project import Project
@@ -59,16 +60,14 @@ def gate(
     project = Project.find()
     if channel is None:
         names: Sequence[str] = [project.target_name(target or "")]
+        device = target_name(target or "")  # sm90, say, of a target with several architectures
     else:
         settings = project.policy.channels[channel_name(project, channel)]
-        names, python, torch = (
-            settings.targets,
-            python or list(settings.python),
-            torch or list(settings.torch),
-        )
+        names, device = settings.targets, None
+        python, torch = python or list(settings.python), torch or list(settings.torch)
     targets = {
         name: project.variants(name, python or (), torch or ()) if python or torch else [] for name in names
     }
     raise typer.Exit(
-        gate_targets(project, targets, gates or (), on, engine, Copies.supplied(model or (), data))
+        gate_targets(project, targets, gates or (), on, engine, Copies.supplied(model or (), data), device)
     )

@@ -1,12 +1,21 @@
 """From the near machine's staged folder to the far one's, without a connection between them."""
 
 import io
+import sys
+from pathlib import Path
 
 import pytest
 
+from kernelgate.build.record import read_build
 from kernelgate.errors import CannotRun
 from kernelgate.gates.remote.far import files
 from kernelgate.gates.remote.packing import Packing
+from kernelgate.gates.run.downloads import Copies, model_digest
+from kernelgate.gates.run.prepared import PreparedBuild
+from kernelgate.project import Project
+from kernelgate.sandbox.engines import HOST
+from kernelgate.sandbox.environments import InstalledEnvironment
+from kernelgate.sandbox.snapshot import Snapshot
 
 
 @pytest.fixture
@@ -45,3 +54,34 @@ def test_a_file_that_changed_on_the_way_is_refused(packing, tmp_path):
     (tmp_path / "weights").write_text("3 2 1")
     with pytest.raises(CannotRun, match="changed while"):
         send(packing)
+
+
+def test_all_that_a_model_gate_is_given_is_found_there(toy, gsm8k, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELGATE_CACHE", str(tmp_path / "cache"))
+    toy.write("../model/model.safetensors", "weights")
+    toy.write("../beside/data", "mounted")
+    toy.write("../commit/ci/arms.py", "")
+    model = {"folder": "../model", "sha256": model_digest(tmp_path / "model")}
+    toy.set_gates(
+        it={"kind": "gsm8k", "model": model, "arms": "a:b", "routes": ["r"], "mounts": ["../beside"]}
+    )
+    project, build = Project(toy.root), read_build(toy.wheel.parent)
+    commit, device = Snapshot(tmp_path / "commit", build.commit), project.matrix.device("cpu")
+    prepared = PreparedBuild(
+        project, build.variant, device, HOST, toy.wheel.parent, Copies((), gsm8k), commit
+    )
+    environment = InstalledEnvironment(HOST, Path(sys.prefix), None, "", {})
+    with prepared.staged("it", project.policy.gates["it"], environment) as staged:
+        packing = Packing(staged.private, staged.read_only, tmp_path / "run")
+        send(packing)
+    for name in ("model", "beside", "commit"):
+        (tmp_path / name).rename(tmp_path / f"gone-{name}")
+
+    files.lay_out(packing.entries, packing.run)
+    job = packing.job(staged.job, tmp_path / "journals")
+    assert (job.model / "model.safetensors").read_text() == "weights"
+    assert (job.root / "../beside/data").read_text() == "mounted"
+    assert (job.dataset / "test.jsonl").read_bytes() == (gsm8k / "test.jsonl").read_bytes()
+    assert (job.site / "toy/native.so").exists() and (job.root / "ci/arms.py").exists() and job.work.is_dir()
+    assert job.journal.parent == tmp_path / "journals"
+    assert all(packing.far(path).exists() for path in staged.read_only)

@@ -26,7 +26,14 @@ from kernelgate.gates.run.downloads import Copies
 from kernelgate.gates.run.install import private_copy
 from kernelgate.gates.run.prepared import PreparedBuild
 from kernelgate.gates.run.project_files import files_to_gate
-from kernelgate.gates.run.runner import draft_of, gate_target, select_gates, variants_to_gate, worst
+from kernelgate.gates.run.runner import (
+    draft_of,
+    gate_target,
+    select_gates,
+    variants_for,
+    variants_to_gate,
+    worst,
+)
 from kernelgate.gpu import first_gpu
 from kernelgate.project import Project
 from kernelgate.sandbox.engines import HOST
@@ -54,6 +61,7 @@ def gate_targets(
     on: str | None,
     engine: str,
     copies: Copies,
+    only_device: str | None = None,
 ) -> int:
     """`targets` gives each one's variants, or none for all that are built. Returns the worst exit code."""
     chosen = None if on is None or on == HERE else parse_place(on)
@@ -61,7 +69,10 @@ def gate_targets(
     here: list[Callable[[], int]] = []
     for target, wanted in targets.items():
         gates, variants = select_gates(project, target, names), variants_to_gate(project, target, wanted)
-        devices = project.matrix.devices(target)
+        devices = [it for it in project.matrix.devices(target) if only_device in (None, *it.names)]
+        devices = [
+            it for it in devices if any(it in project.matrix.devices_of(one) for one in variants)
+        ] or devices
         places = {
             it: chosen or Place.parse(it.place or "") for it in devices if chosen or (it.place and not on)
         }
@@ -143,11 +154,7 @@ class Dispatch:
     def _cells(self, errand: Errand, site: Site, builds: ExitStack) -> Iterator[Callable[[], None]]:
         project = self.project
         for device in site.devices_among(errand.devices, self.engine):
-            variants = [
-                variant for variant in errand.variants if device in project.matrix.devices_of(variant)
-            ]
-            if not variants:
-                continue
+            variants = variants_for(project, device, errand.variants)
             posting = Posting.checked(project, site, device, variants, self.engine)
             if not posting.engine.contained and self.engine != posting.engine.name:
                 say(f"{site.place} has no container engine that works, so gates run on its host.")

@@ -35,10 +35,10 @@ class Packing:
                 return self.run / there / path.relative_to(near)
         return path
 
-    def job(self, job: Job, cache: Path) -> Job:
+    def job(self, job: Job, journals: Path) -> Job:
         moved: dict[str, object] = {name: self.far(value) for name, value in job if isinstance(value, Path)}
         if job.journal:
-            moved["journal"] = cache / job.journal.relative_to(cache_dir())
+            moved["journal"] = journals / job.journal.name
         return job.model_copy(update=moved | {"running": (self.run / RUNNING,)})
 
     def _walk(self, path: Path, there: Path, shared: bool) -> Iterator[Entry]:

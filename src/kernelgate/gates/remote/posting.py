@@ -1,5 +1,6 @@
 """One device of a target at its place: runs its cells there, and brings back what earlier commands left."""
 
+import hashlib
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -88,6 +89,12 @@ class Posting:
         build = read_build(self.project.dist / self.variants[0].folder)
         package = min(wheel.partition("-")[0] for wheel in build.wheels)
         return self.site.storage.folder / "projects" / package / build.target
+
+    @property
+    def journals(self) -> Path:
+        """The nodes of a cluster share a disk, and one GPU's answers must never stand for another's."""
+        asked = repr((self.device.capability, self.site.place.url))
+        return self.site.storage.folder / "resume" / hashlib.sha256(asked.encode()).hexdigest()[:16]
 
     def parcel(self, variant: Variant, engine: Engine) -> Parcel:
         which, lock = self.project.matrix.gate_lock(variant), checked_gate_lock(self.project, variant)
@@ -182,7 +189,7 @@ class Posting:
             run=packing.run,
             launcher=site.launcher(self.device, f"{job.target}-{job.name}", gate.minutes),
             draft=draft.model_copy(update={"evidence": draft.evidence.model_copy(update={"result": given})}),
-            job=packing.job(job, site.storage.folder).model_copy(update={"gate": gate}),
+            job=packing.job(job, self.journals).model_copy(update={"gate": gate}),
             capability=self.device.capability,
             lock=self.project.matrix.gate_lock(prepared.variant),
             entries=packing.entries,

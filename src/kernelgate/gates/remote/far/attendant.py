@@ -74,7 +74,14 @@ def attend(order: Order, near: Connection) -> None:
     if next(near.lines(), None) is None:  # the first beat says that the near end has noted the run
         return
     run = Run(order.run)
-    run.begin(order)
+    try:
+        run.begin(order)
+        _see_through(order, run, near)
+    finally:
+        run.leave()
+
+
+def _see_through(order: Order, run: Run, near: Connection) -> None:
     libc = ctypes.CDLL(None)
     process = subprocess.Popen(
         [*order.launcher, sys.executable, "-sP", "-m", "kernelgate.gates.remote.far.cell", str(run.folder)],
@@ -93,12 +100,12 @@ def attend(order: Order, near: Connection) -> None:
     finally:
         for number in (signal.SIGALRM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
-        run.ask_to_stop()
+        with suppress(OSError):  # a full disk must not keep the job alive
+            run.ask_to_stop()
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
             process.wait(STOP_SECONDS)
         relay.join(5)
-        run.leave()
 
 
 def _watch(run: Run, near: Connection) -> None:
