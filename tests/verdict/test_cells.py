@@ -118,3 +118,16 @@ def test_a_failed_audit_asks_for_a_change_and_ends_with_a_pass(staged):
     assert (cell.state, cell.fix) == ("fail", "kernelgate build sm70 && kernelgate gate sm70 audit")
     staged.gate("sm70", "audit", on=None)
     assert first_cell(staged).state == "pass"
+
+
+@pytest.mark.parametrize(
+    ("retry", "obstacle"),
+    [({"outcome": "inconclusive"}, "it was a inconclusive"), ({"key": None}, "not signed")],
+)
+def test_a_slow_run_does_not_hide_what_stopped_the_next(staged, retry, obstacle):
+    staged.build("sm70")
+    staged.gate("sm70", "tests", "fail", speed=True)
+    staged.gate("sm70", "tests", **retry)
+    cell = first_cell(staged)
+    assert cell.state == "fail"
+    assert obstacle in cell.reason

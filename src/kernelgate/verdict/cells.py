@@ -194,7 +194,11 @@ class Judge:
         for attempt in reversed(attempts):
             counts = self._is_failure(attempt.evidence) and self._same_test(attempt.evidence)
             if counts and not any(_is_later(it, attempt) for it in passes):
-                return attempt, ("fail", attempt.evidence.result.reason)
+                reason, last = attempt.evidence.result.reason, attempts[-1]
+                if _is_later(last, attempt):  # or running again would seem to change nothing
+                    _, obstacle = self._objection(last) or (None, last.evidence.result.reason)
+                    reason += f". The latest attempt does not end that: {obstacle}"
+                return attempt, ("fail", reason)
         if passes:
             return passes[-1], ("pass", passes[-1].evidence.result.reason)
         own = [attempt for attempt in attempts if not self.is_stand_in(attempt.evidence)]

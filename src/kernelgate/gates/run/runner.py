@@ -122,9 +122,8 @@ def draft_of(prepared: PreparedBuild, build: Build, name: str) -> running.Draft:
 def _attempt(prepared: PreparedBuild, name: str, gate: Gate, draft: running.Draft) -> tuple[Evidence, Path]:
     with store.room_for_failures(prepared.project, draft) as folders:
         machine, result = prepared.run(name, gate, folders)
-        if (
-            gate.needs.device and result.wrong and not running.sightings(folders[0])
-        ):  # a crash, which only we see
+        # The child could not write down its own crash.
+        if gate.needs.device and result.wrong and not running.sightings(folders[0]):
             for folder in folders:
                 running.keep(folder, running.Sighting(check=result.wrong[0], machine=machine))
         evidence = running.complete(draft, machine, result, running.sightings(folders[0]))
