@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from kernelgate.evidence import running
 from kernelgate.evidence.attempts import short_digest
 from kernelgate.release.promote import promote
 
@@ -131,3 +132,12 @@ def test_a_slow_run_does_not_hide_what_stopped_the_next(staged, retry, obstacle)
     cell = first_cell(staged)
     assert cell.state == "fail"
     assert obstacle in cell.reason
+
+
+def test_the_fix_for_a_run_on_another_machine_is_to_fetch_it(ready):
+    folder = ready.project.evidence / "sm70" / running.RUNNING / "one"
+    folder.mkdir(parents=True)
+    (folder / running.SEEN).touch()
+    (folder / running.AWAY).write_text("ssh://gpu")
+    cell = first_cell(ready)
+    assert (cell.state, cell.fix) == ("damaged", "kernelgate gate sm70 --on ssh://gpu")

@@ -65,6 +65,9 @@ class TargetEvidence:
     damaged: dict[str, str] = field(default_factory=dict)  # path -> what is wrong with the file
     superseded: frozenset[tuple[Variant, str]] = frozenset()  # the gates with evidence for other wheels
     wrong: dict[str, Code] = field(default_factory=dict)  # as in a log, whether the attempt is whole or not
+    away: dict[str, str] = field(
+        default_factory=dict
+    )  # a run on another machine -> the command that fetches it
 
 
 def build_folder(variant: Variant, wheels: dict[str, str]) -> str:
@@ -122,15 +125,15 @@ def read_evidence(folder: Path, current: Iterable[str], code: Collection[Files] 
     """
     current = set(current)
     found: dict[str, Attempt] = {}
-    logs, damaged = [], {}
+    logs, damaged, away = [], {}, {}
     for path in find(folder, f"{running.RUNNING}/[!.]*"):  # first, as a run may be stored while we read
         try:
             if failure := running.failure_in(folder / path):
                 attempt, _ = as_stored(failure)
                 found[attempt.path] = attempt
         except running.StillAway as place:
-            again = shlex.join(["kernelgate", "gate", folder.name, "--on", str(place)])
-            damaged[path] = f"is from a gate that has not reported back. `{again}` fetches its outcome"
+            away[path] = shlex.join(["kernelgate", "gate", folder.name, "--on", str(place)])
+            damaged[path] = f"is from a gate that has not reported back. `{away[path]}` fetches its outcome"
         except (OSError, ValueError):
             damaged[path] = "is from an unfinished gate, and cannot be read"
     for path in find(folder, LOGS):
@@ -167,7 +170,7 @@ def read_evidence(folder: Path, current: Iterable[str], code: Collection[Files] 
         for gate in folder.glob(f"{LABELS}/*")
         if gate.parent.name not in current
     )
-    return TargetEvidence(tuple(attempts), tuple(logs), damaged, superseded, wrong)
+    return TargetEvidence(tuple(attempts), tuple(logs), damaged, superseded, wrong, away)
 
 
 def find(folder: Path, pattern: str) -> list[str]:

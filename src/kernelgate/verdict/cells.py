@@ -166,6 +166,11 @@ class Judge:
 
     def _damage(self, variant: Variant, built: Built, gate: str) -> Cell | None:
         run = f"kernelgate gate {self.target}"
+        if away := self.state.evidence.away:  # removing it could lose a wrong result, so that is not the fix
+            path = min(away)
+            reason = f"evidence/{self.target}/{path} {self.state.evidence.damaged[path]}"
+            fetch = " && ".join(dict.fromkeys(away.values()))
+            return Cell(gate, "damaged", f"{reason}. Remove the folder only if that machine is gone", fetch)
         # A log, or an unfinished run, could have been about any gate.
         general = {path: it for path, it in self.state.evidence.damaged.items() if path.count("/") < 2}
         mine = {path: it for path, it in self._damaged(variant, built).items() if gate_of(path) == gate}
