@@ -7,7 +7,7 @@ from kernelgate.config.places import Place
 from kernelgate.errors import CannotRun
 from kernelgate.evidence.keys import KEY_VARIABLE
 from kernelgate.gates.remote.parcels import UNPACK, Parcel
-from kernelgate.gates.remote.shell import Shell
+from kernelgate.gates.remote.shell import Shell, Unreachable
 from kernelgate.gates.remote.survey import Storage
 
 THIS_MACHINE = Place.parse("slurm:///any")
@@ -23,6 +23,11 @@ def test_a_value_is_never_read_as_shell(text, tmp_path, monkeypatch):
 def test_a_job_is_not_told_where_the_key_is(monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, "key.pem")
     assert Shell(THIS_MACHINE).ask("echoing", f'tell key "${KEY_VARIABLE}"') == {"key": [""]}
+
+
+def test_a_far_side_that_gave_up_waiting_is_a_lost_connection():
+    with Shell(THIS_MACHINE).start("exit 0") as session:
+        assert isinstance(session.failure("running a gate"), Unreachable)
 
 
 def test_ssh_takes_the_place_and_forwards_nothing_whatever_its_config_says(tmp_path):

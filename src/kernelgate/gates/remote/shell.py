@@ -61,10 +61,12 @@ class Session:
         status = self.close()
         self.errors.seek(0)
         said = "; ".join(visible(self.errors.read().decode(errors="replace")).strip().splitlines()[-4:])
-        said = said.rstrip(".") or f"exit status {status}"
+        said = said.rstrip(".") or (
+            f"exit status {status}" if status else "it heard nothing from us for too long"
+        )
         if says_disk_full(said):
             return no_room(self.place, said)
-        if status == SSH_FAILED or status < 0:
+        if status == SSH_FAILED or status <= 0:
             fix = f"Check that `ssh {self.place.host} true` works, and run" if self.place.host else "Run"
             return Unreachable(
                 f"No connection to {self.place} while {doing}: {said}. {fix} the command again."
