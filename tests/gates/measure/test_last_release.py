@@ -5,6 +5,7 @@ from ..toy import outcomes
 COSTS = "int work(void) {{ return {microseconds}; }}"
 SCREEN = """
 import time, torch, toy
+from kernelgate.gates.measure import conditions
 from kernelgate.gates.screen import Case
 
 ticks = [0]
@@ -12,6 +13,7 @@ ticks = [0]
 def cases(device):
     torch.set_num_threads(1)
     time.perf_counter = lambda: sum(ticks) / 1e6
+    conditions.MAX_QUEUED = float("inf")  # a busy machine cannot disturb that clock
     yield Case(
         name="negate",
         inputs=lambda: (torch.randn(4),),
@@ -43,7 +45,8 @@ def test_a_release_that_cannot_run_the_gate_is_not_skipped_silently(toy):
 
 
 OLD_CASE = (
-    'Case(name="old", inputs=lambda: (torch.randn(4),), reference=torch.neg, candidate=call(toy.native.work))'
+    'Case(name="old", inputs=lambda: (torch.randn(4),), '
+    "reference=call(lambda: 200), candidate=call(toy.native.work))"
 )
 NEW_CASE = OLD_CASE.replace('"old"', '"new"').replace("work", "more")
 NEW_OP = "int work(void) { return 150; } int more(void) { return 1; }"
@@ -56,18 +59,18 @@ def screens(*cases, top="", options=""):
 
 
 @pytest.mark.parametrize(
-    ("today", "options"),
+    ("today", "options", "tagged"),
     [
-        (screens(OLD_CASE, NEW_CASE.replace("toy.native.more", "lambda: toy.native.more()")), {}),
-        (screens(NEW_CASE, OLD_CASE, top="toy.native.more\n", options=", wide"), {"wide": 1}),
+        (screens(OLD_CASE, NEW_CASE.replace("toy.native.more", "lambda: toy.native.more()")), {}, False),
+        (screens(NEW_CASE, OLD_CASE, top="toy.native.more\n", options=", wide"), {"wide": 1}, True),
     ],
-    ids=["raises when called", "raises on import, and has a new option"],
+    ids=["raises when called, without git", "raises on import, and has a new option"],
 )
-def test_a_new_case_is_listed_and_the_others_are_compared(toy, today, options):
+def test_a_new_case_is_listed_and_the_others_are_compared(toy, today, options, tagged):
     settings = {"kind": "screen", "cases": "screens:cases", "trials": 2, "rounds": 5}
     toy.write("ci/screens.py", screens(OLD_CASE))
     toy.set_gates(renamed=settings)
-    toy.release(COSTS.format(microseconds=100), tagged=True)
+    toy.release(COSTS.format(microseconds=100), tagged=tagged)
     toy.write("ci/screens.py", today)
     toy.build(NEW_OP)
     _, result = toy.gate(**settings, options=options)
