@@ -30,7 +30,5 @@ def own_torch(project: Project, variant: Variant, wheel: Path) -> Iterator[Path 
     torch = current_lock(project, project.matrix.gate_lock(variant)).torch
     assert torch  # the gate environment of such a variant always has it
     with scratch() as folder:
-        pip.unpack(
-            torch, variant.python, folder
-        )  # from the downloads that made the image, where there is one
+        pip.unpack(torch, variant.python, folder)  # a build has left it in the cache
         yield folder
