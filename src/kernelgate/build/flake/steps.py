@@ -35,6 +35,8 @@ def image(job: dict[str, Any], out: Path) -> None:
     """Makes mirrors of the files in the store, and installs the lock from those."""
     lock, files, wheels = Lock.model_validate(job["lock"]), job["files"], WORK / "wheels"
     wheels.mkdir()
+    # Installing links and renames files, which needs one mount. Nix keeps only `out` of the sandbox's store.
+    os.environ["KERNELGATE_CACHE"] = str(out.with_name("cache"))
     (WORK / "uv.toml").write_text(f'no-index = true\noffline = true\nfind-links = ["{wheels}"]\n')
     os.environ["KERNELGATE_CONDA_MIRROR"] = (WORK / "conda").as_uri()
     os.environ[TORCH_INDEX_VARIABLE] = str(WORK / "torch")
