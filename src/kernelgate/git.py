@@ -3,8 +3,9 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kernelgate.errors import CannotRun
@@ -12,6 +13,8 @@ from kernelgate.errors import CannotRun
 SUBMODULE = "160000"  # its mode in a tree
 # The pipeline reads these from the working tree, so they are compared with the commit even if git ignores them.
 SETTINGS = ("ci/matrix.yaml", "ci/policy.yaml", "ci/locks/*.json", "docker/Dockerfile")
+# What the pipeline writes is no change to the project, even where .gitignore does not list it.
+OUTPUTS = ("dist", "evidence", "releases")
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,23 @@ def can_ask_git(root: Path) -> bool:
     return (root / ".git").exists() and shutil.which("git") is not None
 
 
-def checkout(root: Path) -> Checkout | None:
-    """The state of the repository at `root`, or None where the project was copied without one."""
+def checkout(root: Path, overlooked: Sequence[str] = ()) -> Checkout | None:
+    """The state of the repository at `root`, or None where the project was copied without one.
+
+    Untracked files that match a pattern of `overlooked` are no changes.
+    """
     if not (root / ".git").exists():
         return None
+    found = _changes(root, [f"[?][?] {pattern}" for pattern in overlooked])
+    changes = (path for path in found if path.partition("/")[0] not in OUTPUTS)
+    return Checkout(git(root, "rev-parse", "HEAD").strip(), tuple(dict.fromkeys(changes)))
+
+
+def _changes(root: Path, overlooked: Sequence[str] = ()) -> list[str]:
     options = ("--porcelain", "--no-renames", "--untracked-files=normal", "--ignore-submodules=none")
-    changes = [entry[3:] for entry in listing(root, "status", *options)]
-    changes = list(dict.fromkeys([*changes, *_hidden_changes(root)]))
-    return Checkout(git(root, "rev-parse", "HEAD").strip(), tuple(changes))
+    entries = listing(root, "status", *options)
+    shown = (entry[3:] for entry in entries if not any(fnmatchcase(entry, it) for it in overlooked))
+    return [*shown, *_hidden_changes(root)]
 
 
 def _hidden_changes(root: Path) -> Iterator[str]:
@@ -60,7 +72,7 @@ def _hidden_changes(root: Path) -> Iterator[str]:
     for entry in listing(root, "ls-files", "-v", "--stage"):
         facts, _, name = entry.partition("\t")
         flag, mode, blobs[name], _ = facts.split()
-        if mode == SUBMODULE and (inner := checkout(root / name)) and inner.changes:
+        if mode == SUBMODULE and (root / name / ".git").exists() and _changes(root / name):
             yield name
         elif flag != "H":  # assume-unchanged or skip-worktree
             suspects.append(name)

@@ -7,6 +7,8 @@ from kernelgate.evidence.code import code_files, code_of, holds
 WHEEL = {
     "toy/__init__.py": '__version__ = "1.0"\nSCALE = 2\n',
     "toy/_version.py": "__version__ = version = '1.0'\n__commit_id__ = commit_id = 'g1234567'\n",
+    "toy/__about__.py": 'JSON = """{\n "full-revisionid": "1234567",\n}"""\n',
+    "single.py": '__version__ = "1.0"\n',
     "toy/unused.py": "",
     "toy/native.so": "machine code",
     "toy/table.json": "{}",
@@ -14,7 +16,7 @@ WHEEL = {
     "toy-1.0.dist-info/METADATA": "one",
     "toy-1.0.dist-info/entry_points.txt": "",
 }
-IMPORTED = ["toy", "toy._version"]
+IMPORTED = ["toy", "toy._version", "toy.__about__", "single"]
 
 
 def files(folder, changes):
@@ -35,6 +37,9 @@ def files(folder, changes):
             "__version__ = version = '1.1.dev3'\n__commit_id__ = commit_id = 'gabcdef0'\n",
             True,
         ),
+        ("toy/__about__.py", 'JSON = """{\n "full-revisionid": "abcdef0",\n}"""\n', True),
+        ("single.py", '__version__ = "1.1"\n', True),
+        ("toy/LICENSE-CUTLASS.txt", "terms", True),
         ("toy/unused.py", "import os", True),
         ("toy/new.py", "import os", True),
         ("toy/__init__.py", '__version__ = "1.0"\nSCALE = 3\n', False),

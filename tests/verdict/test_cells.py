@@ -1,4 +1,5 @@
 import shutil
+import zipfile
 
 import pytest
 
@@ -141,3 +142,44 @@ def test_the_fix_for_a_run_on_another_machine_is_to_fetch_it(ready):
     (folder / running.AWAY).write_text("ssh://gpu")
     cell = first_cell(ready)
     assert (cell.state, cell.fix) == ("damaged", "kernelgate gate sm70 --on ssh://gpu")
+
+
+@pytest.mark.parametrize("committed", [False, True])
+def test_outputs_that_git_does_not_ignore_leave_the_tree_clean(staged, committed):
+    (staged.root / ".gitignore").unlink()
+    staged.commit()
+    staged.complete("cpu")
+    if committed:
+        staged.commit()
+        staged.complete("cpu")
+    promote(staged.project, "rehearsal")
+    assert staged.verdict("rehearsal").passed
+
+
+def test_renaming_the_target_does_not_erase_a_wrong_result(staged):
+    def build_as(target):
+        matrix = f"version: 1\npython: [3.11]\ntargets: {{{target}: {{architectures: [sm90]}}}}\n"
+        (staged.root / "ci/matrix.yaml").write_text(matrix)
+        staged.change_policy(channels={"rehearsal": {"targets": [target]}}, keys={})
+        wheel = staged.build(target)
+        with zipfile.ZipFile(wheel, "w") as archive:
+            archive.writestr("demo/native.so", "the same code")
+
+    build_as("gpu")
+    lost = staged.gate("gpu", "tests", "fail", on="9.0")
+    build_as("cuda")
+    cell = first_cell(staged, "rehearsal")
+    assert (cell.state, cell.waivable) == ("fail", (short_digest(lost.name),))
+
+
+def test_a_gate_that_can_never_count_in_the_channel_is_named(staged):
+    arm = {"url": "http://127.0.0.1:1", "contract": {"model": "m"}}
+    staged.change_policy(
+        gates={
+            "served": {
+                "kind": "decode",
+                "endpoints": {"control": arm, "candidate": arm | {"url": "http://127.0.0.1:2"}},
+            }
+        }
+    )
+    assert "served can run only on the host. Take `container_gates`" in staged.reasons()

@@ -46,7 +46,7 @@ def init(start: Path, flake: bool = False) -> Iterator[str]:
     if not (root / ".gitignore").exists():
         yield _write(root, Path(".gitignore"), "".join(f"{pattern}\n" for pattern in ignored))
     elif absent := [pattern for pattern in ignored if not _ignored(root, pattern)]:
-        yield f"note: Add {' '.join(absent)} to .gitignore, since an untracked file blocks a release."
+        yield f"note: Add {' '.join(absent)} to .gitignore, so that they are not committed."
     yield from (f"note: {note}" for note in extension.notes)
     build = f"kernelgate build {next(iter(project.matrix.targets))}"
     yield f"\nNext: describe your kernels in {SCREENS}, run `kernelgate lock`, commit, and `{build}`."

@@ -4,6 +4,7 @@ A kind is one class in `Gate`, at the end of this file. Its fields are its setti
 and `needs` what it must be given. All other code asks those two, and never which kind a gate is.
 """
 
+import re
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self, get_args
@@ -119,6 +120,8 @@ class CommandGate(ProcessGate):
     kind: Literal["command"]
     command: tuple[str, ...] = Field(min_length=1)
     """The program and its arguments, run in the project's root without a shell."""
+    fails_on: re.Pattern[str] | None = re.compile(r"^AssertionError\b")
+    """A line of output that matches is a wrong result, even if the command then hangs or exits with 0."""
 
     @property
     def module(self) -> str:

@@ -13,12 +13,17 @@ from kernelgate.files import sha256_file
 
 Files = dict[str, str]  # path when installed -> size and checksum
 
-PROSE = re.compile(r"\.(md|rst|pyi)$|(^|/)(README|LICEN[CS]E|NOTICE|CHANGELOG|VERSION|version)(\.txt)?$")
+PROSE = re.compile(
+    r"\.(md|rst|pyi)$|(^|/)((README|LICEN[CS]E|COPYING|NOTICE|CHANGE(LOG|S))(-[\w-]+)?|VERSION|version)(\.txt)?$"
+)
 METADATA = re.compile(r"^([^/-]+)-[^/]+\.dist-info/")
 DATA = re.compile(r"^[^/]+\.data/((purelib|platlib)/)?")
 # Where a version is written, by hand or by a tool such as setuptools-scm, which writes another at each commit.
-VERSION_FILE = re.compile(r"(^|/)_*(init|about|version)_*\.py$")
-VERSION_LINE = re.compile(rb"^_*(git_)?(version|commit)\w* *(: *\w+ *)?=.*$", re.MULTILINE | re.IGNORECASE)
+VERSION_FILE = re.compile(r"(^|/)_*(init|about|version)_*\.py$|^\w+\.py$")
+VERSION_LINE = re.compile(
+    rb'^(_*(git_)?(version|commit)\w* *(: *\w+ *)?=| "(date|full-revisionid|version)": ).*$',  # or versioneer's JSON
+    re.MULTILINE | re.IGNORECASE,
+)
 LONGEST_VERSION_FILE = 1 << 20
 
 

@@ -122,14 +122,14 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
                 "wheels": row.built.wheels if row.built else {},
                 "problem": row.problem,
                 "left_out": row.left_out,
-                "gates": {cell.gate: _cell_json(row, cell) for cell in row.cells},
+                "gates": {cell.gate: _cell_json(cell) for cell in row.cells},
             }
             for row in verdict.rows
         ],
     }
 
 
-def _cell_json(row: Row, cell: Cell) -> dict[str, Any]:
+def _cell_json(cell: Cell) -> dict[str, Any]:
     return {
         "state": cell.state,
         "reason": cell.reason,
@@ -137,5 +137,5 @@ def _cell_json(row: Row, cell: Cell) -> dict[str, Any]:
         "waivable": cell.waivable,
         "attempts": len(cell.attempts),
         "notes": cell.notes,
-        "evidence": f"evidence/{row.target}/{cell.shown.path}" if cell.shown else None,
+        "evidence": f"evidence/{cell.shown.evidence.target}/{cell.shown.path}" if cell.shown else None,
     }

@@ -14,11 +14,12 @@ from pathlib import Path
 
 from kernelgate.errors import CannotRun
 from kernelgate.files import sha256_file
-from kernelgate.git import SUBMODULE, checkout, git, listing, without_configuration
+from kernelgate.git import OUTPUTS, SUBMODULE, checkout, git, listing, without_configuration
 from kernelgate.sandbox.folders import scratch
 
 LFS_POINTER = re.compile(rb"version https://git-lfs\S+\noid sha256:([0-9a-f]{64})\n")
-OUTPUTS = ("dist", "evidence", "releases")
+# A run's own transcript is no uncommitted work, and so must not excuse the wrong result that it records.
+TRANSCRIPTS = ("*.log", "nohup.out", "slurm-*.out")
 
 Absent = dict[Path, str]  # a part of the commit that this machine lacks -> that fact, and how to get it
 
@@ -49,7 +50,7 @@ class Snapshot:
 @contextmanager
 def snapshot(root: Path) -> Iterator[Snapshot]:
     """The commit that is checked out at `root`. If the tree has changes, the files that git would commit."""
-    state = checkout(root)
+    state = checkout(root, TRANSCRIPTS)
     if state is None:
         raise CannotRun(f"{root} is not the root of a git checkout. Build from a clone.")
     with scratch() as private:

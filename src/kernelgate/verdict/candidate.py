@@ -1,7 +1,7 @@
 """Gathers from disk everything that the verdict depends on."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernelgate.build.record import RECORD, Build, read_build, sdist_digests, variants_in, wheel_digests
@@ -59,8 +59,13 @@ def read_target(project: Project, target: str) -> TargetState:
     found = {variant: _read(project.dist / variant.folder) for variant in present}
     builds = {variant: built for variant, built in found.items() if built}
     current = [build_folder(variant, built.wheels) for variant, built in builds.items()]
-    evidence = read_evidence(project.evidence / target, current, [built.files for built in builds.values()])
-    matrix = project.matrix
+    matrix, code = project.matrix, [built.files for built in builds.values()]
+    evidence = read_evidence(project.evidence / target, current, code)
+    for folder in project.evidence.glob("*/"):
+        if folder.name not in matrix.targets:  # it may be this target, under a former name
+            former = read_evidence(folder, (), code)
+            attempts, wrong = evidence.attempts + former.attempts, evidence.wrong | former.wrong
+            evidence = replace(evidence, attempts=attempts, wrong=wrong)
     declared = {variant: matrix.devices_of(variant) for variant in matrix.variants(target)}
     return TargetState(matrix.devices(target), builds, evidence, declared, matrix.python)
 

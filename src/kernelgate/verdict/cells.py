@@ -275,8 +275,11 @@ class Judge:
             if inputs.get(name) != pinned:
                 return f"used another {name}, {inputs.get(name)}, where the policy pins {pinned}"
         earlier = self.earlier.digests(evidence.variant) if self.earlier else ""
-        if earlier and gate.needs.last_release and inputs.get("earlier wheels") != earlier:
-            return "was not compared with the last release, which must be in releases/ where the gate runs"
+        if self.earlier and earlier and gate.needs.last_release and inputs.get("earlier wheels") != earlier:
+            return (
+                f"was not compared with the last release. Where the gate runs, releases/{self.earlier.name} "
+                "must be present, and a clone must have the same tags as this one"
+            )
         build = evidence.build
         if not build or (build.wheels, build.commit, build.dirty) != (
             evidence.wheels,

@@ -1,3 +1,5 @@
+"""The kernels state their cost, and the screen's clock goes by that."""
+
 import pytest
 
 from ..toy import outcomes
@@ -7,6 +9,7 @@ SCREEN = """
 import time, torch, toy
 from kernelgate.gates.measure import conditions
 from kernelgate.gates.screen import Case
+from kernelgate.timing import clock
 
 ticks = [0]
 
@@ -14,6 +17,7 @@ def cases(device):
     torch.set_num_threads(1)
     time.perf_counter = lambda: sum(ticks) / 1e6
     conditions.MAX_QUEUED = float("inf")  # a busy machine cannot disturb that clock
+    clock._cache_bytes = lambda device: 64  # nor can a warm cache
     yield Case(
         name="negate",
         inputs=lambda: (torch.randn(4),),
@@ -21,19 +25,6 @@ def cases(device):
         candidate=lambda x: ticks.append(toy.native.work()) or -x,
     )
 """
-
-
-def test_faster_than_the_reference_but_slower_than_the_last_release_fails(toy):
-    """The kernels state their cost, and the screen's clock goes by that."""
-    toy.write("ci/screens.py", SCREEN)
-    toy.release(COSTS.format(microseconds=100))
-    toy.build(COSTS.format(microseconds=105))
-    speed = {"candidate against reference": {"total": 1.0}}
-    code, result = toy.gate(kind="screen", cases="screens:cases", trials=2, rounds=5, speed=speed)
-    assert code == 1
-    assert outcomes(result)["candidate against reference, total"] == "pass"
-    assert outcomes(result)["against the last release"] == "fail"
-    assert len(result.inputs["earlier wheels"]) == 64
 
 
 def test_a_release_that_cannot_run_the_gate_is_not_skipped_silently(toy):
@@ -49,7 +40,7 @@ OLD_CASE = (
     "reference=call(lambda: 200), candidate=call(toy.native.work))"
 )
 NEW_CASE = OLD_CASE.replace('"old"', '"new"').replace("work", "more")
-NEW_OP = "int work(void) { return 150; } int more(void) { return 1; }"
+NEW_OP = "int work(void) { return 105; } int more(void) { return 1; }"
 
 
 def screens(*cases, top="", options=""):
@@ -66,15 +57,22 @@ def screens(*cases, top="", options=""):
     ],
     ids=["raises when called, without git", "raises on import, and has a new option"],
 )
-def test_a_new_case_is_listed_and_the_others_are_compared(toy, today, options, tagged):
+def test_a_new_case_is_listed_and_another_fails_for_being_slower_than_the_release(
+    toy, today, options, tagged
+):
     settings = {"kind": "screen", "cases": "screens:cases", "trials": 2, "rounds": 5}
     toy.write("ci/screens.py", screens(OLD_CASE))
     toy.set_gates(renamed=settings)
     toy.release(COSTS.format(microseconds=100), tagged=tagged)
     toy.write("ci/screens.py", today)
     toy.build(NEW_OP)
-    _, result = toy.gate(**settings, options=options)
+    code, result = toy.gate(
+        **settings, options=options, speed={"candidate against reference": {"total": 1.0}}
+    )
+    assert code == 1
+    assert outcomes(result)["candidate against reference, total"] == "pass"
     assert outcomes(result)["against the last release"] == "fail"
+    assert len(result.inputs["earlier wheels"]) == 64
     assert list(result.details["last_release"]) == ["candidate against reference, old"]
     assert "new since the last release, so not compared: 'candidate against reference, new'" in result.notes
 

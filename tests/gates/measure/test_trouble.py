@@ -13,6 +13,11 @@ ERRORS = {
     "torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered": "inconclusive",
     "FileNotFoundError: [Errno 2] No such file or directory: '/data/weights.pt'": "inconclusive",
     "fixture 'benchmark' not found": "inconclusive",
+    "ImportError: cannot import name 'StaticCache' from 'transformers.cache_utils' (/lib/x.py)": "inconclusive",
+    "ImportError: Error importing plugin \"xdist\": No module named 'xdist'": "inconclusive",
+    "AssertionError: Torch not compiled with CUDA enabled": "inconclusive",
+    "RuntimeError: Found no NVIDIA driver on your system.": "inconclusive",
+    "ImportError: cannot import name 'twice' from 'toy' ({site}/toy/__init__.py)": "fail",
     "ModuleNotFoundError: No module named 'toy._C'": "fail",
     "FileNotFoundError: [Errno 2] No such file or directory: '{site}/toy/table.json'": "fail",
     "ImportError: {site}/toy/_C.so: undefined symbol: launch": "fail",
@@ -34,7 +39,7 @@ def test_who_is_to_blame(tmp_path, error):
     [
         ("pass", [0]),
         ("fail", [1, 2, -6, -11, 134, 139]),
-        ("inconclusive", [3, 120, 125, 127, -9, -25, 137, 143]),
+        ("inconclusive", [3, 120, 125, 127, -3, -9, -12, -25, 137, 143]),
     ],
 )
 def test_what_an_exit_code_says(outcome, codes):

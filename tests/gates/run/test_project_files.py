@@ -97,3 +97,13 @@ def test_a_copy_with_no_list_says_that_nothing_was_checked(toy, capsys):
     toy.wheel.with_name(MANIFEST).write_text("{")
     with pytest.raises(CannotRun, match="is damaged"):
         toy.run()
+
+
+def test_a_transcript_is_no_uncommitted_work_but_another_file_is(toy, capsys):
+    commit(toy, only=shell("test ! -e gate.log"))
+    toy.write("gate.log", "")
+    assert toy.run() == 0
+    toy.write("conftest.py", "")
+    toy.run()
+    assert [evidence.dirty for evidence in toy.evidence()] == [False, True]
+    assert capsys.readouterr().out.count("ran on uncommitted work") == 1

@@ -136,3 +136,10 @@ def test_a_colon_in_the_path_is_bad_input(toy, capsys):
     assert toy.run() == 2
     assert "Move the project" in capsys.readouterr().err
     assert cell(toy).state == "missing"
+
+
+def test_a_pytest_that_does_not_load_is_no_wrong_result(toy):
+    toy.write("ci/pytest.py", "raise TypeError('too old')")
+    code, result = toy.gate(kind="tests")
+    assert code == 3
+    assert "too old" in result.reason

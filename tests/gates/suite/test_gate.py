@@ -56,3 +56,19 @@ def test_a_message_is_shown_and_not_obeyed_even_if_it_is_not_utf8(toy, capfd):
     assert code == 1
     assert result.reason.endswith("ValueError: \\x1b[2J caf\\udce9")
     assert "\x1b" not in "".join(capfd.readouterr())
+
+
+def test_an_error_of_the_machine_does_not_hide_the_assertion_before_it(toy):
+    saves = "def test_other():\n    try:\n        assert 4 == 5\n    finally:\n        open('/absent/dump', 'w')\n"
+    toy.write("tests/test_it.py", GOOD + saves)
+    code, result = toy.gate(kind="tests")
+    assert code == 1
+    assert "assert 4 == 5" in result.reason
+
+
+def test_what_the_gates_own_pytest_settings_break_is_no_wrong_result(toy):
+    toy.write("tests/a/test_it.py", GOOD + "async def test_other():\n    pass\n")
+    toy.write("tests/b/test_it.py", GOOD)
+    toy.write("tests/test_marked.py", "import pytest\n@pytest.mark.timeout(1)\ndef test_it():\n    pass\n")
+    code, result = toy.gate(kind="tests", args=["--strict-markers", "--continue-on-collection-errors"])
+    assert (code, result.summary) == (3, "3 failed, 1 passed"), result.checks

@@ -11,7 +11,11 @@ _SENT_FROM_OUTSIDE = {
     signal.SIGKILL,
     signal.SIGTERM,
     signal.SIGINT,
+    signal.SIGQUIT,
     signal.SIGHUP,
+    signal.SIGUSR1,  # these three are a scheduler's
+    signal.SIGUSR2,
+    signal.SIGXCPU,
     signal.SIGPIPE,
     signal.SIGXFSZ,
 }

@@ -7,15 +7,26 @@ from kernelgate.evidence.records import Check
 from kernelgate.gates.measure.checks import precondition, require
 from kernelgate.gates.measure.provenance import top_level_names
 
-_MISSING_MODULE = re.compile(r"(?:ModuleNotFoundError|.*/python[\d.]*): No module named '?(\w+)")
+_MISSING_MODULE = re.compile(  # or one that is too old
+    r"(?:(?:ModuleNotFoundError|ImportError.*|.*/python[\d.]*): No module named '?"
+    r"|ImportError: cannot import name '\w+' from ')(\w+)"
+)
 _MEND = {
     r"\w*MemoryError|(Runtime|Accelerator)Error: .*(out of memory|allocate memory|ALLOC_FAILED)": "Free some memory",
     r"\w+Error: .*(No space left on device|Disk quota exceeded)": "Free some space",
     r"(Import|OS)Error: .*(cannot open shared object file|version `[\w.]+' not found)": "Install that library",
     r"(Runtime|Accelerator)Error: .*(driver version is insufficient|driver on your system is too old"
+    r"|Found no NVIDIA driver|system not yet initialized|unsupported display driver"
     r"|busy or unavailable|uncorrectable ECC|No CUDA GPUs are available)": "Run `kernelgate doctor`",
+    r"AssertionError: Torch not compiled with CUDA": "Install a torch that has CUDA",
     r"\w+Error: \[Errno \d+\]": "Mend that on this machine",
-    r"fixture '\w+' not found": "Supply it, or name its plugin in the gate's `args`, with -p",
+    r"(.*/)?python[\d.]*: can't open file": "Commit that file, or name it in the gate's `mounts`",
+    # The gate loads no pytest plugin unasked, and has its own default for --import-mode.
+    r"fixture '\w+' not found|PytestUnknownMarkWarning"
+    r"|Failed: ('\w+' not found in `markers`|async def functions are not natively)": (
+        "Supply it, or name its plugin in the gate's `args`, with -p"
+    ),
+    r"HINT: remove __pycache__": "Or add --import-mode=importlib to the gate's `args`",
 }
 
 

@@ -41,7 +41,16 @@ def main(job: Job) -> None:
 def run_gate(job: Job) -> Result:
     if job.unavailable:
         return only(precondition("inputs", False, job.unavailable))
-    needs, module = job.gate.needs, module_of(job.gate)
+    try:
+        needs, module = job.gate.needs, module_of(job.gate)
+    except ModuleNotFoundError:
+        raise
+    except Exception as error:  # as under a pytest or a torch that is too old. No kernel has run yet
+        traceback.print_exception(error)
+        reason = (
+            f"the gate does not load here ({error!r}). Update the host's packages, or gate in a container"
+        )
+        return only(precondition("gate ran", False, reason))
     if needs.no_grad:
         import_module("torch").set_grad_enabled(False)
     try:

@@ -140,6 +140,8 @@ def show_attempt(project: Project, label: str, evidence: Evidence, path: Path, d
     print(f"  {result.summary}")
     for note in result.notes:
         print(f"  note: {note}")
+    if evidence.dirty:
+        print("  note: this ran on uncommitted work, so it neither passes nor blocks a release")
     problems = [
         check for check in result.checks if check.outcome != "pass" and check.reason != result.summary
     ]

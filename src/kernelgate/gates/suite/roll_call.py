@@ -11,7 +11,7 @@ from typing import Literal
 import pytest
 
 from kernelgate.evidence.records import Check
-from kernelgate.gates.measure.trouble import blame
+from kernelgate.gates.measure.trouble import blame, machine_trouble
 from kernelgate.gates.suite.definitions import Naming, defined_tests, files_with_tests
 
 REASON_LENGTH = 500
@@ -70,7 +70,8 @@ class RollCall:
         elif report.skipped:
             fate = fate if fate.failure else replace(fate, state="skipped", reason=reason)
         elif not (fate.failure and fate.failure.outcome == "fail"):
-            failure = blame(report.nodeid, f"failed: {reason}", reason, self.site)
+            error = _failed_assertion(report) if machine_trouble(reason, self.site) else None
+            failure = blame(report.nodeid, f"failed: {error or reason}", error or reason, self.site)
             fate = replace(fate, state="failed", failure=failure)
         self.fates[report.nodeid] = fate
 
@@ -110,6 +111,13 @@ def _marks(item: pytest.Item) -> tuple[str, ...]:
         if len(mark.args) == 1 and isinstance(mark.args[0], str):
             names.append(f"mark:{mark.name}({mark.args[0]})")
     return tuple(names)
+
+
+def _failed_assertion(report: pytest.CollectReport | pytest.TestReport) -> str | None:
+    """One that a later error hid, as when a test that saves its wrong output finds the disk full."""
+    messages = (crash.message for _, crash, _ in getattr(report.longrepr, "chain", ()) if crash)
+    found = (it for it in messages if it.startswith(("AssertionError", "assert ", "Failed: ")))
+    return next((message[:REASON_LENGTH] for message in found), None)
 
 
 def _reason(report: pytest.CollectReport | pytest.TestReport) -> str:
