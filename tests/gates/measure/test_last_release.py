@@ -1,10 +1,24 @@
 """The kernels state their cost, and the screen's clock goes by that."""
 
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
 import pytest
+
+from kernelgate.evidence.records import Machine
+from kernelgate.gates.measure import earlier_process, last_release
+from kernelgate.gates.measure.checks import only, require
+from kernelgate.gates.measure.earlier_process import Workload
+from kernelgate.gates.measure.job import Job
+from kernelgate.gates.measure.statistics import Schedule
 
 from ..toy import outcomes
 
-COSTS = "int work(void) {{ return {microseconds}; }}"
+SETTINGS = {"kind": "screen", "cases": "screens:cases", "trials": 2, "rounds": 5}
+OLD_KERNELS = "int work(void) { return 100; }"
+OLD, NEW = "candidate against reference, old", "candidate against reference, new"
 SCREEN = """
 import time, torch, toy
 from kernelgate.gates.measure import conditions
@@ -12,75 +26,98 @@ from kernelgate.gates.screen import Case
 from kernelgate.timing import clock
 
 ticks = [0]
+{top}
 
-def cases(device):
+def call(op):
+    return lambda x: ticks.append(op()) or -x
+
+def cases(device{options}):
     torch.set_num_threads(1)
     time.perf_counter = lambda: sum(ticks) / 1e6
     conditions.MAX_QUEUED = float("inf")  # a busy machine cannot disturb that clock
     clock._cache_bytes = lambda device: 64  # nor can a warm cache
-    yield Case(
-        name="negate",
-        inputs=lambda: (torch.randn(4),),
-        reference=lambda x: ticks.append(200) or -x,
-        candidate=lambda x: ticks.append(toy.native.work()) or -x,
-    )
+    for name, op in {ops}.items():
+        yield Case(name=name, inputs=lambda: (torch.randn(4),), reference=call(lambda: 200), candidate=call(op))
 """
 
 
-def test_a_release_that_cannot_run_the_gate_is_not_skipped_silently(toy):
-    toy.write("ci/screens.py", SCREEN)
-    toy.release("int other(void) { return 0; }")
-    toy.build(COSTS.format(microseconds=1))
-    _, result = toy.gate(kind="screen", cases="screens:cases", trials=2, rounds=5)
-    assert outcomes(result)["against the last release"] == "inconclusive"
+def write_screen(toy, ops="dict(old=toy.native.work)", top="", options=""):
+    toy.write("ci/screens.py", SCREEN.format(ops=ops, top=top, options=options))
 
 
-OLD_CASE = (
-    'Case(name="old", inputs=lambda: (torch.randn(4),), '
-    "reference=call(lambda: 200), candidate=call(toy.native.work))"
-)
-NEW_CASE = OLD_CASE.replace('"old"', '"new"').replace("work", "more")
-NEW_OP = "int work(void) { return 105; } int more(void) { return 1; }"
-
-
-def screens(*cases, top="", options=""):
-    head = SCREEN.partition("    yield")[0].replace("cases(device)", f"cases(device{options})")
-    call = "\ndef call(op):\n    return lambda x: ticks.append(op()) or -x\n"
-    return head + "".join(f"    yield {case}\n" for case in cases) + call + top
-
-
-@pytest.mark.parametrize(
-    ("today", "options", "tagged"),
-    [
-        (screens(OLD_CASE, NEW_CASE.replace("toy.native.more", "lambda: toy.native.more()")), {}, False),
-        (screens(NEW_CASE, OLD_CASE, top="toy.native.more\n", options=", wide"), {"wide": 1}, True),
-    ],
-    ids=["raises when called, without git", "raises on import, and has a new option"],
-)
-def test_a_new_case_is_listed_and_another_fails_for_being_slower_than_the_release(
-    toy, today, options, tagged
-):
-    settings = {"kind": "screen", "cases": "screens:cases", "trials": 2, "rounds": 5}
-    toy.write("ci/screens.py", screens(OLD_CASE))
-    toy.set_gates(renamed=settings)
-    toy.release(COSTS.format(microseconds=100), tagged=tagged)
-    toy.write("ci/screens.py", today)
-    toy.build(NEW_OP)
-    code, result = toy.gate(
-        **settings, options=options, speed={"candidate against reference": {"total": 1.0}}
-    )
-    assert code == 1
-    assert outcomes(result)["candidate against reference, total"] == "pass"
-    assert outcomes(result)["against the last release"] == "fail"
+def assert_slower_with_a_new_case(code, result):
+    assert (code, outcomes(result)["against the last release"]) == (1, "fail")
     assert len(result.inputs["earlier wheels"]) == 64
-    assert list(result.details["last_release"]) == ["candidate against reference, old"]
-    assert "new since the last release, so not compared: 'candidate against reference, new'" in result.notes
+    assert list(result.details["last_release"]) == [OLD]
+    assert f"new since the last release, so not compared: {NEW!r}" in result.notes
 
 
-def test_a_gate_that_the_release_lacked_has_only_new_cases(toy):
+def test_faster_than_the_reference_but_slower_than_the_last_release_fails(toy):
+    """The gate has a new name and a new option, and its file cannot be imported with the old wheels."""
+    write_screen(toy)
+    toy.set_gates(renamed=SETTINGS)
+    toy.release(OLD_KERNELS, tagged=True)
+    write_screen(toy, "dict(new=more, old=toy.native.work)", top="more = toy.native.more", options=", wide")
+    toy.build("int work(void) { return 105; } int more(void) { return 1; }")
+    speed = {"candidate against reference": {"total": 1.0}}
+    code, result = toy.gate(**SETTINGS, options={"wide": 1}, speed=speed)
+    assert outcomes(result)["candidate against reference, total"] == "pass"
+    assert_slower_with_a_new_case(code, result)
+
+
+def forked(command, env, **pipes):
+    """The old wheels' process, as a fork of this one, which has already spent seconds on importing torch."""
+
+    def serve():
+        try:
+            os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # which tells Popen that the program has started
+            sys.stdin, sys.stdout, sys.stderr = os.fdopen(0), os.fdopen(1, "w"), os.fdopen(2, "w")
+            sys.path[:0] = env["PYTHONPATH"].split(os.pathsep)
+            for name in ("toy", "screens"):
+                sys.modules.pop(name, None)
+            earlier_process._serve(Job.model_validate_json(command[-1]))
+        finally:
+            os._exit(1)
+
+    return subprocess.Popen(command, preexec_fn=serve, **pipes)
+
+
+@pytest.fixture
+def compare(toy, monkeypatch):
+    """Gates with the comparison alone, of a candidate whose cases take 105 µs."""
+    monkeypatch.setattr(earlier_process, "subprocess", SimpleNamespace(Popen=forked, PIPE=subprocess.PIPE))
+    workload = Workload(lambda: lambda: 105e-6, lambda: "[((4,), torch.float32)]")
+
+    def compare(*cases):
+        def child(job, *_):
+            monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(job.site), str(job.root / "ci")]))
+            right, workloads = only(require("results", True, "right")), dict.fromkeys(cases, workload)
+            result = last_release.compare(job, right, job.gate.release_floor, workloads, Schedule(10, 1))
+            return Machine(device="a CPU", capability=None, engine="host"), result
+
+        monkeypatch.setattr("kernelgate.gates.run.prepared.run_child", child)
+        return toy.gate(**SETTINGS)
+
+    return compare
+
+
+def test_a_release_that_cannot_run_the_gate_is_not_skipped_silently(toy, compare):
+    write_screen(toy, "dict(old=lambda: toy.native.work())")
+    toy.release("int other(void) { return 0; }")
+    check = compare(OLD)[1].checks[-1]
+    assert (check.name, check.outcome) == ("against the last release", "inconclusive")
+    assert "undefined symbol: work" in check.reason
+
+
+def test_without_git_a_case_that_raises_is_new_and_the_others_are_compared(toy, compare):
+    write_screen(toy, "dict(old=toy.native.work, new=lambda: toy.native.more())")
+    toy.release(OLD_KERNELS)
+    assert_slower_with_a_new_case(*compare(OLD, NEW))
+
+
+def test_a_gate_that_the_release_lacked_has_only_new_cases(toy, compare):
     toy.set_gates(smoke={"kind": "command", "command": ["true"]})
-    toy.release(COSTS.format(microseconds=100), tagged=True)
-    toy.write("ci/screens.py", screens(NEW_CASE))
-    toy.build(NEW_OP)
-    code, result = toy.gate(kind="screen", cases="screens:cases", trials=2, rounds=5)
-    assert (code, result.details["new_cases"]) == (0, ["candidate against reference, new"])
+    toy.release(OLD_KERNELS, tagged=True)
+    write_screen(toy, "dict(new=toy.native.more)")
+    code, result = compare(NEW)
+    assert (code, result.details["new_cases"]) == (0, [NEW])
