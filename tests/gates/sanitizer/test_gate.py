@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from kernelgate.errors import BadInput, CannotRun
+from kernelgate.gates.measure import checks
 from kernelgate.gates.sanitizer import gate as sanitizer
 from kernelgate.gates.sanitizer import runs
 from kernelgate.gates.sanitizer.plan import plan_for
@@ -95,6 +96,12 @@ def test_a_crash_in_the_plain_run_is_still_traced_to_its_kernel(run, tool):
     result = run(launches=["_Z7crashesPKfPfi"], kernels="all", then="os.abort()", tools=["memcheck"])
     assert result.outcome == "fail"
     assert "Invalid __global__ write of size 4 bytes in crashes(" in result.summary
+
+
+def test_an_exit_that_no_tool_explains_is_not_kept_as_a_wrong_result(run, monkeypatch):
+    kept = []
+    monkeypatch.setattr(checks, "on_wrong_result", [kept.append])
+    assert (run(then="os._exit(1)", tools=["memcheck"]).outcome, kept) == ("inconclusive", [])
 
 
 def test_initcheck_watches_other_kernels_but_does_not_judge_them(run, tool):

@@ -47,13 +47,22 @@ def precondition(name: str, holds: bool, reason: str) -> Check:
 
 def exit_check(name: str, who: str, code: int) -> Check:
     """A crash is the wheels' fault. A kill, as for want of memory, is not."""
+    excused = code in _NO_FAULT_OF_THE_CODE or _signal_in(code) in _SENT_FROM_OUTSIDE
+    reason = describe_exit(who, code)
+    return precondition(name, False, reason) if excused else require(name, code == 0, reason)
+
+
+def describe_exit(who: str, code: int) -> str:
     if code in _NO_FAULT_OF_THE_CODE:
-        return precondition(name, False, f"{who} {_NO_FAULT_OF_THE_CODE[code]} (exit code {code})")
+        return f"{who} {_NO_FAULT_OF_THE_CODE[code]} (exit code {code})"
+    if number := _signal_in(code):
+        return f"{who} was ended by signal {number} ({signal.strsignal(number)})"
+    return f"{who} exited with code {code}"
+
+
+def _signal_in(code: int) -> int | None:
     number = -code if code < 0 else code - 128  # shells and container engines add 128
-    if number not in signal.valid_signals():
-        return require(name, code == 0, f"{who} exited with code {code}")
-    reason = f"{who} was ended by signal {number} ({signal.strsignal(number)})"
-    return precondition(name, False, reason) if number in _SENT_FROM_OUTSIDE else require(name, False, reason)
+    return number if number in signal.valid_signals() else None
 
 
 def at_least(timing: Timing, floor: float) -> Check:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kernelgate.config.gates import SanitizerGate
 from kernelgate.errors import BadInput
-from kernelgate.gates.measure.checks import exit_check
+from kernelgate.gates.measure.checks import describe_exit
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.sanitizer import trace
 from kernelgate.gates.sanitizer.log import Log
@@ -85,4 +85,4 @@ class Runs:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             return "the time ran out. Set `cases_per_kernel` or `skip`, or raise `minutes`"
-        return exit_check("run", "the program", code).reason if code else None
+        return describe_exit("the program", code) if code else None
