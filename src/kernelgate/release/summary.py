@@ -1,6 +1,7 @@
 """verification.json: the verdict as a SLSA verification summary. `verify` works it out again."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel, Field
 from kernelgate.errors import Failed
 from kernelgate.evidence import envelope
 from kernelgate.evidence.envelope import Statement, Unreadable
+from kernelgate.verdict.candidate import Built
 from kernelgate.verdict.channels import Verdict
 
 SUMMARY = "verification.json"
@@ -28,21 +30,20 @@ class Predicate(BaseModel):
 
 def released_wheels(verdict: Verdict) -> dict[str, str]:
     """Path in the release folder -> sha256."""
-    return {
-        f"dist/{row.variant.folder}/{name}": digest
-        for row in verdict.released
-        if row.variant and row.built
-        for name, digest in row.built.wheels.items()
-    }
+    return _released(verdict, lambda built: built.wheels)
 
 
 def released_sdists(verdict: Verdict) -> dict[str, str]:
     """The same, for the sdists. The evidence binds them through its copy of build.json."""
+    return _released(verdict, lambda built: built.sdists)
+
+
+def _released(verdict: Verdict, files: Callable[[Built], dict[str, str]]) -> dict[str, str]:
     return {
         f"dist/{row.variant.folder}/{name}": digest
         for row in verdict.released
         if row.variant and row.built
-        for name, digest in row.built.sdists.items()
+        for name, digest in files(row.built).items()
     }
 
 
