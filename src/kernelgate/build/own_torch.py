@@ -27,7 +27,9 @@ def own_torch(project: Project, variant: Variant, wheel: Path) -> Iterator[Path 
     if found and found.origin and installed_version(Path(found.origin).parent) == variant.torch:
         yield Path(found.origin).parent
         return
-    torch = current_lock(project, project.matrix.gate_lock(variant)).torch
+    matrix = project.matrix
+    torch = current_lock(project, matrix.build_lock(variant)).torch
+    torch = torch or current_lock(project, matrix.gate_lock(variant)).torch
     assert torch  # the gate environment of such a variant always has it
     with scratch() as folder:
         pip.unpack(torch, variant.python, folder)  # a build has left it in the cache
