@@ -18,10 +18,10 @@ from kernelgate.errors import CannotRun, KernelgateError
 from kernelgate.evidence import keys
 from kernelgate.evidence.store import ARCHIVE_VARIABLE
 from kernelgate.files import cache_dir
+from kernelgate.gates.remote.far_machine import FarMachine
 from kernelgate.gates.remote.parcels import environment_parcel
 from kernelgate.gates.remote.shell import Shell
 from kernelgate.gates.remote.site import Site
-from kernelgate.gates.remote.survey import FarMachine
 from kernelgate.gates.run.downloads import Copies, find_gsm8k, find_model
 from kernelgate.gpu import MIG_REFUSAL, Gpu
 from kernelgate.project import POLICY, Project

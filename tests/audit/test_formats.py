@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from kernelgate.audit import AuditReport, Report, audit
-from kernelgate.audit.text import render
+from kernelgate.audit.terminal import render
 
 WINDOWS = b"MZ".ljust(60, b"\0") + b"\x80\0\0\0".ljust(68, b"\0") + b"PE\0\0".ljust(300, b"\0")
 MACOS = b"\xcf\xfa\xed\xfe".ljust(300, b"\0")

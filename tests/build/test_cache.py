@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from kernelgate.build import cache, jobs
+from kernelgate.build import cache, parallelism
 from kernelgate.build.compile import Conditions, _lay_out, _toolchain_variables
 from kernelgate.errors import BadInput
 from tests.extensions import NVCC, Extension, toolchain
@@ -155,11 +155,11 @@ def test_jobs_fit_the_cores_and_the_memory(tmp_path, monkeypatch, free, limit, e
     (tmp_path / "meminfo").write_text(f"MemTotal: 99999999 kB\nMemAvailable:   {free << 20} kB\n")
     (tmp_path / "limit").write_text(f"{limit}\n")
     monkeypatch.delenv("MAX_JOBS", raising=False)
-    monkeypatch.setattr(jobs, "MEMINFO", tmp_path / "meminfo")
-    monkeypatch.setattr(jobs, "CGROUP_LIMITS", (tmp_path / "limit", tmp_path / "absent"))
+    monkeypatch.setattr(parallelism, "MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(parallelism, "CGROUP_LIMITS", (tmp_path / "limit", tmp_path / "absent"))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
-    assert jobs.job_count({}) == expected
-    assert jobs.job_count({"MAX_JOBS": "20"}) == 20
+    assert parallelism.job_count({}) == expected
+    assert parallelism.job_count({"MAX_JOBS": "20"}) == 20
 
 
 def test_the_callers_max_jobs_reaches_every_build_system(pure):
@@ -172,4 +172,4 @@ def test_the_callers_max_jobs_reaches_every_build_system(pure):
 def test_max_jobs_must_be_a_count(monkeypatch, wrong):
     monkeypatch.setenv("MAX_JOBS", wrong)
     with pytest.raises(BadInput, match="MAX_JOBS"):
-        jobs.job_count({})
+        parallelism.job_count({})

@@ -12,7 +12,7 @@ import pytest
 from uv import find_uv_bin
 
 from kernelgate.errors import BadInput, Failed
-from kernelgate.release.index.site import add_releases
+from kernelgate.release.index.update import add_releases
 from tests.release.published import project_in, release, serving, write_gate_lock, write_wheel
 
 INSTALLERS = {
@@ -189,7 +189,7 @@ def two_torches(tmp_path_factory):
 def test_each_torch_gets_its_own_wheel(two_torches, tmp_path, installer, monkeypatch):
     root = two_torches.root.parent / "web"
     with serving(root) as web:
-        monkeypatch.setattr("kernelgate.release.index.pages.TORCH_INDEX", f"{web}/whl")
+        monkeypatch.setattr("kernelgate.release.index.render.TORCH_INDEX", f"{web}/whl")
         add(two_torches, root / installer, "v1.0", url=f"{web}/{installer}")
         for number, command in enumerate(commands(root / installer)):
             install(installer, web, shlex.split(command)[2:], tmp_path / str(number))

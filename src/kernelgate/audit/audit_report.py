@@ -18,7 +18,7 @@ class Finding(Part):
     message: str
 
 
-class Kernel(Part):
+class AuditedKernel(Part):
     name: str  # demangled
     code: tuple[str, ...]  # sm_70 is machine code, compute_70 is PTX
     empty: tuple[str, ...] = ()  # the code among those that does nothing
@@ -43,7 +43,7 @@ class Library(Part):
     path: str
     architectures: tuple[str, ...] = ()
     gpus: dict[str, GpuSupport] = {}
-    kernels: tuple[Kernel, ...] = ()
+    kernels: tuple[AuditedKernel, ...] = ()
     links: tuple[str, ...] = ()
     needs: dict[str, str] = {}  # GLIBC, GLIBCXX, CXXABI -> the newest version that a symbol asks for
     cxx_abi: Literal["cxx11", "pre-cxx11"] | None = None

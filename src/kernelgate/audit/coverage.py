@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kernelgate.audit import drivers
-from kernelgate.audit.audit_report import GpuSupport, Kernel
+from kernelgate.audit.audit_report import AuditedKernel, GpuSupport
 from kernelgate.audit.cubin import Image, KernelResources
 from kernelgate.audit.cuobjdump import demangle
 from kernelgate.config.architecture import Architecture
@@ -58,7 +58,9 @@ class Coverage:
                     state.toolkits.add(image.toolkit)
             state.missing |= names - served
 
-    def finish(self, limited: Sequence[LimitedKernels]) -> tuple[tuple[Kernel, ...], dict[str, GpuSupport]]:
+    def finish(
+        self, limited: Sequence[LimitedKernels]
+    ) -> tuple[tuple[AuditedKernel, ...], dict[str, GpuSupport]]:
         plain = demangle(self._code)
         kernels = sorted((self._kernel(name, plain[name]) for name in plain), key=lambda kernel: kernel.name)
         if not kernels:
@@ -79,9 +81,9 @@ class Coverage:
                     max(most.registers, usage.registers), max(most.local_bytes, usage.local_bytes)
                 )
 
-    def _kernel(self, name: str, plain: str) -> Kernel:
+    def _kernel(self, name: str, plain: str) -> AuditedKernel:
         usage = self._usage.get(name)
-        return Kernel(
+        return AuditedKernel(
             name=plain,
             code=in_order(self._code[name]),
             empty=in_order(self._empty.get(name, ())),

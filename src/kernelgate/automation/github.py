@@ -19,7 +19,7 @@ from kernelgate.files import sha256_file
 from kernelgate.git import git
 from kernelgate.project import Project
 from kernelgate.release import checksums
-from kernelgate.release.index.site import add_releases
+from kernelgate.release.index.update import add_releases
 from kernelgate.release.previous import earlier_release
 from kernelgate.release.sbom import SBOM
 from kernelgate.release.summary import SUMMARY, read_summary

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelgate.build import hints
-from kernelgate.build.jobs import job_count
+from kernelgate.build.parallelism import job_count
 from kernelgate.build.sources import EPOCH
 from kernelgate.build.watch import watching
 from kernelgate.config.matrix import Package, Target

@@ -19,13 +19,13 @@ DRIVER = "libcuda.so"
 
 
 @dataclass(frozen=True)
-class Needs:
+class WheelNeeds:
     platform: str | None  # the oldest manylinux tag that its symbols allow
     torch: Literal["none", "stable", "exact"]
     cuda_libraries: bool  # which are named for their major version, and come with torch
 
 
-def read_needs(wheel: Path) -> Needs:
+def read_needs(wheel: Path) -> WheelNeeds:
     binaries = _binaries(wheel)
     shipped = {Path(name).name for name in binaries}
     links = {link for elf in binaries.values() for link in elf.links} - shipped
@@ -35,7 +35,7 @@ def read_needs(wheel: Path) -> Needs:
         of_torch |= {it for it in undefined if it.startswith("_Z") and not STANDARD_SYMBOL.match(it)}
     exact = not all(map(STABLE_SYMBOL.match, of_torch))
     versions = frozenset(version for elf in binaries.values() for version in elf.versions)
-    return Needs(
+    return WheelNeeds(
         platform=oldest_manylinux(versions, OLDEST_GLIBC),
         torch="exact" if exact else "stable" if of_torch or linked else "none",
         cuda_libraries=any(CUDA.match(link) and not link.startswith(DRIVER) for link in links),

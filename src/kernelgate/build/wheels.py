@@ -11,10 +11,10 @@ from pathlib import Path
 
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 
-from kernelgate.build import cache, labels, sources
+from kernelgate.build import cache, naming, sources
 from kernelgate.build.compile import INSIDE, TOOLS, Conditions, build_variables, compile_wheel
-from kernelgate.build.jobs import job_count
 from kernelgate.build.manifest import MANIFEST, Manifest
+from kernelgate.build.parallelism import job_count
 from kernelgate.build.record import RECORD, Build, read_build, sdist_digests, wheel_digests
 from kernelgate.config.matrix import Package
 from kernelgate.config.variants import Variant
@@ -44,8 +44,8 @@ class Builder:
         return locked_environment(self.project, self.project.matrix.build_lock(self.variant), self.engine)
 
     @cached_property
-    def labelling(self) -> labels.Labelling | None:
-        return labels.Labelling.of(self.project, self.variant)
+    def labelling(self) -> naming.Labelling | None:
+        return naming.Labelling.of(self.project, self.variant)
 
     def conditions(self, package: Package) -> Conditions:
         return Conditions(job_count(package.env | self.project.matrix.targets[self.variant.target].env))
@@ -57,7 +57,7 @@ class Builder:
             return compile_wheel(*what, into)
         with scratch() as unlabelled:
             wheel = compile_wheel(*what, unlabelled, label=False)
-            return labels.label_wheel(
+            return naming.label_wheel(
                 matrix, variant, self.labelling, environment, wheel, staged, package, into
             )
 
@@ -105,7 +105,7 @@ def build(project: Project, variant: Variant, engine: Engine, verify: bool = Fal
             wheels=digests,
             sdists=sdist_digests(work / "wheels"),
             architectures=tuple(map(str, project.matrix.settings(variant).chips)),
-            reach=labels.reach_of(project.matrix, variant, wheels),
+            reach=naming.reach_of(project.matrix, variant, wheels),
             inputs=inputs,
             audited=hashlib.sha256(project.matrix.model_dump_json(include={"kernels"}).encode()).hexdigest(),
             verified=verify or bool(unchanged and earlier and earlier.verified),
@@ -164,7 +164,7 @@ def _stage(builder: Builder, state: Snapshot, package: Package, folder: Path) ->
         [sha256_file(path) for path in (INSIDE.parent / "compile.py", *(INSIDE / tool for tool in TOOLS))],
     ]
     if builder.labelling:
-        code = (INSIDE.parent / "labels.py", INSIDE.parent / "needs.py", INSIDE / "label_wheel.py")
+        code = (INSIDE.parent / "naming.py", INSIDE.parent / "needs.py", INSIDE / "label_wheel.py")
         inputs += [asdict(builder.labelling), matrix.model_dump(mode="json", include={"exclude"})]
         inputs += [len(matrix.packages), *map(sha256_file, code)]
     return StagedPackage(package, files, folder, hashlib.sha256(json.dumps(inputs).encode()).hexdigest())

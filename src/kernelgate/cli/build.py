@@ -99,7 +99,7 @@ def audit(
 ) -> None:
     """Say which GPUs a wheel runs on and whether its labels are true, without a GPU or running its code."""
     from kernelgate import audit as auditing
-    from kernelgate.audit.text import render
+    from kernelgate.audit.terminal import render
 
     if context.args and not require:
         raise BadInput(f"Unexpected argument {context.args[0]!r}. Audit one file at a time.")

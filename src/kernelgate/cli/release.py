@@ -128,7 +128,7 @@ def index(
     ] = None,
 ) -> None:
     """Verify releases, and add them to a static site of package indexes for pip and uv."""
-    from kernelgate.release.index.site import add_releases
+    from kernelgate.release.index.update import add_releases
 
     repository, _, trusted = _trusted(policy, release_dirs)
     catalogue = add_releases(release_dirs, output, trusted, repository, url, downloads)

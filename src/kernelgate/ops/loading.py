@@ -38,7 +38,7 @@ class LoadingQuantizer(saving.SavingQuantizer):
     time, each in the dtype of the place that was made for it.
     """
 
-    def __init__(self, quantization_config: saving.Settings, **kwargs: Any) -> None:
+    def __init__(self, quantization_config: saving.QuantizerSettings, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self.options = quantization_config.options
         self.fp8_names: set[str] = set()

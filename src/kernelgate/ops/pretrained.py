@@ -54,7 +54,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, fp8: bool = False
         return result
     for part in holders:
         vars(part).pop("quantization_config", None)
-    options["quantization_config"] = saving.Settings(
+    options["quantization_config"] = saving.QuantizerSettings(
         quantise=fp8, keep_dense=keep_dense, stored=stored, key_mapping=options.get("key_mapping")
     )
     with loading.reading_without_mapping():

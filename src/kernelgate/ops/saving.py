@@ -22,7 +22,7 @@ Description = dict[str, Any]  # the `quantization_config` of a config.json
 _ACTIVATION_SCALES = ("input_scale", "activation_scale")
 
 
-class Settings(QuantizationConfigMixin):
+class QuantizerSettings(QuantizationConfigMixin):
     """How transformers is told to use our quantiser. No checkpoint holds it."""
 
     def __init__(self, **options: Any) -> None:
@@ -71,7 +71,7 @@ def save_as_fp8(model: nn.Module) -> None:
         return
     if hasattr(owner, "hf_quantizer") and any(map(_is_quantised_otherwise, owner.modules())):
         return
-    vars(owner)["hf_quantizer"] = SavingQuantizer(Settings())
+    vars(owner)["hf_quantizer"] = SavingQuantizer(QuantizerSettings())
     # On saving, transformers undoes what its own quantisers did on loading. It would quantise the codes again.
     for conversion in getattr(owner, "_weight_conversions", None) or ():
         if any(".integrations." in type(step).__module__ for step in getattr(conversion, "operations", ())):

@@ -18,14 +18,14 @@ SUMMARY_TYPE = "https://slsa.dev/verification_summary/v1"
 RELEASE_FIELD = "urn:kernelgate:release:v1"
 
 
-class Release(BaseModel):
+class ReleaseId(BaseModel):
     channel: str
     tag: str
     commit: str
 
 
 class Predicate(BaseModel):
-    release: Release = Field(alias=RELEASE_FIELD)
+    release: ReleaseId = Field(alias=RELEASE_FIELD)
 
 
 def released_wheels(verdict: Verdict) -> dict[str, str]:

@@ -6,7 +6,7 @@ from kernelgate.build.record import read_build
 from kernelgate.config.places import Place
 from kernelgate.evidence.records import Check, Machine, Result
 from kernelgate.evidence.running import Sighting, keep
-from kernelgate.gates.remote.far.messages import Outcome, Remains
+from kernelgate.gates.remote.far.protocol import Outcome, Remains
 from kernelgate.gates.remote.ledger import Ledger
 from kernelgate.gates.run.downloads import Copies
 from kernelgate.gates.run.prepared import PreparedBuild

@@ -8,7 +8,7 @@ import pytest
 
 from kernelgate.build.record import read_build
 from kernelgate.errors import CannotRun
-from kernelgate.gates.remote.far import files
+from kernelgate.gates.remote.far import stored_files
 from kernelgate.gates.remote.packing import Packing
 from kernelgate.gates.run.downloads import Copies, model_digest
 from kernelgate.gates.run.prepared import PreparedBuild
@@ -30,15 +30,15 @@ def packing(tmp_path, monkeypatch):
 
 
 def send(packing):
-    wanted = files.lacking(packing.entries)
+    wanted = stored_files.lacking(packing.entries)
     for digest, size in wanted.items():
-        files.receive(digest, size, io.BytesIO(packing.sources[digest].read_bytes()).read)
+        stored_files.receive(digest, size, io.BytesIO(packing.sources[digest].read_bytes()).read)
     return sorted(packing.sources[digest].name for digest in wanted)
 
 
 def test_a_file_travels_once_and_again_if_a_gate_wrote_to_it(packing):
     assert send(packing) == ["script", "weights"]
-    files.lay_out(packing.entries, packing.run)
+    stored_files.lay_out(packing.entries, packing.run)
     there = packing.run / "given/0"
     assert (there / "empty").is_dir() and (there / "script").stat().st_mode & 0o100
     assert (there / "model").resolve().is_relative_to(packing.run)
@@ -77,7 +77,7 @@ def test_all_that_a_model_gate_is_given_is_found_there(toy, gsm8k, tmp_path, mon
     for name in ("model", "beside", "commit"):
         (tmp_path / name).rename(tmp_path / f"gone-{name}")
 
-    files.lay_out(packing.entries, packing.run)
+    stored_files.lay_out(packing.entries, packing.run)
     job = packing.job(staged.job, tmp_path / "journals")
     assert (job.model / "model.safetensors").read_text() == "weights"
     assert (job.root / "../beside/data").read_text() == "mounted"

@@ -6,9 +6,9 @@ import pytest
 from kernelgate.config.places import Place
 from kernelgate.errors import CannotRun
 from kernelgate.evidence.keys import KEY_VARIABLE
+from kernelgate.gates.remote.far_machine import Storage
 from kernelgate.gates.remote.parcels import UNPACK, Parcel
 from kernelgate.gates.remote.shell import Shell, Unreachable
-from kernelgate.gates.remote.survey import Storage
 
 THIS_MACHINE = Place.parse("slurm:///any")
 

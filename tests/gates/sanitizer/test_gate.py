@@ -7,8 +7,8 @@ import pytest
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.gates.measure import checks
 from kernelgate.gates.sanitizer import gate as sanitizer
-from kernelgate.gates.sanitizer import runs
-from kernelgate.gates.sanitizer.plan import plan_for
+from kernelgate.gates.sanitizer import traced_runs
+from kernelgate.gates.sanitizer.tool_plan import plan_for
 from kernelgate.gates.sanitizer.trace import Trace, TracedCase
 
 from ..toy import job_for, outcomes
@@ -151,13 +151,13 @@ def test_a_tool_that_could_not_do_its_work_is_inconclusive(run, tool, said, reas
 def test_a_tool_that_hangs_does_not_lose_anothers_finding(run, tool, monkeypatch):
     says(tool, memcheck="faulty-memcheck")
     (tool / "racecheck.hangs").touch()
-    under_tool = runs.Runs.under_tool
+    under_tool = traced_runs.Runs.under_tool
 
     def late(self, plan):
         self.deadline = 0 if plan.tool == "racecheck" else self.deadline
         return under_tool(self, plan)
 
-    monkeypatch.setattr(runs.Runs, "under_tool", late)
+    monkeypatch.setattr(traced_runs.Runs, "under_tool", late)
     result = run(launches=FAULTY, tools=["memcheck", "racecheck"], side_by_side=1)
     assert (result.outcome, outcomes(result)["racecheck"]) == ("fail", "inconclusive")
 

@@ -11,7 +11,7 @@ import torch
 
 from kernelgate.errors import BadInput
 from kernelgate.gates.screen import Case
-from kernelgate.gates.screen.loading import call_candidate, load_cases
+from kernelgate.gates.screen.case_loading import call_candidate, load_cases
 from kernelgate.gates.screen.results import check_results
 from kernelgate.gates.screen.sides import Candidate
 

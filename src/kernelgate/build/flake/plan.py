@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from kernelgate.build.flake import runner
+from kernelgate.build.flake import bootstrap
 from kernelgate.config.matrix import Matrix
 from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput
@@ -24,7 +24,7 @@ FIX = "Run `kernelgate lock --flake` and commit the result."
 STALE = f"{PLAN} no longer matches {MATRIX}. {FIX}"
 
 
-class Output(Pinned):
+class FlakeOutput(Pinned):
     """The variant that compiles an output of the flake."""
 
     target: str
@@ -40,11 +40,11 @@ class Runner(Pinned):
     sha256: Sha256
 
 
-class Plan(Pinned):
+class FlakePlan(Pinned):
     format: Literal[1] = 1
     code: Sha256 | None  # of kernelgate, unless the project is kernelgate
     runner: Runner
-    variants: dict[str, Output]
+    variants: dict[str, FlakeOutput]
 
 
 def has_flake(project: Project) -> bool:
@@ -67,20 +67,20 @@ def write(project: Project, solve: bool) -> None:
     _require_flake(project)
     lock = None if solve else _serving_lock(project)
     with explaining_full_disk(), scratch() as work:
-        lock = lock or runner.solve()
-        laid_out = Runner(lock=lock.digest, sha256=folder_digest(runner.lay_out_runner(lock, work)))
-        plan = Plan(code=_code(project), runner=laid_out, variants=_outputs(project.matrix))
+        lock = lock or bootstrap.solve()
+        laid_out = Runner(lock=lock.digest, sha256=folder_digest(bootstrap.lay_out_runner(lock, work)))
+        plan = FlakePlan(code=_code(project), runner=laid_out, variants=_outputs(project.matrix))
         write_atomic(project.root / RUNNER_LOCK, lock.text().encode())
         write_atomic(project.root / EXPRESSION, TEMPLATE.read_bytes())
         write_atomic(project.root / PLAN, f"{plan.model_dump_json(indent=2)}\n".encode())
     say(f"Wrote {FOLDER}/: {', '.join(plan.variants)}")
 
 
-def checked(project: Project) -> tuple[Plan, Lock]:
+def checked(project: Project) -> tuple[FlakePlan, Lock]:
     """The plan and the runner's lock, provided that they match the matrix and this kernelgate."""
     _require_flake(project)
     try:
-        plan = Plan.model_validate_json((project.root / PLAN).read_text(encoding="utf-8-sig"))
+        plan = FlakePlan.model_validate_json((project.root / PLAN).read_text(encoding="utf-8-sig"))
         expression = (project.root / EXPRESSION).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise BadInput(f"Cannot read {error.filename} ({error.strerror}). {FIX}") from None
@@ -110,22 +110,22 @@ def _serving_lock(project: Project) -> Lock | None:
         lock = read_lock(project.root / RUNNER_LOCK)
     except BadInput:
         return None
-    return lock if lock.requested == runner.request() else None
+    return lock if lock.requested == bootstrap.request() else None
 
 
 def _code(project: Project) -> str | None:
     if (project.root / OWN_CODE).is_file():
         return None
     with scratch() as work:
-        return folder_digest(runner.copy_code(work))
+        return folder_digest(bootstrap.copy_code(work))
 
 
-def _outputs(matrix: Matrix) -> dict[str, Output]:
+def _outputs(matrix: Matrix) -> dict[str, FlakeOutput]:
     outputs = {}
     for variant in (variant for target in matrix.targets for variant in matrix.variants(target)):
         made = maker(matrix, variant)
         which, torch = matrix.build_lock(made), f" --torch {made.torch}" if made.torch else ""
-        outputs[output_name(variant)] = Output(
+        outputs[output_name(variant)] = FlakeOutput(
             target=made.target,
             python=made.python,
             torch=made.torch,

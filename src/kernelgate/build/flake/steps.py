@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgate.build.flake.plan import STALE
-from kernelgate.build.jobs import job_count
+from kernelgate.build.parallelism import job_count
 from kernelgate.build.wheels import compile_folder
 from kernelgate.config.variants import LockId, Variant
 from kernelgate.errors import BadInput, KernelgateError

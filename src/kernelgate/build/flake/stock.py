@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from kernelgate.build.flake import bootstrap
 from kernelgate.build.flake import plan as planning
-from kernelgate.build.flake import runner
 from kernelgate.config.variants import LockId, Variant
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.project import Project
@@ -25,9 +25,9 @@ def stock(project: Project, variants: Sequence[Variant]) -> Iterator[str]:
     locks = {which: current_lock(project, which) for which in wanted}
     with explaining_full_disk(), scratch() as work:
         if plan.code:
-            nix_store.add(runner.copy_code(work))
+            nix_store.add(bootstrap.copy_code(work))
         if not _held("kernelgate-runner", plan.runner.sha256, "--recursive"):
-            folder = runner.lay_out_runner(runner_lock, work)
+            folder = bootstrap.lay_out_runner(runner_lock, work)
             if nix_store.folder_digest(folder) != plan.runner.sha256:
                 raise BadInput(
                     f"{planning.RUNNER_LOCK} gives other files than {planning.PLAN} says. {planning.FIX}"

@@ -18,8 +18,8 @@ from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun, Failed, KernelgateError
 from kernelgate.evidence import keys
 from kernelgate.gates.remote import passes
-from kernelgate.gates.remote.far.messages import Recalled
-from kernelgate.gates.remote.posting import Posting, Report
+from kernelgate.gates.remote.far.protocol import Recalled
+from kernelgate.gates.remote.posting import Ending, Posting
 from kernelgate.gates.remote.shell import Shell, Unreachable
 from kernelgate.gates.remote.site import Site
 from kernelgate.gates.run.downloads import Copies
@@ -109,7 +109,7 @@ class Dispatch:
     project: Project
     engine: str
     copies: Copies
-    reports: list[Report] = field(default_factory=list)
+    reports: list[Ending] = field(default_factory=list)
     shells: dict[Place, Shell] = field(default_factory=dict)
     postings: list[Posting] = field(default_factory=list)
     pass_notes: list[Path] = field(default_factory=list)
@@ -195,7 +195,7 @@ class Dispatch:
             )
             if passes.has_passed(note):
                 say(f"{label} passed before the last command was cut short, and is not run again.")
-                self.reports.append(Report(0))
+                self.reports.append(Ending(0))
                 return
             try:
                 self.reports.append(posting.run(prepared, build, name, gate))
@@ -251,7 +251,7 @@ class Dispatch:
             if not self.interrupted:
                 say(f"error: {subject}{error}")
             code = error.exit_code if isinstance(error, KernelgateError) else CannotRun.exit_code
-            self.reports.append(Report(code, finished=isinstance(error, BadInput)))
+            self.reports.append(Ending(code, finished=isinstance(error, BadInput)))
 
 
 def _start(work: Callable[[], None], then: Callable[[], None] = lambda: None) -> threading.Event:

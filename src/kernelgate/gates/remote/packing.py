@@ -9,7 +9,7 @@ from pathlib import Path
 from kernelgate.errors import BadInput
 from kernelgate.files import cache_dir, sha256_file, write_atomic
 from kernelgate.gates.measure.job import Job
-from kernelgate.gates.remote.far.messages import Entry
+from kernelgate.gates.remote.far.protocol import GivenPath
 from kernelgate.gates.remote.far.runs import GIVEN, RUNNING
 
 LARGE = 16 << 20  # bytes. The digest of a shared file this large is remembered
@@ -41,14 +41,14 @@ class Packing:
             moved["journal"] = journals / job.journal.name
         return job.model_copy(update=moved | {"running": (self.run / RUNNING,)})
 
-    def _walk(self, path: Path, there: Path, shared: bool) -> Iterator[Entry]:
+    def _walk(self, path: Path, there: Path, shared: bool) -> Iterator[GivenPath]:
         if not str(there).isprintable():
             raise BadInput(f"{str(path)!r} has a name that is not text, so it cannot be sent. Rename it.")
         # Outside the commit, a link to a file stands for that file, as in a Hugging Face snapshot.
         if path.is_symlink() and not (shared and path.is_file()):
-            yield Entry(path=str(there), link=str(self.far(path.readlink())))
+            yield GivenPath(path=str(there), link=str(self.far(path.readlink())))
         elif path.is_dir():
-            yield Entry(path=str(there))
+            yield GivenPath(path=str(there))
             for child in sorted(path.iterdir()):
                 yield from self._walk(child, there / child.name, shared)
         elif path.is_file():
@@ -56,7 +56,7 @@ class Packing:
             digest = _remembered_digest(path, stat) if shared and stat.st_size > LARGE else sha256_file(path)
             self.sources[digest] = path
             executable = bool(stat.st_mode & 0o100)
-            yield Entry(
+            yield GivenPath(
                 path=str(there), sha256=digest, size=stat.st_size, executable=executable, shared=shared
             )
 

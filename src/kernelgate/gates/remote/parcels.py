@@ -14,8 +14,8 @@ from typing import IO, cast
 import kernelgate
 from kernelgate.config.variants import LockId
 from kernelgate.files import sha256_file
+from kernelgate.gates.remote.far_machine import Storage, amount
 from kernelgate.gates.remote.shell import Shell
-from kernelgate.gates.remote.survey import Storage, amount
 from kernelgate.sandbox.engines import Engine
 from kernelgate.sandbox.folders import explaining_full_disk, scratch
 from kernelgate.sandbox.images import UNUSED

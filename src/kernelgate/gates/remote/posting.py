@@ -16,7 +16,7 @@ from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence import running
 from kernelgate.gates.measure.checks import with_notes
 from kernelgate.gates.remote import passes
-from kernelgate.gates.remote.far.messages import (
+from kernelgate.gates.remote.far.protocol import (
     Order,
     Output,
     Recall,
@@ -27,12 +27,12 @@ from kernelgate.gates.remote.far.messages import (
     Wanted,
 )
 from kernelgate.gates.remote.far.runs import Run
+from kernelgate.gates.remote.far_machine import amount
 from kernelgate.gates.remote.ledger import Ledger, Stored
 from kernelgate.gates.remote.packing import LARGE, Packing
 from kernelgate.gates.remote.parcels import Parcel, environment_parcel
 from kernelgate.gates.remote.shell import Shell
 from kernelgate.gates.remote.site import Conversation, Site
-from kernelgate.gates.remote.survey import amount
 from kernelgate.gates.run.prepared import PreparedBuild, Staged
 from kernelgate.gates.run.runner import draft_of, show_attempt
 from kernelgate.project import Project
@@ -47,7 +47,7 @@ _ONE_VOICE = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Report:
+class Ending:
     code: int  # the exit code
     finished: bool = True  # False: it was cut short, and is for the next command to pick up
 
@@ -106,7 +106,7 @@ class Posting:
     def reconnected(self) -> Self:
         return replace(self, site=replace(self.site, shell=Shell(self.site.place)))
 
-    def recall(self) -> tuple[list[Report], Recalled]:
+    def recall(self) -> tuple[list[Ending], Recalled]:
         """Stores what earlier connections left there, and reports on each run that became an attempt."""
         ledger, place, reports = self.ledger, self.site.place, []
         parcel = self.parcel(self.variants[0], self.engine)
@@ -122,7 +122,7 @@ class Posting:
                 ours = remains.run in abandoned
                 stored = ledger.settle(remains) if ours else ledger.adopt(remains)
                 if stored:
-                    reports.append(Report(self._show(stored, "an earlier run"), remains.finished))
+                    reports.append(Ending(self._show(stored, "an earlier run"), remains.finished))
                 if stored or ours:
                     far.tell(ledger.receipt(remains.run, stored))
             there = {*left.unsettled, *(remains.run for remains in left.runs)}
@@ -133,7 +133,7 @@ class Posting:
                     ledger.give_up(run)
         return reports, left
 
-    def run(self, prepared: PreparedBuild, build: Build, name: str, gate: ProcessGate) -> Report:
+    def run(self, prepared: PreparedBuild, build: Build, name: str, gate: ProcessGate) -> Ending:
         site, ledger, run = self.site, self.ledger, Ledger.new_run()
         engine, label = self.engine_for(gate), self.label(prepared.variant, name)
         parcel = self.parcel(prepared.variant, engine)
@@ -157,9 +157,9 @@ class Posting:
             stored = ledger.settle(remains.model_copy(update={"run": run}))
             far.tell(ledger.receipt(run, stored))
         if stored:
-            return Report(self._show(stored), remains.finished)
+            return Ending(self._show(stored), remains.finished)
         say(f"error: {label} at {site.place}: {visible(remains.outcome.error or 'it left no result')}")
-        return Report((BadInput if remains.outcome.bad_input else CannotRun).exit_code, remains.finished)
+        return Ending((BadInput if remains.outcome.bad_input else CannotRun).exit_code, remains.finished)
 
     def label(self, variant: Variant, gate: str) -> str:
         return f"{variant} {gate}" + f" on {self.device.name}" * (self.device.name != variant.target)

@@ -12,12 +12,12 @@ from pydantic import BaseModel
 from kernelgate.config.devices import Device
 from kernelgate.config.places import Place
 from kernelgate.errors import CannotRun
-from kernelgate.gates.remote.far.files import CHUNK
-from kernelgate.gates.remote.far.messages import REPLIES, Reply, Trouble, as_line
+from kernelgate.gates.remote.far.protocol import REPLIES, Reply, Trouble, as_line
+from kernelgate.gates.remote.far.stored_files import CHUNK
+from kernelgate.gates.remote.far_machine import FarMachine, Storage, machine_script
 from kernelgate.gates.remote.parcels import Parcel, code_parcel
 from kernelgate.gates.remote.shell import Session, Shell, no_room
 from kernelgate.gates.remote.slurm import SETUP_MINUTES, Partition
-from kernelgate.gates.remote.survey import FarMachine, Storage, machine_script
 from kernelgate.sandbox.folders import says_disk_full
 from kernelgate.text import visible
 

@@ -19,7 +19,7 @@ from kernelgate.gates.measure import provenance
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.sanitizer.trace import note
 from kernelgate.gates.screen.case import Case, Output
-from kernelgate.gates.screen.loading import call_candidate, load_cases
+from kernelgate.gates.screen.case_loading import call_candidate, load_cases
 
 
 def main(job: Job, numbers: Collection[int]) -> None:

@@ -9,9 +9,9 @@ from kernelgate.evidence.records import Check, Result
 from kernelgate.gates.measure.checks import precondition, require
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.sanitizer.log import Fault, Log, demangled
-from kernelgate.gates.sanitizer.plan import Plan, kernels_under_test, plan_for, unmatched
-from kernelgate.gates.sanitizer.runs import Run, Runs
+from kernelgate.gates.sanitizer.tool_plan import ToolPlan, kernels_under_test, plan_for, unmatched
 from kernelgate.gates.sanitizer.toolkit import Toolkit, watches_everything
+from kernelgate.gates.sanitizer.traced_runs import Runs, TracedRun
 from kernelgate.sandbox.messages import say
 
 LONGEST_REPORT = 2000
@@ -48,7 +48,7 @@ def run(job: Job, gate: SanitizerGate) -> Result:
     return result.model_copy(update={"summary": result.reason})
 
 
-def judge(plan: Plan, run: Run, log: Log, launched: Collection[str]) -> list[Check]:
+def judge(plan: ToolPlan, run: TracedRun, log: Log, launched: Collection[str]) -> list[Check]:
     """One failure for each kernel and kind of fault. A pass needs a whole run, and no word that is not understood."""
     others = set(launched) - plan.watched if watches_everything(plan.tool) else set()
     found: dict[tuple[str, str], Fault] = {}
@@ -66,7 +66,7 @@ def judge(plan: Plan, run: Run, log: Log, launched: Collection[str]) -> list[Che
     return [require(plan.tool, True, f"no fault in {_count(plan.checked, 'kernel')}{through}")]
 
 
-def _doubt(plan: Plan, run: Run, log: Log) -> str | None:
+def _doubt(plan: ToolPlan, run: TracedRun, log: Log) -> str | None:
     if log.remarks or run.trouble:
         said = [f"it said: {remark.rstrip('.')}" for remark in log.remarks[:1]]
         return "; ".join([*said, *filter(None, [_trouble(run)])])
@@ -79,7 +79,7 @@ def _doubt(plan: Plan, run: Run, log: Log) -> str | None:
     return None
 
 
-def _there_is_something_to_check(gate: SanitizerGate, plain: Run, kernels: Collection[str]) -> Check:
+def _there_is_something_to_check(gate: SanitizerGate, plain: TracedRun, kernels: Collection[str]) -> Check:
     launches = plain.trace.launches
     if plain.trouble:
         problem = f"without a tool, {_trouble(plain)}"
@@ -96,18 +96,18 @@ def _there_is_something_to_check(gate: SanitizerGate, plain: Run, kernels: Colle
     return precondition("kernels", False, problem)
 
 
-def _trouble(run: Run) -> str | None:
+def _trouble(run: TracedRun) -> str | None:
     return run.trouble and run.trouble + "".join(f" (last line: {line})" for line in run.output[-1:])
 
 
-def _summary(plans: list[Plan], toolkit: Toolkit) -> str:
+def _summary(plans: list[ToolPlan], toolkit: Toolkit) -> str:
     kernels, cases = {name for p in plans for name in p.checked}, {c.number for p in plans for c in p.cases}
     through = f" in {_count(cases, 'case')}" if cases else ""
     tools = ", ".join(plan.tool for plan in plans)
     return f"{_count(kernels, 'kernel')}{through} clean under {tools} (compute-sanitizer {toolkit.version})"
 
 
-def _details(plan: Plan, run: Run, log: Log, kernels: set[str]) -> dict[str, Any]:
+def _details(plan: ToolPlan, run: TracedRun, log: Log, kernels: set[str]) -> dict[str, Any]:
     return {
         "seconds": round(run.seconds, 1),
         "cases": [case.title for case in run.trace.cases],
@@ -117,7 +117,7 @@ def _details(plan: Plan, run: Run, log: Log, kernels: set[str]) -> dict[str, Any
     } | _output(run)
 
 
-def _output(run: Run) -> dict[str, Any]:
+def _output(run: TracedRun) -> dict[str, Any]:
     """Of a run that went wrong, for the terminal and the evidence."""
     if not run.trouble:
         return {}

@@ -15,7 +15,7 @@ from kernelgate.gates.measure.job import Job
 from kernelgate.gates.measure.statistics import Schedule
 from kernelgate.gates.screen import speed
 from kernelgate.gates.screen.case import Case
-from kernelgate.gates.screen.loading import load_cases, make_inputs
+from kernelgate.gates.screen.case_loading import load_cases, make_inputs
 from kernelgate.gates.screen.results import check_results
 
 

@@ -9,11 +9,11 @@ import torch
 
 from kernelgate.errors import BadInput
 from kernelgate.gates.screen.case import Case
+from kernelgate.gates.screen.case_loading import as_bad_input, wait_for
 from kernelgate.gates.screen.differences import Difference, bits, bits_differ, same_bits
 from kernelgate.gates.screen.guards import GuardedAllocations, GuardedBuffer, Poison, nan_poison
 from kernelgate.gates.screen.late_inputs import LateWriter, kernels_can_overlap
 from kernelgate.gates.screen.layout import Span, copy_named, is_plain, rebuilt, spans_in, tensors_in
-from kernelgate.gates.screen.loading import as_bad_input, wait_for
 from kernelgate.timing.graphs import Replay
 
 Tensors = dict[str, torch.Tensor]

@@ -13,8 +13,8 @@ from kernelgate.gates.measure.checks import at_least, at_most, require
 from kernelgate.gates.measure.conditions import peak_bandwidth
 from kernelgate.gates.measure.statistics import Schedule, paired_ratio, total_ratio
 from kernelgate.gates.screen.case import Case
+from kernelgate.gates.screen.case_loading import make_inputs
 from kernelgate.gates.screen.layout import copy_arguments
-from kernelgate.gates.screen.loading import make_inputs
 from kernelgate.progress import progress
 from kernelgate.timing.calls import CallTimer, calls_in_a_sample
 from kernelgate.timing.clock import scrub_buffer

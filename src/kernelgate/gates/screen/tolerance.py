@@ -8,8 +8,8 @@ import torch
 
 from kernelgate.errors import BadInput
 from kernelgate.gates.screen.case import Case
+from kernelgate.gates.screen.case_loading import as_bad_input
 from kernelgate.gates.screen.differences import Difference, Position, bits_differ, widened
-from kernelgate.gates.screen.loading import as_bad_input
 
 # What a mask is filled with: -1e4, -1e9, or a dtype's extreme. It counts as one only if it dwarfs the rest.
 MASK_AT_MOST, MASK_AT_LEAST, MASK_GAP = -(2.0**13), 2.0**29, 2.0**8

@@ -9,10 +9,10 @@ import torch
 from kernelgate.errors import BadInput
 from kernelgate.gates.measure.checks import require
 from kernelgate.gates.screen.case import Case
+from kernelgate.gates.screen.case_loading import as_bad_input, make_inputs, wait_for
 from kernelgate.gates.screen.differences import Difference, bits_differ, first_fault, same_bits, widened
 from kernelgate.gates.screen.guards import GuardedAllocations, finite_poison, nan_poison
 from kernelgate.gates.screen.layout import copy_arguments, copy_named, spans_in
-from kernelgate.gates.screen.loading import as_bad_input, make_inputs, wait_for
 from kernelgate.gates.screen.sides import (
     Arguments,
     Call,

@@ -14,7 +14,7 @@ import torch
 
 from kernelgate.gates.measure.provenance import top_level_names
 from kernelgate.gates.screen.case import Case
-from kernelgate.gates.screen.loading import is_wheel_code
+from kernelgate.gates.screen.case_loading import is_wheel_code
 from kernelgate.gates.screen.uncompiled import uncompiled
 
 _TORCH = Path(torch.__file__).parent

@@ -15,11 +15,11 @@ CATALOGUE = "index.json"
 FRONT_PAGE = "index.html"
 
 
-class Entry(BaseModel):
+class Listing(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Wheel(Entry):
+class ListedWheel(Listing):
     name: str
     sha256: str
     size: int
@@ -40,7 +40,7 @@ class Wheel(Entry):
         return f"wheels/{self.sha256[:16]}/{self.name}"
 
 
-class Support(Entry):
+class DeviceSupport(Listing):
     """What is known of a build on one kind of GPU."""
 
     device: str  # such as sm90
@@ -49,22 +49,22 @@ class Support(Entry):
     anchor: str  # in the release's report
 
 
-class Offer(Entry):
+class Offer(Listing):
     """One variant's wheels, which are installed together."""
 
     target: str
     python: str
     torch: str | None  # the variant's build, such as 2.11.0+cu130
     torch_version: str | None  # that build's version on its index: with a label, unless that is PyPI
-    wheels: tuple[Wheel, ...]
-    support: tuple[Support, ...]
+    wheels: tuple[ListedWheel, ...]
+    support: tuple[DeviceSupport, ...]
 
     @property
     def variant(self) -> Variant:
         return Variant(self.target, self.python, self.torch)
 
 
-class Release(Entry):
+class ListedRelease(Listing):
     tag: str
     channel: str
     version: str
@@ -85,12 +85,12 @@ class Release(Entry):
         return "/".join(["simple", self.channel, *torch, offer.target])
 
 
-class Catalogue(Entry):
+class Catalogue(Listing):
     format: Literal[1] = 1
     url: str | None = None  # where the site is served
-    releases: tuple[Release, ...] = ()  # stable first, and the newest of each channel first
+    releases: tuple[ListedRelease, ...] = ()  # stable first, and the newest of each channel first
 
-    def adding(self, release: Release) -> "Catalogue":
+    def adding(self, release: ListedRelease) -> "Catalogue":
         by_tag = {it.tag: it for it in self.releases}
         if by_tag.get(release.tag, release).seal != release.seal:
             raise Failed(

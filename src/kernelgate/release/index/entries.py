@@ -9,14 +9,14 @@ from kernelgate.config.variants import Variant
 from kernelgate.errors import Failed
 from kernelgate.project import Project
 from kernelgate.release import checksums
-from kernelgate.release.index.catalogue import Offer, Release, Support, Wheel
+from kernelgate.release.index.catalogue import DeviceSupport, ListedRelease, ListedWheel, Offer
 from kernelgate.release.metadata import read_metadata
 from kernelgate.report.table import waiver_lines
 from kernelgate.sandbox.locks import read_lock
 from kernelgate.verdict.channels import Verdict
 
 
-def describe(folder: Path, verdict: Verdict, policy: Policy, downloads: str | None) -> Release:
+def describe(folder: Path, verdict: Verdict, policy: Policy, downloads: str | None) -> ListedRelease:
     """`downloads` serves each release's files as TAG/NAME."""
     seal, release = checksums.seal_of(folder), Project(folder)
     assert verdict.tag and verdict.version and verdict.commit and seal
@@ -34,7 +34,7 @@ def describe(folder: Path, verdict: Verdict, policy: Policy, downloads: str | No
         )
         for variant, built in builds.items()
     )
-    entry = Release(
+    entry = ListedRelease(
         tag=verdict.tag,
         channel=verdict.channel,
         version=verdict.version,
@@ -49,9 +49,9 @@ def describe(folder: Path, verdict: Verdict, policy: Policy, downloads: str | No
     return entry
 
 
-def _wheel(path: Path, digest: str) -> Wheel:
+def _wheel(path: Path, digest: str) -> ListedWheel:
     python = read_metadata(path).get("requires_python")
-    return Wheel(name=path.name, sha256=digest, size=path.stat().st_size, requires_python=python)
+    return ListedWheel(name=path.name, sha256=digest, size=path.stat().st_size, requires_python=python)
 
 
 def _torch_version(release: Project, variant: Variant) -> str | None:
@@ -61,12 +61,12 @@ def _torch_version(release: Project, variant: Variant) -> str | None:
     return torch.version if torch else None
 
 
-def _support(verdict: Verdict, policy: Policy, variant: Variant) -> Iterator[Support]:
+def _support(verdict: Verdict, policy: Policy, variant: Variant) -> Iterator[DeviceSupport]:
     for number, row in enumerate(verdict.rows, 1):
         if row.variant == variant and row.device:
             ran = {it.gate: it.shown for it in row.cells if it.shown and policy.gates[it.gate].needs.device}
             chip = row.device.architecture
-            yield Support(
+            yield DeviceSupport(
                 device=chip.device_name if chip else row.device.name,
                 cards=tuple(dict.fromkeys(attempt.evidence.machine.device for attempt in ran.values())),
                 gates=tuple(cell.gate for cell in row.cells),
@@ -74,7 +74,7 @@ def _support(verdict: Verdict, policy: Policy, variant: Variant) -> Iterator[Sup
             )
 
 
-def _require_distinct_names(release: Release) -> None:
+def _require_distinct_names(release: ListedRelease) -> None:
     digests: dict[tuple[str, str], str] = {}
     for offer in release.offers:
         for wheel in offer.wheels:

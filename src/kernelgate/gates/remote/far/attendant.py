@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from kernelgate.errors import KernelgateError
-from kernelgate.gates.remote.far import files, runs
-from kernelgate.gates.remote.far.messages import (
+from kernelgate.gates.remote.far import runs, stored_files
+from kernelgate.gates.remote.far.protocol import (
     MARK,
     REQUESTS,
     SILENCE_SECONDS,
@@ -67,10 +67,10 @@ class Connection:
 
 
 def attend(order: Order, near: Connection) -> None:
-    wanted = files.lacking(order.entries)
+    wanted = stored_files.lacking(order.entries)
     near.send(Wanted(digests=tuple(wanted)))
     for digest, size in wanted.items():
-        files.receive(digest, size, near.read)
+        stored_files.receive(digest, size, near.read)
     if next(near.lines(), None) is None:  # the first beat says that the near end has noted the run
         return
     run = Run(order.run)
@@ -146,7 +146,7 @@ def main() -> None:
             near.send(runs.recall(request))
             for line in filter(None, near.lines()):
                 runs.acknowledge(request.home, Receipt.model_validate_json(line))
-            files.forget_unused()
+            stored_files.forget_unused()
     except (NearEndGone, StopIteration):
         pass
     except (KernelgateError, OSError) as error:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from kernelgate.errors import BadInput, CannotRun, KernelgateError
 from kernelgate.files import cache_dir
-from kernelgate.gates.remote.far import files
-from kernelgate.gates.remote.far.messages import Order, Outcome
+from kernelgate.gates.remote.far import stored_files
+from kernelgate.gates.remote.far.protocol import Order, Outcome
 from kernelgate.gates.remote.far.runs import Run
 from kernelgate.gates.run.launch import run_child
 from kernelgate.gpu import first_gpu
@@ -37,7 +37,7 @@ def run_order(order: Order) -> Outcome:
     if wanted and (gpu := first_gpu()) and gpu.capability != wanted:
         raise CannotRun(f"The job was given a {gpu.name}, and not capability {wanted}. Correct its `gres`.")
     engine = choose_engine(job.engine)
-    files.lay_out(order.entries, order.run)
+    stored_files.lay_out(order.entries, order.run)
     if absent := [path for path in order.read_only if not path.exists()]:
         raise BadInput(f"The gate reads {absent[0]}, which is not there. Copy it there, or correct `mounts`.")
     if job.journal:

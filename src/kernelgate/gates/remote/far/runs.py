@@ -18,8 +18,7 @@ from kernelgate.evidence import running
 from kernelgate.files import write_atomic
 from kernelgate.gates.measure.checks import only, precondition, with_checks
 from kernelgate.gates.measure.job import ChildReport
-from kernelgate.gates.remote.far.files import KEPT_SECONDS
-from kernelgate.gates.remote.far.messages import (
+from kernelgate.gates.remote.far.protocol import (
     SILENCE_SECONDS,
     Order,
     Outcome,
@@ -29,6 +28,7 @@ from kernelgate.gates.remote.far.messages import (
     Remains,
     as_line,
 )
+from kernelgate.gates.remote.far.stored_files import KEPT_SECONDS
 
 GIVEN, RUNNING = "given", "running"
 STOP_SECONDS = 60  # that a job may take to end

@@ -15,7 +15,7 @@ DRIVER_API, ON_RETURN = 1, 1
 LAUNCH_FUNCTIONS = (307, 442, 477, 478, 652, 653)
 
 
-class Call(ctypes.Structure):
+class CallbackData(ctypes.Structure):
     _fields_ = (
         ("site", ctypes.c_int),
         ("function", ctypes.c_char_p),
@@ -30,7 +30,7 @@ def note(**event: str) -> None:
 
 
 def on_launch(_: int, domain: int, function: int, address: int) -> None:
-    call = Call.from_address(address)
+    call = CallbackData.from_address(address)
     if call.site == ON_RETURN and call.status[0] == 0 and call.kernel:
         note(kernel=call.kernel.decode())
 

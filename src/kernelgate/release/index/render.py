@@ -10,7 +10,7 @@ from urllib.parse import quote
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from kernelgate.config.torch_builds import TorchBuild
-from kernelgate.release.index.catalogue import FRONT_PAGE, Catalogue, Offer, Release, Wheel
+from kernelgate.release.index.catalogue import FRONT_PAGE, Catalogue, ListedRelease, ListedWheel, Offer
 from kernelgate.sandbox.pip import TORCH_INDEX
 from kernelgate.text import visible
 
@@ -26,7 +26,7 @@ TEMPLATES = Environment(
 
 def pages(catalogue: Catalogue) -> Iterator[tuple[str, str]]:
     """Path in the site and text. A page comes after those that it links to."""
-    indexes: dict[str, dict[str, dict[Wheel, str]]] = defaultdict(lambda: defaultdict(dict))
+    indexes: dict[str, dict[str, dict[ListedWheel, str]]] = defaultdict(lambda: defaultdict(dict))
     for release in catalogue.releases:
         for offer in release.offers:
             index = release.index_of(offer)
@@ -52,11 +52,11 @@ def _install_arguments(offer: Offer) -> str:
     return shlex.join(words)
 
 
-def _link(release: Release, wheel: Wheel, to_root: str = "") -> str:
+def _link(release: ListedRelease, wheel: ListedWheel, to_root: str = "") -> str:
     return f"{release.files_url}/{quote(wheel.name)}" if release.files_url else to_root + quote(wheel.path)
 
 
-def _choices(release: Release) -> dict[tuple[str, str], list[Offer]]:
+def _choices(release: ListedRelease) -> dict[tuple[str, str], list[Offer]]:
     """The offers that one command installs, by its arguments and its index. The newest torch is first."""
     choices = defaultdict(list)
     for offer in sorted(release.offers, key=_torch_age, reverse=True):
@@ -68,7 +68,7 @@ def _torch_age(offer: Offer) -> tuple[tuple[int, ...], ...]:
     return TorchBuild.parse(offer.torch).age if offer.torch else ()
 
 
-def _devices(release: Release) -> list[str]:
+def _devices(release: ListedRelease) -> list[str]:
     names = {it.device for offer in release.offers for it in offer.support}
     return sorted(names, key=lambda name: (len(name), name))  # sm90 before sm100
 

@@ -10,7 +10,7 @@ from kernelgate.gates.sanitizer.trace import Trace, TracedCase
 
 
 @dataclass(frozen=True)
-class Plan:
+class ToolPlan:
     tool: SanitizerTool
     watched: set[str]  # a fault in one of these kernels counts
     checked: set[str]  # those that the tool is sure to meet: not those launched only while cases are made
@@ -40,10 +40,10 @@ def unmatched(gate: SanitizerGate, trace: Trace) -> list[str]:
     ]
 
 
-def plan_for(tool: SanitizerTool, gate: SanitizerGate, trace: Trace, kernels: set[str]) -> Plan:
+def plan_for(tool: SanitizerTool, gate: SanitizerGate, trace: Trace, kernels: set[str]) -> ToolPlan:
     watched = kernels - _containing(gate.exempt.get(tool, ()), kernels)
     if gate.command:
-        return Plan(tool, watched, watched, [])
+        return ToolPlan(tool, watched, watched, [])
     # A case that crashed has no size, and comes first.
     smallest_first = sorted(trace.cases, key=lambda case: case.size or 0)
     chosen = {
@@ -54,7 +54,7 @@ def plan_for(tool: SanitizerTool, gate: SanitizerGate, trace: Trace, kernels: se
         ]
     }
     cases = [case for case in trace.cases if case.number in chosen]
-    return Plan(tool, watched, {kernel for case in cases for kernel in case.kernels & watched}, cases)
+    return ToolPlan(tool, watched, {kernel for case in cases for kernel in case.kernels & watched}, cases)
 
 
 def _containing(parts: Collection[str], names: Collection[str]) -> set[str]:

@@ -22,7 +22,7 @@ from kernelgate.sandbox.locks import current_lock
 from kernelgate.sandbox.messages import failure
 
 if TYPE_CHECKING:
-    from kernelgate.build.needs import Needs
+    from kernelgate.build.needs import WheelNeeds
 
 TOOLS = ("label_wheel.py", "make_wheel.py")
 
@@ -113,13 +113,13 @@ def label_wheel(
     return _repack(environment, wheel, staged, options, into)
 
 
-def _needs(wheel: Path) -> "Needs":
+def _needs(wheel: Path) -> "WheelNeeds":
     from kernelgate.build.needs import read_needs  # slow to import, and an unchanged rebuild is not
 
     return read_needs(wheel)
 
 
-def _torch_reach(matrix: Matrix, variant: Variant, needs: "Needs") -> list[Reach]:
+def _torch_reach(matrix: Matrix, variant: Variant, needs: "WheelNeeds") -> list[Reach]:
     """Several native packages are labelled one at a time, so none can know that the others reach as far."""
     if not variant.torch or needs.torch == "exact" or sum(not it.pure for it in matrix.packages) > 1:
         return []
@@ -144,7 +144,7 @@ def _torch_label(labelling: Labelling, reach: Sequence[Reach]) -> list[str]:
     return [torch.backend, f"torch{torch.version}"]
 
 
-def _requirement(labelling: Labelling, needs: "Needs", for_pypi: bool) -> str:
+def _requirement(labelling: Labelling, needs: "WheelNeeds", for_pypi: bool) -> str:
     if labelling.locked_torch is None or needs.torch == "none":
         return ""
     public = labelling.locked_torch.partition("+")[0]

@@ -11,9 +11,9 @@ from kernelgate.files import sha256_file, write_atomic
 from kernelgate.mutex import locked
 from kernelgate.project import Project
 from kernelgate.release import checksums
-from kernelgate.release.index.catalogue import CATALOGUE, Catalogue, Release, read_catalogue
+from kernelgate.release.index.catalogue import CATALOGUE, Catalogue, ListedRelease, read_catalogue
 from kernelgate.release.index.entries import describe
-from kernelgate.release.index.pages import pages
+from kernelgate.release.index.render import pages
 from kernelgate.release.verify import check_folder, check_tag
 from kernelgate.report.pages import render
 
@@ -66,7 +66,7 @@ def _address(url: str | None) -> str | None:
     return url and url.rstrip("/")
 
 
-def _copy_wheels(folder: Path, release: Release, site: Path) -> None:
+def _copy_wheels(folder: Path, release: ListedRelease, site: Path) -> None:
     for offer in release.offers:
         for wheel in offer.wheels:
             copy = site / wheel.path

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from kernelgate.audit.audit_report import AuditReport, Kernel, Library, some
+from kernelgate.audit.audit_report import AuditedKernel, AuditReport, Library, some
 from kernelgate.audit.findings import describe, machine_code_needs
 from kernelgate.audit.survey import GPUS
 
@@ -54,7 +54,7 @@ def _library(library: Library) -> Iterator[str]:
 
 def _table(library: Library) -> Iterator[str]:
     """In a large library, kernels with the same code share a row."""
-    rows: dict[object, list[Kernel]] = defaultdict(list)
+    rows: dict[object, list[AuditedKernel]] = defaultdict(list)
     for index, kernel in enumerate(library.kernels):
         rows[index if len(library.kernels) <= MOST_ROWS else (kernel.code, kernel.empty)].append(kernel)
     widths = {label: max(len(label), len("empty")) for label in library.architectures}

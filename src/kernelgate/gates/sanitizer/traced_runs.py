@@ -16,7 +16,7 @@ from kernelgate.gates.measure.checks import describe_exit
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.sanitizer import trace
 from kernelgate.gates.sanitizer.log import Log
-from kernelgate.gates.sanitizer.plan import Plan
+from kernelgate.gates.sanitizer.tool_plan import ToolPlan
 from kernelgate.gates.sanitizer.toolkit import Toolkit, variables_for
 from kernelgate.gates.sanitizer.trace import Trace
 
@@ -27,7 +27,7 @@ SHARE_OF_TIME = 0.9
 
 
 @dataclass(frozen=True)
-class Run:
+class TracedRun:
     trace: Trace
     seconds: float
     trouble: str | None  # why it did not end well
@@ -42,14 +42,14 @@ class Runs:
         job_file.write_text(job.model_dump_json(exclude_unset=True), encoding="utf-8")
         self.work = gate.command or (sys.executable, "-m", "kernelgate.gates.sanitizer.cases", str(job_file))
 
-    def plain(self) -> Run:
+    def plain(self) -> TracedRun:
         variables = {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(LISTENER), os.environ.get("PYTHONPATH")])),
             "KERNELGATE_CUPTI": str(self.toolkit.cupti),
         }
         return self._run("plain", self.work, variables)
 
-    def under_tool(self, plan: Plan) -> tuple[Run, Log]:
+    def under_tool(self, plan: ToolPlan) -> tuple[TracedRun, Log]:
         log = self.job.work / f"{plan.tool}.log"
         log.touch()
         command = [*self.toolkit.command(plan.tool, plan.watched, log), *self.gate.args.get(plan.tool, ())]
@@ -57,7 +57,7 @@ class Runs:
         variables = variables_for(plan.tool) | ({"KERNELGATE_TEST_TOOL": plan.tool} if plan.cases else {})
         return self._run(plan.tool, command, variables), Log.parse(log.read_text(errors="replace"))
 
-    def _run(self, name: str, command: Sequence[str], variables: Mapping[str, str]) -> Run:
+    def _run(self, name: str, command: Sequence[str], variables: Mapping[str, str]) -> TracedRun:
         trace_file, output_file = self.job.work / f"{name}.trace", self.job.work / f"{name}.output"
         trace_file.write_bytes(b"")
         environment, started = {**os.environ, **variables, trace.VARIABLE: str(trace_file)}, time.monotonic()
@@ -75,7 +75,7 @@ class Runs:
         traced = Trace.read(trace_file)
         if trouble and traced.unfinished:
             trouble = f"in the case {traced.unfinished.title!r}, {trouble}"
-        return Run(traced, time.monotonic() - started, trouble, lines)
+        return TracedRun(traced, time.monotonic() - started, trouble, lines)
 
     def _wait(self, process: subprocess.Popen[bytes]) -> str | None:
         try:

@@ -28,7 +28,7 @@ SILENCE_SECONDS = 120  # after which the far side takes the connection for dead
 RunId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 
 
-class Entry(BaseModel):
+class GivenPath(BaseModel):
     """A file, a link or a folder that the gate is given."""
 
     path: str  # within the run's folder
@@ -49,7 +49,7 @@ class Order(BaseModel):
     job: Job
     capability: str | None  # the device's
     lock: LockId
-    entries: tuple[Entry, ...]
+    entries: tuple[GivenPath, ...]
     read_only: tuple[Path, ...]
     program: tuple[str, ...]
 

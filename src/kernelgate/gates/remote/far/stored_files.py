@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kernelgate.errors import CannotRun
 from kernelgate.files import cache_dir, sha256_file
-from kernelgate.gates.remote.far.messages import Entry
+from kernelgate.gates.remote.far.protocol import GivenPath
 
 CHUNK = 1 << 18
 KEPT_SECONDS = 30 * 24 * 3600
@@ -22,7 +22,7 @@ def _stored(digest: str) -> Path:
     return cache_dir() / "files" / digest
 
 
-def lacking(entries: Iterable[Entry]) -> dict[str, int]:
+def lacking(entries: Iterable[GivenPath]) -> dict[str, int]:
     """Digest -> size. The others are marked as used."""
     sizes = {entry.sha256: entry.size for entry in entries if entry.sha256}
     return {digest: size for digest, size in sizes.items() if not _use(_stored(digest), size)}
@@ -54,7 +54,7 @@ def receive(digest: str, size: int, read: Callable[[int], bytes]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def lay_out(entries: Iterable[Entry], folder: Path) -> None:
+def lay_out(entries: Iterable[GivenPath], folder: Path) -> None:
     for entry in entries:
         (path := folder / entry.path).parent.mkdir(parents=True, exist_ok=True)
         if entry.link is not None:
