@@ -6,7 +6,7 @@ from kernelgate.automation import github
 from kernelgate.config.variants import Variant
 from kernelgate.errors import CannotRun, Failed
 from kernelgate.git import git
-from kernelgate.release.previous import earlier_wheels
+from kernelgate.release.previous import earlier_build
 from kernelgate.release.promote import promote
 from kernelgate.report.pages import write_reports
 
@@ -92,7 +92,7 @@ def test_the_next_version_fetches_this_release_to_compare_with(ready, assets, mo
     assert github.fetch_earlier(ready.project, "sm70") is None
     ready.build("sm70", version="1.3.0")
     assert github.fetch_earlier(ready.project, "sm70") == "v1.2.3"
-    assert list(earlier_wheels(ready.project, Variant("sm70", "3.11")).glob("demo_sm70-1.2.3-*.whl"))
+    assert list(earlier_build(ready.project, Variant("sm70", "3.11")).wheels.glob("demo_sm70-1.2.3-*.whl"))
 
 
 def test_an_earlier_tag_with_no_release_says_what_to_upload(ready, assets, mock_github):

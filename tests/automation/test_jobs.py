@@ -65,7 +65,10 @@ def test_each_compilation_has_one_job_and_one_job_fetches_the_earlier_release(st
     project = configure(staged, f"one_build_for: [{reach}]")
     (target,), jobs = CHANNELS[channel]["targets"], list(runs(project, "build", channel))
     built = [variants_named(project, commands[0]) for _, _, commands in jobs]
-    assert sorted(built) == sorted(map(sorted, project.matrix.build_jobs(target)))
+    matrix, by_maker = project.matrix, {}
+    for variant in matrix.variants(target):
+        by_maker.setdefault(matrix.maker(variant, matrix.one_build_for), []).append(variant)
+    assert sorted(built) == sorted(map(sorted, by_maker.values()))
     assert [line for _, _, commands in jobs for line in commands[1:]] == [["ci", "fetch-earlier", target]]
     assert {expand(job["timeout-minutes"], it) for job, it, _ in jobs} == {300 if target == "gpu" else 90}
     artifacts = {expand(job["steps"][-1]["with"]["name"], it) for job, it, _ in jobs}

@@ -344,14 +344,6 @@ class Matrix(Settings):
         group = [other for other in self.variants(variant.target) if serves(other)]
         return min(group or [variant], key=lambda it: it.age)
 
-    def build_jobs(self, target: str) -> list[list[Variant]]:
-        """The target's variants, grouped by the build that serves them. The one that compiles is first."""
-        jobs: dict[Variant, list[Variant]] = {}
-        for variant in self.variants(target):
-            maker = self.maker(variant, self.one_build_for)
-            jobs.setdefault(maker, [maker]).extend([variant] if variant != maker else [])
-        return list(jobs.values())
-
     def build_lock(self, variant: Variant) -> LockId:
         return LockId(self.targets[variant.target].build, variant.python, variant.torch)
 

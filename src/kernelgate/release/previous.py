@@ -67,8 +67,3 @@ def _by_todays_names(earlier: Policy, today: Policy, target: str) -> dict[str, G
         if alike:
             gates[name] = gate if gate in alike else alike[0]
     return gates
-
-
-def earlier_wheels(project: Project, variant: Variant) -> Path | None:
-    """The earlier release's counterpart of the variant's folder, or None if there is nothing to compare with."""
-    return earlier_build(project, variant).wheels
