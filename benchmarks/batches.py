@@ -76,14 +76,14 @@ def cliffs(peers: list[str]) -> Iterator[Table]:
 
 
 def _changes_of_plan(n: int, k: int) -> Iterator[int]:
-    """Each batch after which the kernel, its shape or its number of blocks changes."""
+    """Each batch after which the plan changes, or, up to 1,024 tokens, the number of blocks."""
     chip = fp8_cuda.chip(GPU)
-    for m in range(1, 4096):
+    for m in range(1, fp8_plans.LARGEST_FUSED + 1):
         if fp8_plans.dequantizes(m + 1, n, k, chip):
             yield m
             return
         plan = fp8_plans.plan(m, n, k, chip)
-        if m % plan.tokens == 0 or plan != fp8_plans.plan(m + 1, n, k, chip):
+        if (m % plan.tokens == 0 and m <= 1024) or plan != fp8_plans.plan(m + 1, n, k, chip):
             yield m
 
 

@@ -53,6 +53,15 @@ __device__ __forceinline__ uint4 load_codes(const uint8_t* address) {
   return v;
 }
 
+// The same, for weights that no kernel writes.
+__device__ __forceinline__ uint4 load_constant_codes(const uint8_t* address) {
+  uint4 v;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
 __device__ __forceinline__ float load_scale(const float* address) {
   float scale;
   asm volatile("ld.global.f32 %0, [%1];" : "=f"(scale) : "l"(address));
@@ -62,6 +71,11 @@ __device__ __forceinline__ float load_scale(const float* address) {
 // Safe before the wait, since a later write replaces what L2 holds.
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// The same for a run of bytes, by the copy engine. From sm_90 on.
+__device__ __forceinline__ void prefetch(const void* address, unsigned bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
 __device__ __forceinline__ Inputs as_inputs(const uint4& low, const uint4& high) {

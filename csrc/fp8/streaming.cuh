@@ -19,14 +19,16 @@ __global__ void __launch_bounds__(Warps * 32, ceil_div(Core::kWarpsPerSm, Warps 
   constexpr unsigned kGroups = kRows / kGroupRows, kTokens = TokenTiles * kTileTokens;
   __shared__ float warp_sums[Warps][kTokens][kRows];
 
-  const unsigned lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32);
+  const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const unsigned k = p.k, first_row = blockIdx.x * kRows, lane_column = Core::quarter(lane) * kVectorColumns;
 
   // The pointers move with `first`, so that each load's offset is a constant.
   unsigned first = warp * kScaleBlock;
   const unsigned row = first_row + Core::row(lane);
-  const uint8_t* weight = code_at(p, InPlace, row, first + lane_column);
-  const float* scales = p.block_scales + first_row / kScaleBlock * ceil_div(k, kScaleBlock);
+  const uint8_t* weight = code_at(p, InPlace, first_row, 0) +
+                          (Core::row(lane) * (InPlace ? p.stride : kChunkColumns) +
+                           warp * kChunksPerBlock * chunk_stride(InPlace) + lane_column);
+  const float* scale = p.block_scales + (first_row / kScaleBlock * ceil_div(k, kScaleBlock) + warp);
   const unsigned first_token = blockIdx.y * kTokens, tokens = min(kTokens, p.m - first_token);
   const uint4* x = static_cast<const uint4*>(p.x) + static_cast<size_t>(first_token) * (k / 8) +
                    (Core::token(lane) * k + first + lane_column) / 8;
@@ -36,34 +38,34 @@ __global__ void __launch_bounds__(Warps * 32, ceil_div(Core::kWarpsPerSm, Warps 
 
   uint4 codes[kChunksPerBlock][RowTiles][Core::kGroups];
   float block_scale;
-  const auto each_load = [&](auto visit) {
+  const auto fetch = [&] {
 #pragma unroll
-    for (unsigned group = 0; group < kGroups; ++group) {
+    for (int chunk = 0; chunk < kChunksPerBlock; ++chunk) {
 #pragma unroll
-      for (int chunk = 0; chunk < kChunksPerBlock; ++chunk) {
-        visit(codes[chunk][group / Core::kGroups][group % Core::kGroups],
-              weight + static_cast<size_t>(group * kGroupRows) * static_cast<unsigned>(p.stride) +
-                  chunk * chunk_stride(InPlace),
-              inside(chunk) && (!InPlace || row + group * kGroupRows < p.n));
+      for (unsigned group = 0; group < kGroups; ++group) {
+        const uint8_t* from = weight + static_cast<size_t>(group * kGroupRows) * static_cast<unsigned>(p.stride) +
+                              chunk * chunk_stride(InPlace);
+        const bool exists = inside(chunk) && (!InPlace || row + group * kGroupRows < p.n);
+        codes[chunk][group / Core::kGroups][group % Core::kGroups] =
+            !exists ? uint4{} : InPlace ? load_codes(from) : load_constant_codes(from);
       }
     }
-  };
-  const auto fetch = [&] {
-    each_load([](uint4& to, const uint8_t* from, bool exists) { to = exists ? load_codes(from) : uint4{}; });
-    block_scale = p.block_scales && first < k ? load_scale(scales + first / kScaleBlock) : 1.0f;
+    block_scale = !p.block_scales || first >= k ? 1.0f : InPlace ? load_scale(scale) : __ldg(scale);
   };
 
   // Packed weights are private, and finished before their first use, so they can be read early.
   constexpr bool kMustWait = kStartsEarly && InPlace;
   if constexpr (kMustWait) {
-    each_load([](uint4&, const uint8_t* from, bool exists) {
-      if (exists) prefetch(from);
-    });
-    if (p.block_scales && first < k) prefetch(scales + warp);
+    if (threadIdx.x < kRows && first_row + threadIdx.x < p.n) {
+      prefetch(code_at(p, true, first_row + threadIdx.x, 0), min(k, Warps * kScaleBlock));
+    }
+    if (p.block_scales && first < k && lane == 0) prefetch(scale);
   } else {
     fetch();
   }
   let_next_kernel_start();
+  if (threadIdx.x == 0 && p.row_scales) prefetch(p.row_scales + first_row);
+  if (threadIdx.x == 0 && p.bias) prefetch(static_cast<const T*>(p.bias) + first_row);
   wait_for_previous_kernel();
   if constexpr (kMustWait) fetch();
 
@@ -85,12 +87,10 @@ __global__ void __launch_bounds__(Warps * 32, ceil_div(Core::kWarpsPerSm, Warps 
     }
     constexpr unsigned kStride = Warps * kScaleBlock;
     if ((first += kStride) >= k) break;
-    weight += kStride / kChunkColumns * chunk_stride(InPlace), x += kStride / 8;
+    weight += kStride / kChunkColumns * chunk_stride(InPlace), scale += Warps, x += kStride / 8;
     fetch();
   }
 
-  const unsigned own_row = threadIdx.x % kRows;
-  const Finisher<T> finish(p, first_row + own_row);
 #pragma unroll
   for (int tile = 0; tile < TokenTiles; ++tile) {
 #pragma unroll
@@ -104,8 +104,9 @@ __global__ void __launch_bounds__(Warps * 32, ceil_div(Core::kWarpsPerSm, Warps 
   __syncthreads();
 #pragma unroll
   for (unsigned base = 0; base < kTokens * kRows; base += Warps * 32) {
-    const unsigned token = (base + threadIdx.x) / kRows;
+    const unsigned token = (base + threadIdx.x) / kRows, own_row = threadIdx.x % kRows;
     if (token >= tokens || first_row + own_row >= p.n) return;
+    const Finisher<T> finish(p, first_row + own_row);
     float total = warp_sums[0][token][own_row];
 #pragma unroll
     for (int other = 1; other < Warps; ++other) total += warp_sums[other][token][own_row];

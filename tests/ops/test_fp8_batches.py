@@ -12,7 +12,7 @@ LAYOUTS = {
     "packed, per row": {"per_row": True},
     "in place, per row": {"copy": False, "per_row": True},
 }
-PREFILL = 3000  # tokens at which every GPU dequantises these shapes
+PREFILL = 4100  # tokens at which every GPU dequantises these shapes
 
 
 @pytest.fixture(params=LAYOUTS.values(), ids=list(LAYOUTS))
@@ -78,7 +78,10 @@ def test_prefill_is_the_product_with_rounded_weights(
     monkeypatch.setattr(fp8_plans, "PIECE_BYTES", piece_bytes)
     k = 528 if "copy" in layout else 523
     w, true = fp8_case(300, k, 1.37, **layout)
-    x, bias = torch.randn(2, PREFILL, k, device=device).to(dtype), torch.randn(300, device=device).to(dtype)
+    x, bias = (
+        torch.randn(2, PREFILL // 2, k, device=device).to(dtype),
+        torch.randn(300, device=device).to(dtype),
+    )
     stays_fused = dtype == torch.float16 and w.in_place  # its scales may leave FP16's range at any time
     assert ops.explain(x, w).route == ("plain" if stays_fused else "dequantized")
     for given in (bias, None):

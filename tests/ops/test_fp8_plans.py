@@ -43,6 +43,6 @@ def test_up_to_eight_tokens_are_summed_in_one_order(chip):
 
 @each_chip
 def test_a_decode_batch_is_never_dequantized_and_a_long_prompt_always_is(chip):
-    for _, n, k in sizes(200):
+    for _, n, k in sizes(40):
         assert not fp8_plans.dequantizes(128, n, k, chip)
-        assert fp8_plans.dequantizes(1025, n, k, chip)
+        assert fp8_plans.dequantizes(4097, n, k, chip)

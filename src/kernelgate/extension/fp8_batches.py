@@ -30,7 +30,7 @@ EDGES = (
     (70, 1540, 523, "block", False),
     (139, 264, 2064, "row", True),
 )
-PREFILL = (3000, 136, 523)  # which every GPU dequantises
+PREFILL = (4100, 136, 523)  # which every GPU dequantises
 
 
 def cases(device: torch.device) -> Iterator[Case]:

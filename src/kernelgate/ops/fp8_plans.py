@@ -13,7 +13,7 @@ from kernelgate.ops.plugins import Capability
 from kernelgate.ops.weights import BLOCK
 
 TILE_TOKENS = 8
-ALWAYS_FUSED, LARGEST_FUSED = 128, 1024  # somewhere between these batches, dequantising for cuBLAS takes over
+ALWAYS_FUSED, LARGEST_FUSED = 128, 4096  # somewhere between these batches, dequantising for cuBLAS takes over
 PIECE_BYTES = 224 << 20  # of dequantised weights at a time, which leaves cuBLAS 32 MiB of a call's 256
 # The streaming kernel's blocks, as rows, tokens and warps. Only code that starts early has those of 32 warps.
 STREAMING = (
@@ -32,9 +32,10 @@ STREAMING = (
 )
 WGMMA_TOKENS = {4: (16, 32, 48, 64, 80, 96), 8: (16, 32, 48, 64, 80, 96, 128)}  # by a block's warps
 TILED_TOKENS = (32, 48, 64)
-# The most tokens that the tiled kernel serves. It is where a chip's arithmetic, at the rate that the kernel can
-# reach, takes as long as a pass over the weights and then cuBLAS. Other chips have less arithmetic for their memory.
-TILED_LIMITS = {(7, 0): 256, (8, 0): 384, (9, 0): 128, (10, 0): 128, (10, 3): 128}
+# The most tokens that the tiled kernel serves on a large layer. It is where a chip's arithmetic, at the rate that the
+# kernel can reach, takes as long as a pass over the weights and then cuBLAS. Only Hopper's is measured.
+TILED_LIMITS = {(7, 0): 256, (8, 0): 384, (9, 0): 256, (10, 0): 128, (10, 3): 128}
+OTHER_TILED_LIMIT = 1024  # consumer cards have less arithmetic for their memory
 
 
 class Kernel(IntEnum):
@@ -97,18 +98,21 @@ def dequantizes(m: int, n: int, k: int, chip: Chip) -> bool:
 @lru_cache(maxsize=1 << 12)
 def _most_fused(n: int, k: int, chip: Chip) -> int:
     """The last batch for our own kernels: cuBLAS wins on the next ones, and the change is no cliff."""
-    if not chip.wgmma:
-        return TILED_LIMITS.get(chip.capability, LARGEST_FUSED)
     megabytes = n * k / 1e6
 
     def cublas_over_fused(m: int) -> float:
-        through_cublas = 4.5 + k / 4096 + (0.7 + max(0.5, 0.0026 * m)) * megabytes
+        through_cublas = 4.5 + k / 4096 + (0.85 + max(0.6, 0.0027 * m)) * megabytes
         return through_cublas / _microseconds(plan(m, n, k, chip), m, n, k, chip)
 
-    batches = range(ALWAYS_FUSED, LARGEST_FUSED, 128)
-    return next(
-        (m for m in batches if cublas_over_fused(m + 64) < 1 and cublas_over_fused(m) < 1.3), LARGEST_FUSED
-    )
+    first = ALWAYS_FUSED if chip.wgmma else TILED_LIMITS.get(chip.capability, OTHER_TILED_LIMIT)
+    if (
+        not chip.wgmma and megabytes > 8
+    ):  # on smaller layers fixed costs decide, and chips differ less in those
+        return first
+    for m in range(first, LARGEST_FUSED, 128):
+        if cublas_over_fused(m + 64) < 1 and cublas_over_fused(m) < 1.3:
+            return m
+    return LARGEST_FUSED
 
 
 def piece_rows(n: int, k: int) -> int:
@@ -160,13 +164,14 @@ def _microseconds(plan: Plan, m: int, n: int, k: int, chip: Chip) -> float:
         latency = 0.701 + _ceil(steps, warps) * (0.246 + 1.105e-3 * outputs)
         return 0.7 + each * work + waves * latency
     if kernel == Kernel.TILED:
-        work, latency = steps * (0.1 + 4e-3 * tokens), 1.5 + 0.45 * steps
+        work, latency = steps * (0.08 + 5e-3 * tokens), 2.5 + steps * (0.15 + 0.012 * tokens)
         adding = 1.5 + 2e-6 * splits * m * n if splits > 1 else 0
         return 1.25 + each * work + _ceil(each, 8 // warps) * latency + adding
-    if splits > 2:  # a cluster must fit in one group of SMs, which leaves some unused
-        each = _ceil(blocks, chip.sms * 7 // 8)
     by_registers = (16 if tokens <= 64 else 12 if tokens <= 96 else 8) // warps
-    waves = _ceil(each, min(by_registers, 228 // (stages * _stage_kib(rows, tokens) + 2)))
+    at_once = min(by_registers, 228 // (stages * _stage_kib(rows, tokens) + 2))
+    if splits > 2:  # a cluster must fit in one group of 16 or 18 SMs, which leaves some unused
+        each = _ceil(blocks, chip.sms * (6 if (splits, at_once) == (6, 1) else 7) // 8)
+    waves = _ceil(each, at_once)
     work = steps * (1.98e-3 * rows + 8.48e-4 * tokens + 9.31e-6 * outputs) + 1.759e-4 * outputs
     latency = 0.468 + steps * (0.162 + 1.83e-3 * tokens)
     if splits > 1:
