@@ -40,8 +40,8 @@ faults:
         new: "+ (column / kScaleBlock + 1) % ceil_div(p.k, kScaleBlock)]"
     cuda:
       - file: csrc/fp8/streaming.cuh
-        old: scales + first / kScaleBlock
-        new: scales + (first / kScaleBlock + 1) % ceil_div(k, kScaleBlock)
+        old: __ldg(scale)
+        new: __ldg(scale - first / kScaleBlock + (first / kScaleBlock + 1) % ceil_div(k, kScaleBlock))
 
   scale-stride:
     what: the scales' row stride rounds down, which only a partial block shows
