@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from securesystemslib.signer import Signer  # type: ignore[attr-defined]
@@ -27,11 +27,15 @@ from kernelgate.sandbox.messages import say
 ARCHIVE_VARIABLE = "KERNELGATE_EVIDENCE_ARCHIVE"
 
 
-def save(project: Project, evidence: Evidence) -> Path:
-    """Store one attempt, signed if this machine has a key, with JUnit XML beside it."""
+def save(project: Project, evidence: Evidence, newer: Collection[str] = ()) -> Path:
+    """Store one attempt, signed if this machine has a key, with JUnit XML beside it.
+
+    It follows the gate's stored attempts, but for the paths in `newer`.
+    """
     folder, built = project.evidence / evidence.target, project.dist / evidence.variant.folder
     files = code_files(built)
-    evidence = with_context(project, evidence)
+    if evidence.settings is None:  # a draft has those of its start, which may be long ago
+        evidence = with_context(project, evidence)
     gate = project.policy.gates.get(evidence.gate)
     wrong = evidence.result.incorrect and not evidence.dirty and (gate is None or gate.needs.device)
     if wrong and evidence.code is None and wheel_digests(built) == evidence.wheels:
@@ -40,7 +44,8 @@ def save(project: Project, evidence: Evidence) -> Path:
         if archive := _archive(evidence.target):
             _restore(archive, folder, attempts.build_folder(evidence.variant, evidence.wheels), files)
         home = attempts.gate_folder(evidence.variant, evidence.wheels, evidence.gate)
-        earlier = filter(None, map(attempts.short_digest, attempts.find(folder, f"{home}/*.json")))
+        paths = [path for path in attempts.find(folder, f"{home}/*.json") if path not in newer]
+        earlier = filter(None, map(attempts.short_digest, paths))
         return _write(folder, evidence.model_copy(update={"follows": tuple(earlier)}))
 
 

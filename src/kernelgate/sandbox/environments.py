@@ -88,10 +88,14 @@ def recipe(project: Project, which: LockId, engine: Engine) -> dict[str, str]:
     return {str(path): sha256_file(project.root / path) for path in (which.path, *engine.recipe)}
 
 
+def require_linux() -> None:
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise CannotRun("The locked environments are for Linux on x86-64. Run kernelgate on such a machine.")
+
+
 def locked_environment(project: Project, which: LockId, engine: Engine) -> InstalledEnvironment:
     """Fetches and installs it on first use."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        raise CannotRun("The locked environments are for Linux on x86-64. Use such a machine.")
+    require_linux()
     locks = recipe(project, which, engine)
     lock = current_lock(project, which)
     with explaining_full_disk():

@@ -25,13 +25,14 @@ if [[ ${3:-} != --inside ]]; then
   exec unshare --mount --net --uts --pid --fork --kill-child --mount-proc "$0" "$packages" "$top" --inside
 fi
 
-mkdir -p "$top"/{state,spool,bin,rented,login,home,small}
+mkdir -p "$top"/{state,spool,bin,rented,login,home,small,noexec}
 ip link set lo up
 ip addr add 127.0.0.2/8 dev lo # with 127.0.0.1 alone, getaddrinfo finds no address for Slurm to listen on
 hostname localhost
 mount -t overlay overlay -o ro,lowerdir="$packages/root/usr":/usr /usr
 mount -t tmpfs tmpfs /run
 mount -t tmpfs -o size=8m,mode=777 tmpfs "$top/small"
+mount -t tmpfs -o noexec,mode=777 tmpfs "$top/noexec"
 mkdir -m755 /run/munge /run/sshd
 {
   grep -v '^sshd:' /etc/passwd
@@ -44,7 +45,7 @@ chown tester "$top/home"
 furnish() {
   local machine=$1 gpu=$2 program
   shift 2
-  for program in sh tar gzip find getconf fallocate cat dd df env mkdir mktemp mv rm tail uname "$@"; do
+  for program in sh tar gzip find getconf fallocate cat chmod dd df env ln mkdir mktemp mv rm sync tail uname wc "$@"; do
     ln -s "$(realpath "$(type -P "$program")")" "$top/$machine/$program"
   done
   printf '#!/bin/sh\necho "%s"\n' "$gpu" >"$top/$machine/nvidia-smi"

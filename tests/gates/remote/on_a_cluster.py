@@ -197,6 +197,7 @@ def tiny(built, cluster, tmp_path, monkeypatch):
         ("sm90", f"{SLURM}?gres=gpu:1", "needs a GPU of capability 9.0, and .* has a Tesla V100"),
         ("cpu", "slurm://login/gpus", "no partition 'gpus' .* Choose from: gpu, urgent"),
         ("cpu", "ssh://rented?folder={top}/small/kg", "has no room: the small environment .* needs"),
+        ("cpu", "ssh://rented?folder={top}/noexec/kg", "no program may run. Name another folder"),
     ],
 )
 def test_an_unfit_place_is_refused_before_anything_is_sent(tiny, cluster, target, place, problem):
@@ -206,10 +207,20 @@ def test_an_unfit_place_is_refused_before_anything_is_sent(tiny, cluster, target
     assert not list(tiny.root.glob("evidence/*/py*"))
 
 
+def test_each_device_of_a_channel_goes_to_its_own_place(tiny, cluster):
+    """It comes first, so that the two environments are made and sent side by side."""
+    said = tiny.run("gate", "--channel", "gpus", expect=3)  # this environment has no torch for them
+    for target, place in (("sm70", SLURM), ("sm90", RENTED)):
+        assert re.search(f"error: {target} .* at {place}: No module named 'torch'", said), said
+        assert len(re.findall(f"Sending the small environment .* to {place}:", said)) == 1, said
+    jobs = cluster.ask("scontrol", "show", "job", "--oneliner")
+    assert re.search(r"JobName=kernelgate-sm70-smoke .*gpu:v100:1", jobs)
+
+
 def test_over_ssh_from_build_to_tag(tiny, cluster):
     tiny.run("promote", "trial", expect=1)
     first = tiny.run("gate", "cpu", "--on", RENTED)
-    assert first.count("Sending the small environment") == 1
+    assert "Sending the small environment" not in first
     assert re.search(r"\[cpu py3.\d+ tests\] .*3 passed", first)
     assert "ran on the host" in tiny.run("status", "stable", expect=1)
     tiny.run("promote", "trial")
@@ -234,18 +245,12 @@ def test_a_channel_through_slurm_and_apptainer_from_build_to_tag(tiny, cluster):
     assert tiny.git("tag") == "v1.0.0"
 
 
-def test_each_device_of_a_channel_goes_to_its_own_place(tiny, cluster):
-    said = tiny.run("gate", "--channel", "gpus", expect=3)  # this environment has no torch for them
-    for target, place in (("sm70", SLURM), ("sm90", RENTED)):
-        assert re.search(f"error: {target} .* at {place}: No module named 'torch'", said), said
-    jobs = cluster.ask("scontrol", "show", "job", "--oneliner")
-    assert re.search(r"JobName=kernelgate-sm70-smoke .*gpu:v100:1", jobs)
-
-
 def test_from_the_login_node_itself_into_an_odd_folder(tiny, cluster):
     folder = cluster.top / "home" / ODD_FOLDER
     folder.mkdir()
-    subprocess.run(["cp", "-al", cluster.folder / "environments", folder], check=True)
+    subprocess.run(
+        ["cp", "-al", cluster.folder / "environments", cluster.folder / ".kernelgate", folder], check=True
+    )
     tiny.order("ROOT")
     tiny.run("gate", "cpu", "tests", "--engine", "host", "--on", f"slurm:///gpu?folder={folder}")
     assert tiny.outcomes() == ["pass"]

@@ -1,5 +1,7 @@
 """What a far machine's word is taken for."""
 
+from datetime import UTC, datetime
+
 import pytest
 
 from kernelgate.build.record import read_build
@@ -75,3 +77,15 @@ def test_only_failures_are_taken_back_from_a_place(toy, ledger, draft):
     ledger.folder.rename(toy.root / "elsewhere")
     ledger.restore(kept | {"../../outside.json": "{}"})
     assert [it.result.outcome for it in toy.evidence()] == ["fail"]
+
+
+def test_a_run_that_is_fetched_late_keeps_its_settings_and_its_turn(toy, ledger, draft):
+    with ledger.away(RUN, draft, PLACE):
+        pass
+    newer = ledger.adopt(remains(draft, "fail", started=datetime.now(UTC)))
+    toy.set_gates(smoke={"kind": "command", "command": ["false"]})
+    Ledger(Project(toy.root), "cpu").settle(remains(draft, "pass"))
+    (late,) = [it for it in toy.evidence() if it.result.outcome == "pass"]
+    assert (late.follows, late.settings) == ((), draft.evidence.settings)
+    assert ledger.is_current(newer.evidence)
+    assert not ledger.is_current(newer.evidence.model_copy(update={"wheels": {"old.whl": "0" * 64}}))

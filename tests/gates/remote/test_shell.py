@@ -7,8 +7,10 @@ from kernelgate.config.places import Place
 from kernelgate.errors import CannotRun
 from kernelgate.evidence.keys import KEY_VARIABLE
 from kernelgate.gates.remote.far_machine import Storage
-from kernelgate.gates.remote.parcels import UNPACK, Parcel
+from kernelgate.gates.remote.parcels import COUNT, UNPACK, Parcel
 from kernelgate.gates.remote.shell import Shell, Unreachable
+from kernelgate.gates.remote.site import Site
+from kernelgate.sandbox.folders import umask
 
 THIS_MACHINE = Place.parse("slurm:///any")
 
@@ -49,10 +51,10 @@ def test_only_a_whole_parcel_gets_its_name(tmp_path):
     Parcel("kind/whole", "a parcel", make).send(shell, storage)
     assert (tmp_path / "kind/whole/file").read_text() == "text"
     packed = subprocess.check_output(["tar", "-cz", "-C", tmp_path / "kind/whole", "."])
-    with shell.start(UNPACK, folder=tmp_path, name="kind/cut") as session:
+    with shell.start(COUNT + UNPACK, folder=tmp_path, name="kind/cut") as session:
         session.stdin.write(packed[:-4])
         assert session.close() != 0
-    assert [path.name for path in tmp_path.glob("*/*")] == ["whole"]
+    assert [path.name for path in tmp_path.glob("*/*/")] == ["whole"]
 
 
 def test_a_parcel_that_could_not_be_packed_does_not_arrive(tmp_path, monkeypatch):
@@ -73,3 +75,44 @@ def test_a_quota_is_met_before_the_transfer(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     with pytest.raises(CannotRun, match=r"has no room: .*quota exceeded.*\?folder="):
         Storage(tmp_path, frozenset()).require_room(Shell(THIS_MACHINE), 1, "a model")
+
+
+def test_a_folder_that_holds_the_users_own_files_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "files").mkdir()
+    for folder in (tmp_path, "~", "~/"):
+        with pytest.raises(CannotRun, match=f"not kernelgate's.*folder={tmp_path}/kernelgate"):
+            Storage.of(Shell(Place.parse(f"slurm:///any?folder={folder}")))
+    assert [path.name for path in tmp_path.iterdir()] == ["files"]
+
+    shell = Shell(Place.parse("slurm:///any?folder=~/new"))
+    (Storage.of(shell).folder / "files").mkdir()
+    assert Storage.of(shell) == Storage(tmp_path / "new", frozenset())
+
+
+def test_a_parcel_that_has_lost_a_file_is_sent_again_with_its_modes(tmp_path, monkeypatch, capsys):
+    def make(folder):
+        folder.mkdir()
+        (folder / "file").touch()
+        (folder / "file").chmod(0o644)
+
+    def deliver():
+        site = Site(shell := Shell(Place.parse(f"slurm:///any?folder={tmp_path}")), Storage.of(shell), None)
+        with umask(0o077):
+            site.deliver(Parcel("kind/one", "a parcel", make))
+        return capsys.readouterr().err
+
+    monkeypatch.setattr("kernelgate.gates.remote.site.code_parcel", lambda: Parcel("code/one", "code", make))
+    assert deliver().count("Sending") == 2
+    (tmp_path / "kind/one/__pycache__").mkdir()
+    assert deliver() == ""
+    (tmp_path / "kind/one/file").unlink()
+    said = deliver()
+    assert "Files of a parcel have been removed" in said and said.count("Sending") == 1
+    assert (tmp_path / "kind/one/file").stat().st_mode & 0o777 == 0o644
+
+
+def test_the_command_to_try_names_the_user_and_the_port(monkeypatch):
+    monkeypatch.setattr(Shell, "command", lambda _: ["sh", "-c", "exit 255"])
+    with pytest.raises(Unreachable, match="`ssh -p 2200 me@box true`"):
+        Storage.of(Shell(Place.parse("ssh://me@box:2200")))

@@ -1,5 +1,6 @@
 """What a place has, found with nothing but sh, before anything is sent."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -16,12 +17,18 @@ DEFAULT_FOLDER = ".cache/kernelgate-remote"
 OLDEST_GLIBC = (2, 28)  # the locks are solved for it
 SPARE = 64 << 20  # bytes, for what a gate writes
 
+# Old files are removed from the folder, so it must hold nothing of the user's.
 STORAGE = """
+unfit() { echo "$PWD $1. Name another folder, as in ?folder=${2:-/scratch}/kernelgate" >&2; exit 1; }
 cd && (umask 077 && mkdir -p -- "$folder") && cd -- "$folder" || exit
-[ -O . ] || { echo "$PWD belongs to another user. Name another with ?folder=" >&2; exit 1; }
-for tool in tar gzip; do command -v $tool >/dev/null || { echo "$tool is not installed" >&2; exit 1; }; done
-trap 'rm -f ".trial-$$"' EXIT
-dd if=/dev/zero of=".trial-$$" bs=4096 count=1 conv=fsync >/dev/null || exit
+[ -O . ] || unfit "belongs to another user"
+for tool in tar gzip find; do command -v $tool >/dev/null || { echo "$tool is not installed" >&2; exit 1; }; done
+set -- *
+[ ! -e "$1" ] || [ -e .kernelgate ] || unfit "holds files that are not kernelgate's" "$PWD"
+trap 'rm -f ".trial-$$" ".link-$$"' EXIT
+echo '#!/bin/sh' | dd of=".trial-$$" conv=fsync status=none && true >.kernelgate || exit
+chmod u+x ".trial-$$" && "./.trial-$$" 2>/dev/null || unfit "is on a disk from which no program may run"
+ln ".trial-$$" ".link-$$" || unfit "is on a disk that has no hard links"
 tell folder "$(pwd -P)"
 for kind in *; do
   [ "$kind" = files ] || for parcel in "$kind"/*; do tell has "$parcel"; done
@@ -61,11 +68,11 @@ class Storage:
 
     @classmethod
     def of(cls, shell: Shell) -> Self:
-        folder = (shell.place.folder or DEFAULT_FOLDER).removeprefix("~/")
+        folder = re.sub("^~(/|$)", "./", shell.place.folder or DEFAULT_FOLDER)
         told = shell.ask("opening its folder", STORAGE, folder=folder if folder[0] == "/" else f"./{folder}")
         if "folder" not in told:
             raise CannotRun(f"{shell.place} did not run our command. Use an account that has a shell.")
-        return cls(Path(told["folder"][0]), frozenset(told["has"]))
+        return cls(Path(told["folder"][0]), frozenset(told.get("has", ())))
 
     def free(self, shell: Shell) -> int:
         return int(shell.ask("looking for room", ROOM, folder=self.folder, size=1)["free"][0]) << 10

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from kernelgate.build.record import built_variants, wheel_digests
@@ -96,6 +96,11 @@ class Ledger:
             return Receipt(run=run)
         return Receipt(run=run, failures={str(stored.path.relative_to(self.folder)): stored.path.read_text()})
 
+    def is_current(self, evidence: Evidence) -> bool:
+        return not evidence.dirty and evidence.wheels == wheel_digests(
+            self.project.dist / evidence.variant.folder
+        )
+
     def known(self) -> frozenset[str]:
         return frozenset(attempts.find(self.folder, attempts.ALL_ATTEMPTS))
 
@@ -120,14 +125,19 @@ class Ledger:
         return [Stored(attempt.evidence, self.folder / attempt.path) for attempt in failed]
 
     def _store(self, evidence: Evidence) -> Stored:
-        """Once, though a run may be reported again if its receipt was lost."""
-        home = attempts.gate_folder(evidence.variant, evidence.wheels, evidence.gate)
+        """Once, though a run may be reported again if its receipt was lost.
+
+        One that is fetched late must not end the failure of a run that started after it.
+        """
+        home, newer = attempts.gate_folder(evidence.variant, evidence.wheels, evidence.gate), []
         for path in attempts.find(self.folder, f"{home}/[!.]*.json"):
             with suppress(Unreadable):
                 other = attempts.read_attempt(self.folder, path).evidence
                 if other.started == evidence.started and other.result.outcome == evidence.result.outcome:
                     return Stored(other, self.folder / path)
-        return Stored(evidence, store.save(self.project, evidence))
+                if evidence.started < other.started <= datetime.now(UTC):
+                    newer.append(path)
+        return Stored(evidence, store.save(self.project, evidence, newer))
 
 
 def _evidence(draft: running.Draft, remains: Remains, heard: list[running.Sighting]) -> Evidence | None:

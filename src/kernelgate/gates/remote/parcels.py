@@ -4,7 +4,7 @@ import hashlib
 import shutil
 import tarfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +17,7 @@ from kernelgate.files import sha256_file
 from kernelgate.gates.remote.far_machine import Storage, amount
 from kernelgate.gates.remote.shell import Shell
 from kernelgate.sandbox.engines import Engine
+from kernelgate.sandbox.environments import require_linux
 from kernelgate.sandbox.folders import explaining_full_disk, scratch
 from kernelgate.sandbox.images import UNUSED
 from kernelgate.sandbox.locks import Lock
@@ -24,15 +25,31 @@ from kernelgate.sandbox.messages import say
 
 BLOCK = 4096
 GZIP_FORMAT = 16 + zlib.MAX_WBITS
-# gzip fails on a stream that was cut short, so only a whole folder gets the name.
+COUNT = 'count() { find "$1" -name __pycache__ -prune -o -printf . | wc -c; }'
+# gzip fails on a stream that was cut short, so only a whole folder gets the name. The modes are ours, whatever
+# the login's umask: in Docker's image, the files are root's.
 UNPACK = """
 cd -- "$folder" && mkdir -p "${name%/*}" arriving || exit
 find arriving -mindepth 1 -maxdepth 1 -mtime +0 -exec rm -rf {} +
 partial=$(mktemp -d arriving/XXXXXXXX) || exit
-trap 'rm -rf "$partial"' EXIT
+trap 'rm -rf "$partial" "$partial.count"' EXIT
 trap 'exit 1' HUP INT PIPE TERM
-tar -xzf - --no-same-owner -C "$partial" || exit
+tar -xzpf - --no-same-owner -C "$partial" && count "$partial" >"$partial.count" || exit
+sync -f "$partial" && mv "$partial.count" "$name.count" || exit
 mv -T "$partial" "$name" || [ -d "$name" ]
+"""
+# A cluster purges its scratch disks file by file, and a gate would blame the wheels for what is left.
+DISCARD_DAMAGED = """
+cd -- "$folder" || exit
+for name in $names; do
+  if read -r sent <"$name.count" && [ "$(count "$name")" -ge "$sent" ]; then
+    tell whole "$name"
+  else
+    mkdir -p arriving && away=$(mktemp -d arriving/XXXXXXXX) || exit
+    mv -T "$name" "$away" || [ ! -e "$name" ] || exit
+    rm -rf "$away"
+  fi
+done
 """
 
 
@@ -50,11 +67,18 @@ class Parcel:
             size = sum(-(-path.lstat().st_size // BLOCK) * BLOCK for path in folder.rglob("*"))
             storage.require_room(shell, size, self.what)
             say(f"Sending {self.what} to {shell.place}: {amount(size)}")
-            with shell.start(UNPACK, folder=storage.folder, name=self.name) as session:
+            with shell.start(COUNT + UNPACK, folder=storage.folder, name=self.name) as session:
                 with suppress(BrokenPipeError), session.stdin:
                     _pack(folder, session.stdin)
                 if session.process.wait():
                     raise session.failure(f"receiving {self.what}")
+
+
+def still_whole(shell: Shell, storage: Storage, parcels: Sequence[Parcel]) -> set[str]:
+    """The names of those that have lost no file since they arrived. The others are removed."""
+    names = " ".join(parcel.name for parcel in parcels)
+    told = shell.ask("checking what it has kept", COUNT + DISCARD_DAMAGED, folder=storage.folder, names=names)
+    return set(told.get("whole", ()))
 
 
 class _Gzip:
@@ -78,6 +102,7 @@ def _pack(folder: Path, output: IO[bytes]) -> None:
 
 
 def environment_parcel(which: LockId, lock: Lock, engine: Engine, far: Path) -> Parcel:
+    require_linux()  # it is installed here
     portable = engine.portable(which, lock, far)
     what = f"the {which.environment} environment ({which.label})"
     return Parcel(str(portable.name), what, portable.make, portable.prefix)

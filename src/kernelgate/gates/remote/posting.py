@@ -107,7 +107,7 @@ class Posting:
         return replace(self, site=replace(self.site, shell=Shell(self.site.place)))
 
     def recall(self) -> tuple[list[Ending], Recalled]:
-        """Stores what earlier connections left there, and reports on each run that became an attempt."""
+        """Stores what earlier connections left there, and reports on each attempt on today's wheels."""
         ledger, place, reports = self.ledger, self.site.place, []
         parcel = self.parcel(self.variants[0], self.engine)
         self.site.deliver(parcel)
@@ -122,7 +122,8 @@ class Posting:
                 ours = remains.run in abandoned
                 stored = ledger.settle(remains) if ours else ledger.adopt(remains)
                 if stored:
-                    reports.append(Ending(self._show(stored, "an earlier run"), remains.finished))
+                    code = self._show(stored, "an earlier run")
+                    reports += [Ending(code, remains.finished)] * ledger.is_current(stored.evidence)
                 if stored or ours:
                     far.tell(ledger.receipt(remains.run, stored))
             there = {*left.unsettled, *(remains.run for remains in left.runs)}
@@ -130,6 +131,7 @@ class Posting:
                 if run in left.unsettled:
                     say(f"A run at {place} has not ended yet, or cannot be read. It blocks {ledger.target}.")
                 elif url == place.url and run not in there:
+                    say(f"{place} has no trace of an earlier run, so only what it had reported is kept.")
                     ledger.give_up(run)
         return reports, left
 

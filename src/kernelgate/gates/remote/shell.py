@@ -67,7 +67,9 @@ class Session:
         if says_disk_full(said):
             return no_room(self.place, said)
         if status == SSH_FAILED or status <= 0:
-            fix = f"Check that `ssh {self.place.host} true` works, and run" if self.place.host else "Run"
+            place = self.place
+            login = f"-p {place.port} " * bool(place.port) + f"{place.user}@" * bool(place.user)
+            fix = f"Check that `ssh {login}{place.host} true` works, and run" if place.host else "Run"
             return Unreachable(
                 f"No connection to {self.place} while {doing}: {said}. {fix} the command again."
             )

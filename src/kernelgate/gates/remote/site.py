@@ -15,10 +15,11 @@ from kernelgate.errors import CannotRun
 from kernelgate.gates.remote.far.protocol import REPLIES, Reply, Trouble, as_line
 from kernelgate.gates.remote.far.stored_files import CHUNK
 from kernelgate.gates.remote.far_machine import FarMachine, Storage, machine_script
-from kernelgate.gates.remote.parcels import Parcel, code_parcel
+from kernelgate.gates.remote.parcels import Parcel, code_parcel, still_whole
 from kernelgate.gates.remote.shell import Session, Shell, no_room
 from kernelgate.gates.remote.slurm import SETUP_MINUTES, Partition
 from kernelgate.sandbox.folders import says_disk_full
+from kernelgate.sandbox.messages import say
 from kernelgate.text import visible
 
 ATTEND = """
@@ -89,7 +90,7 @@ class Site:
     storage: Storage
     partition: Partition | None
     sending: threading.RLock = field(default_factory=threading.RLock)  # so that nothing travels twice
-    _sent: set[str] = field(default_factory=set)
+    _whole: set[str] = field(default_factory=set)  # the parcels that this command has sent or checked
 
     @classmethod
     def open(cls, shell: Shell) -> Self:
@@ -126,14 +127,19 @@ class Site:
         return self.partition.launcher(device, name, minutes + SETUP_MINUTES) if self.partition else ()
 
     def has(self, parcel: Parcel) -> bool:
-        return parcel.name in self.storage.parcels or parcel.name in self._sent
+        return parcel.name in self.storage.parcels or parcel.name in self._whole
 
     def deliver(self, environment: Parcel) -> None:
         with self.sending:
-            for parcel in (environment, code_parcel()):
-                if not self.has(parcel):
+            parcels = [it for it in (environment, code_parcel()) if it.name not in self._whole]
+            if kept := list(filter(self.has, parcels)):
+                self._whole |= still_whole(self.shell, self.storage, kept)
+            for parcel in parcels:
+                if parcel.name not in self._whole:
+                    if parcel in kept:
+                        say(f"Files of {parcel.what} have been removed at {self.place}.")
                     parcel.send(self.shell, self.storage)
-                    self._sent.add(parcel.name)
+                    self._whole.add(parcel.name)
 
     @contextmanager
     def converse(self, environment: Parcel, doing: str) -> Iterator[Conversation]:
