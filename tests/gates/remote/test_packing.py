@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from kernelgate.build.record import read_build
-from kernelgate.errors import CannotRun
+from kernelgate.errors import BadInput, CannotRun
+from kernelgate.evidence import keys
 from kernelgate.gates.remote.far import stored_files
 from kernelgate.gates.remote.packing import Packing
 from kernelgate.gates.run.downloads import Copies, model_digest
@@ -85,3 +86,11 @@ def test_all_that_a_model_gate_is_given_is_found_there(toy, gsm8k, tmp_path, mon
     assert (job.site / "toy/native.so").exists() and (job.root / "ci/arms.py").exists() and job.work.is_dir()
     assert job.journal.parent == tmp_path / "journals"
     assert all(packing.far(path).exists() for path in staged.read_only)
+
+
+@pytest.mark.parametrize("folder", ["private", "mounted"])
+def test_the_signing_key_does_not_travel_with_the_files_around_it(tmp_path, monkeypatch, folder):
+    keys.generate(key := tmp_path / folder / "key.pem")
+    monkeypatch.setenv(keys.KEY_VARIABLE, str(key))
+    with pytest.raises(BadInput, match=r"signing key is among the gate's files, as key\.pem"):
+        Packing(tmp_path / "private", [tmp_path / "mounted"], tmp_path / "run")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kernelgate.errors import BadInput
+from kernelgate.evidence.keys import KEY_VARIABLE
 from kernelgate.files import cache_dir, sha256_file, write_atomic
 from kernelgate.gates.measure.job import Job
 from kernelgate.gates.remote.far.protocol import GivenPath
@@ -27,6 +28,11 @@ class Packing:
         self.entries = tuple(
             entry for path, there in self.places.items() for entry in self._walk(path, there, path != private)
         )
+        if (key := os.environ.get(KEY_VARIABLE)) and (copy := self.sources.get(sha256_file(Path(key)))):
+            raise BadInput(
+                f"The signing key is among the gate's files, as {copy.name}, and is never sent. "
+                "Move it out of the project and its `mounts`."
+            )
 
     def far(self, path: Path) -> Path:
         """A path that does not travel stays as it is."""
