@@ -36,7 +36,8 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
     with zipfile.ZipFile(f"{folder}/tiny-1.0-{tag}.whl", "w") as wheel:
         for file in out.iterdir():
             wheel.write(file, f"tiny/{file.name}")
-        wheel.writestr("tiny-1.0.dist-info/METADATA", "Metadata-Version: 2.1\\nName: tiny\\nVersion: 1.0\\n")
+        metadata = "Metadata-Version: 2.1\\nName: tiny\\nVersion: 1.0\\n" + os.environ.get("METADATA", "")
+        wheel.writestr("tiny-1.0.dist-info/METADATA", metadata)
         wheel.writestr("tiny-1.0.dist-info/WHEEL", f"Wheel-Version: 1.0\\nTag: {tag}\\n")
     return f"tiny-1.0-{tag}.whl"
 """

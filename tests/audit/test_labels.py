@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 from kernelgate.audit import audit
@@ -30,6 +32,16 @@ def test_labels_against_symbols(compiled, wheel, module, version_and_tags, wrong
     found = errors(audit(wheel(files, f"demo-{version_and_tags}.whl")))
     assert found.keys() == wrong.keys()
     assert all(text in found[check] for check, text in wrong.items())
+
+
+@pytest.mark.parametrize("symbol", ["PyInstanceMethod_New", "THPVariable_Wrap"])
+def test_an_abi3_tag_is_false_for_a_module_that_needs_one_python(tmp_path, wheel, symbol):
+    source = f"void {symbol}(); void op(void) {{ {symbol}(); }}"
+    command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "m.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    files = {"demo/m.so": (tmp_path / "m.so").read_bytes()}
+    assert "the tag says abi3" in errors(audit(wheel(files, f"demo-1.0-cp39-abi3-{LINUX}.whl")))["python"]
+    assert not errors(audit(wheel(files, f"demo-1.0-cp311-cp311-{LINUX}.whl")))
 
 
 def test_the_old_abi_links_to_torch_and_build_paths_are_reported(compiled):

@@ -14,6 +14,7 @@ from kernelgate.gates import audit as audit_gate
 from tests.extensions import toolchain
 from tests.release.published import PYTHON, serving, write_gate_lock, write_wheel
 
+METADATA = {"demo-1.0.dist-info/METADATA": b"Name: demo\n"}
 SCRIPT = """
 library() {
   mkdir -p "$(dirname "$1")"
@@ -125,7 +126,9 @@ def test_each_variant_is_audited_against_its_own_locked_torch(built, staged, whe
             str(it.relative_to(built / version)): it.read_bytes() for it in (built / version).rglob("*.*")
         }
         torches[build] = write_wheel(tmp_path / "index/cpu/torch", "torch", build, more=files)
-    extension = wheel({name: (built / name).read_bytes() for name in ("module.so", "libhelper.so")})
+    extension = wheel(
+        {name: (built / name).read_bytes() for name in ("module.so", "libhelper.so")} | METADATA
+    )
     with serving(tmp_path / "index") as url:
         for variable in ("KERNELGATE_TORCH_INDEX", "UV_DEFAULT_INDEX"):
             monkeypatch.setenv(variable, url)
@@ -138,6 +141,6 @@ def test_a_machine_that_has_the_variants_torch_downloads_none(built, staged, whe
     import torch
 
     never_served = write_wheel(tmp_path / "elsewhere", "torch", torch.__version__)
-    extension = wheel({"real.so": (built / "real.so").read_bytes()})
+    extension = wheel({"real.so": (built / "real.so").read_bytes()} | METADATA)
     ((outcome, reason),) = audits(staged, {torch.__version__: never_served}, extension.parent)
     assert (outcome, " lacks: c10::Gone()" in reason) == ("fail", True)

@@ -37,6 +37,29 @@ def test_only_a_hosted_job_that_sends_its_gates_away_gets_the_secrets(gate):
     ]
 
 
+@pytest.mark.parametrize(("channel", "environment"), [("stable", "gates"), ("unsigned", None)])
+def test_a_variant_that_no_gpu_gates_is_audited_here_with_the_key_if_it_needs_one(
+    staged, channel, environment
+):
+    (staged.root / "ci/matrix.yaml").write_text(f"version: 1\npython: ['3.12']\ntargets: {TARGETS}\n")
+    settings = {"targets": ["gpu"], "audit_only": ["sm80", "sm90"]}
+    staged.change_policy(
+        gates={"audit": {"kind": "audit"}}, channels={"stable": settings, "unsigned": settings}
+    )
+    job = yaml.safe_load(workflows.generate(staged.project)[".github/workflows/release.yml"])["jobs"]["gate"]
+    (it,) = combinations(job, {"inputs": {"channel": channel}})
+    assert (it["runner"], it["arguments"]) == ([HOSTED], "audit --on=here --python=3.12")
+    assert it.get("environment") == environment
+
+
+def test_the_signing_key_is_the_only_secret_that_an_audit_needs(gate, tmp_path):
+    (step,) = [step for step in gate["steps"] if "SSH_KEY" in step.get("env", {})]
+    variables = dict.fromkeys(step["env"], "") | dict.fromkeys(("HOME", "RUNNER_TEMP"), str(tmp_path))
+    variables |= {"SIGNING_KEY": "key", "GITHUB_ENV": str(tmp_path / "env")}
+    subprocess.run(["bash", "-e", "-c", step["run"]], env=os.environ | variables, check=True)
+    assert (tmp_path / "env").read_text().startswith(keys.KEY_VARIABLE)
+
+
 def test_the_secrets_become_files_that_ssh_and_kernelgate_can_use(gate, tmp_path):
     (step,) = [step for step in gate["steps"] if "SSH_KEY" in step.get("env", {})]
     public = keys.generate(tmp_path / "made.pem")

@@ -20,6 +20,8 @@ OLD_TAGS = {
     "manylinux2010": "manylinux_2_12",
     "manylinux2014": "manylinux_2_17",
 }
+# Outside Python's stable ABI: what pybind11 makes its methods with, and torch's own bindings.
+OF_ONE_PYTHON = re.compile(r"PyInstanceMethod_|_ZNK?8pybind11|(_Z\d+)?THP")
 
 
 def newest_versions(versions: Iterable[str]) -> dict[str, str]:
@@ -76,6 +78,12 @@ def oldest_manylinux(versions: frozenset[str], since: str) -> str | None:
     return next((tag for tag in tags if not _beyond(tag, "x86_64", versions)), None)
 
 
+def on_every_manylinux(library: str, tag: str) -> bool:
+    """Whether a system of that tag for x86-64 is sure to have the library."""
+    (policy,) = (it for it in _policies("x86_64").values() if it.name == tag)
+    return library in policy.whitelist or library.startswith("ld-linux")
+
+
 def _beyond(platform: str, machine: str, versions: frozenset[str]) -> list[str]:
     """The symbol versions that a system of this tag may lack."""
     tag = platform.removesuffix(f"_{machine}")
@@ -108,6 +116,8 @@ def _python_problems(name: str, elf: Elf, tags: frozenset[Tag]) -> Iterator[str]
         f"cp{match[1]}" for match in [re.search(r"\.cpython-(\d+t?)[dm]*-[^/]*\.so$", name)] if match
     }
     built_for |= {f"cp3{match[1]}" for link in elf.links if (match := re.match(r"libpython3\.(\d+t?)", link))}
+    if any(tag.abi == "abi3" for tag in tags) and any(map(OF_ONE_PYTHON.match, elf.undefined)):
+        yield f"{name} uses pybind11 or libtorch_python, which need one Python, but the tag says abi3"
     for abi in sorted(built_for):
         for tag in sorted(tags, key=str):
             if abi != (tag.interpreter if tag.abi == "none" else tag.abi.rstrip("dm")):

@@ -75,7 +75,9 @@ class GateJob:
     target: str
     runner: list[str]
     arguments: str = ""  # for `kernelgate gate`, after the target
-    environment: str = ""  # GitHub's, which holds the secrets with which a hosted runner reaches a place
+    environment: str = (
+        ""  # GitHub's, which holds the secrets with which a hosted runner signs, and reaches a place
+    )
 
 
 def gate_jobs(project: Project, channel: str) -> Iterator[GateJob]:
@@ -100,9 +102,11 @@ def gate_jobs(project: Project, channel: str) -> Iterator[GateJob]:
             elif mine:
                 yield GateJob(name, target, runner, " ".join(where))
         audits = [name for name, gate in project.policy.gates_for(target).items() if not gate.needs.device]
+        here = [f"--on={HERE}"] * any(device.place for device in matrix.devices(target))
+        environment = PLACES_ENVIRONMENT if project.policy.needs_signatures(channel) else ""
         for variant in variants:
             if not set(gating) & set(matrix.devices_of(variant)):
-                yield _hosted(f"{target}-audit", variant, *audits)
+                yield replace(_hosted(f"{target}-audit", variant, *audits, *here), environment=environment)
 
 
 def _where(device: Device, siblings: Sequence[Device]) -> list[str]:

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
 from kernelgate.audit import AuditReport, Finding, audit
 from kernelgate.build import hints
 from kernelgate.build.excuses import kernels_entries
+from kernelgate.build.metadata import read_metadata, required_torch
 from kernelgate.build.own_torch import own_torch
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.matrix import Matrix, Target
@@ -26,7 +29,8 @@ def audit_build(project: Project, variant: Variant, folder: Path) -> list[AuditR
         with own_torch(project, variant, wheel) as torch:
             gpus = [chip.capability for chip in settings.chips]
             report = audit(wheel, gpus, matrix.kernels, strict=True, against=torch)
-        reports.append(_with(report, *_check_declared(report, settings)))
+        unfit = _check_installable(wheel, variant) if matrix.for_an_index(variant.target) else ()
+        reports.append(_with(report, *_check_declared(report, settings), *unfit))
     if reports:
         reports[-1] = _with(reports[-1], *_check_count(reports, matrix))
     return reports
@@ -90,6 +94,19 @@ def _check_declared(report: AuditReport, target: Target) -> Iterator[Finding]:
         yield Finding(
             check="declared", level="ok", message=f"has {' and '.join(declared) or 'compiled code'}"
         )
+
+
+def _check_installable(wheel: Path, variant: Variant) -> Iterator[Finding]:
+    """A gate unpacks the wheel whatever it requires, but an installer would not."""
+    pythons = SpecifierSet(read_metadata(wheel).get("requires_python", ""))
+    torches, problems = required_torch(wheel), []
+    if not any(f"{variant.python}.{patch}" in pythons for patch in (0, 99)):
+        problems.append(f"Python{pythons}, and so does not install on {variant.python}")
+    if variant.torch and variant.torch not in torches:
+        problems.append(f"torch{torches}, and so does not install with {variant.torch}")
+    for problem in problems:
+        message = f"it requires {problem}. Take that from {MATRIX}, or change the package's requirement"
+        yield Finding(check="requires", level="error", message=message)
 
 
 def _check_count(reports: list[AuditReport], matrix: Matrix) -> Iterator[Finding]:

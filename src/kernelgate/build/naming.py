@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from kernelgate.config.policy import read_pypi
 from kernelgate.config.torch_builds import TorchBuild
 from kernelgate.config.variants import Reach, Variant
 from kernelgate.errors import BadInput, Failed
-from kernelgate.project import POLICY, Project
+from kernelgate.project import MATRIX, POLICY, Project
 from kernelgate.sandbox.environments import InstalledEnvironment
 from kernelgate.sandbox.folders import scratch
 from kernelgate.sandbox.locks import current_lock
@@ -34,6 +35,7 @@ class Labelling:
     target: str | None  # where it must tell them from another target's
     torch: str | None
     locked_torch: str | None  # its version: with a label, unless it is from the default index
+    newest_of_its_cuda: str | None  # the version of the target's newest torch with the same major CUDA
     pypi: tuple[Variant, ...]  # the target's variants that go to PyPI
     with_other_targets: bool  # on PyPI
 
@@ -46,13 +48,26 @@ class Labelling:
             return None
         alone = len(matrix.targets) == 1 and matrix.targets[variant.target].architectures
         torch = current_lock(project, matrix.build_lock(variant)).torch
+        if variant in named and torch and "+cu" in torch.version:
+            raise BadInput(
+                f"`pypi` in {POLICY} names torch {torch.version}, but from PyPI pip would bring another build of "
+                "torch, with which the wheel was never gated. Name a build that PyPI has."
+            )
         return cls(
             target=None if alone else variant.target,
             torch=variant.torch,
             locked_torch=torch.version if torch else None,
+            newest_of_its_cuda=_newest_of_its_cuda(matrix, variant) if named else None,
             pypi=named,
             with_other_targets=bool(pypi and pypi.target is None and len(matrix.targets) > 1),
         )
+
+
+def _newest_of_its_cuda(matrix: Matrix, variant: Variant) -> str | None:
+    maker = partial(matrix.maker, reach=["torch-of-its-cuda"])
+    alike = (it for it in matrix.variants(variant.target) if maker(it) == maker(variant))
+    newest = max(alike, key=lambda it: it.age, default=variant)
+    return newest.torch and TorchBuild.parse(newest.torch).version
 
 
 def reach_of(matrix: Matrix, variant: Variant, wheels: Sequence[Path]) -> tuple[Reach, ...]:
@@ -102,6 +117,12 @@ def label_wheel(
         requirement = _requirement(labelling, needs, for_pypi)
         if not (platform := package.platform or needs.platform or ""):
             raise Failed(f"No manylinux tag allows the symbols of {wheel.name}. Build it with an older gxx.")
+        if needs.other_libraries and not package.platform:
+            raise Failed(
+                f"{wheel.name} links {', '.join(needs.other_libraries)}, which {platform} does not promise. Link "
+                f"that statically, or put it in the wheel. If a dependency or your users supply it, give the package "
+                f"`platform: {platform}` in {MATRIX}."
+            )
     options = {
         "version": "+".join([version.public, ".".join(label)]) if label else version.public,
         "platform": platform,
@@ -145,6 +166,9 @@ def _torch_label(labelling: Labelling, reach: Sequence[Reach]) -> list[str]:
 
 
 def _requirement(labelling: Labelling, needs: "WheelNeeds", for_pypi: bool) -> str:
+    if for_pypi and needs.torch != "exact" and needs.cuda_libraries and labelling.torch:
+        # pip takes the newest torch that it may, and a later one on PyPI may have another CUDA.
+        return f"torch>={TorchBuild.parse(labelling.torch).version},<={labelling.newest_of_its_cuda}"
     if labelling.locked_torch is None or needs.torch == "none":
         return ""
     public = labelling.locked_torch.partition("+")[0]

@@ -104,7 +104,7 @@ def build(project: Project, variant: Variant, engine: Engine, verify: bool = Fal
             locks=builder.locks,
             wheels=digests,
             sdists=sdist_digests(work / "wheels"),
-            architectures=tuple(map(str, project.matrix.settings(variant).chips)),
+            architectures=_chips(project, variant),
             reach=naming.reach_of(project.matrix, variant, wheels),
             inputs=inputs,
             audited=hashlib.sha256(project.matrix.model_dump_json(include={"kernels"}).encode()).hexdigest(),
@@ -132,9 +132,8 @@ def compile_folder(project: Project, variant: Variant, engine: Engine, into: Pat
 def copy_to(project: Project, record: Build, variant: Variant) -> Build:
     """Gives a variant the wheels that were compiled for another."""
     source, folder = project.dist / record.variant.folder, project.dist / variant.folder
-    copy = record.model_copy(
-        update={"python": variant.python, "torch": variant.torch, "built_for": record.variant.label}
-    )
+    own = {"python": variant.python, "torch": variant.torch, "architectures": _chips(project, variant)}
+    copy = record.model_copy(update=own | {"built_for": record.variant.label})
     with explaining_full_disk(), scratch() as work:
         with locked(cache_dir() / "building" / _turn(source)):
             if _earlier_build(source) != record:
@@ -145,6 +144,11 @@ def copy_to(project: Project, record: Build, variant: Variant) -> Build:
         with locked(cache_dir() / "building" / _turn(folder)):
             _publish(copy, manifest, work, folder)
     return copy
+
+
+def _chips(project: Project, variant: Variant) -> tuple[str, ...]:
+    """Those that gate this variant. A shared wheel may hold more, which `exclude` takes from this one."""
+    return tuple(map(str, project.matrix.settings(variant).chips))
 
 
 def _turn(folder: Path) -> str:

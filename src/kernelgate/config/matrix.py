@@ -181,6 +181,13 @@ class Exclusion(Settings):
     architecture: ArchitectureName | None = None
     """Leave only this architecture out of the wheel."""
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _not_empty(cls, value: Any) -> Any:
+        if value is None:
+            raise ValueError("has no value. Give one, or remove the key to exclude every value.")
+        return value
+
     def removes(self, variant: Variant, chip: Architecture | None) -> bool:
         wanted = self.architecture and Architecture.parse(self.architecture).capability
         return (

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
+from kernelgate.build.metadata import read_metadata
 from kernelgate.config.policy import Policy
 from kernelgate.config.variants import Variant
 from kernelgate.errors import Failed
 from kernelgate.project import Project
 from kernelgate.release import checksums
 from kernelgate.release.index.catalogue import DeviceSupport, ListedRelease, ListedWheel, Offer
-from kernelgate.release.metadata import read_metadata
 from kernelgate.report.table import waiver_lines
 from kernelgate.sandbox.locks import read_lock
 from kernelgate.verdict.channels import Verdict
