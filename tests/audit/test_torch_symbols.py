@@ -12,7 +12,7 @@ from kernelgate.audit import audit
 from kernelgate.errors import BadInput
 from kernelgate.gates import audit as audit_gate
 from tests.extensions import toolchain
-from tests.release.published import PYTHON, serving, write_gate_lock, write_wheel
+from tests.release.published import PYTHON, serving, write_torch_locks, write_wheel
 
 METADATA = {"demo-1.0.dist-info/METADATA": b"Name: demo\n"}
 SCRIPT = """
@@ -114,7 +114,7 @@ def audits(staged, torches, wheel_folder):
     matrix = f"version: 1\npython: [{PYTHON}]\ntorch: [{', '.join(torches)}]\ntargets: {{cpu: {{}}}}\n"
     (staged.root / "ci/matrix.yaml").write_text(matrix)
     for variant in staged.project.matrix.variants("cpu"):
-        write_gate_lock(staged.project, variant, torches[variant.torch])
+        write_torch_locks(staged.project, variant, torches[variant.torch])
         result = audit_gate.run(staged.project, variant, wheel_folder)
         yield from ((check.outcome, check.reason) for check in result.checks if check.name == "against")
 

@@ -1,6 +1,8 @@
 from pathlib import Path
 
-from kernelgate.config.matrix import Matrix
+import pytest
+
+from kernelgate.config.matrix import Exclusion, Matrix
 from kernelgate.config.variants import LABELS, LOCK_FILES, Variant
 
 MATRIX = Matrix.model_validate(
@@ -28,3 +30,8 @@ def test_a_machine_is_a_device_only_with_its_very_capability():
     assert [hopper.matches(it) for it in machines] == [True, False, False]
     assert [cpu.matches(it) for it in machines] == [False, False, True]
     assert (hopper.torch_type, hopper.runner, cpu.torch_type) == ("cuda", ("hopper",), "cpu")
+
+
+def test_an_exclusion_with_an_empty_value_is_refused_and_not_read_as_every_value():
+    with pytest.raises(ValueError, match="has no value"):
+        Exclusion.model_validate({"torch": "2.10.0+cu128", "python": None})

@@ -44,11 +44,12 @@ def write_wheel(folder, name, version, source="", requires=(), tags=TAGS, more=N
     return path
 
 
-def write_gate_lock(project, variant, torch_wheel):
-    which, version = project.matrix.gate_lock(variant), torch_wheel.name.split("-")[1]
+def write_torch_locks(project, variant, torch_wheel):
+    version = torch_wheel.name.split("-")[1]
     torch = PipPackage(name="torch", version=version, sha256=[sha256_file(torch_wheel)])
-    lock = Lock(format=1, requested=request(project, which), conda=(), pip=[torch])
-    (project.root / which.path).write_text(lock.text())
+    for which in (project.matrix.build_lock(variant), project.matrix.gate_lock(variant)):
+        lock = Lock(format=1, requested=request(project, which), conda=(), pip=[torch])
+        (project.root / which.path).write_text(lock.text())
 
 
 def project_in(folder, matrix="targets: {sm70: {}, sm100: {}}", **policy):

@@ -13,7 +13,7 @@ from uv import find_uv_bin
 
 from kernelgate.errors import BadInput, Failed
 from kernelgate.release.index.update import add_releases
-from tests.release.published import project_in, release, serving, write_gate_lock, write_wheel
+from tests.release.published import project_in, release, serving, write_torch_locks, write_wheel
 
 INSTALLERS = {
     "pip": [sys.executable, "-m", "pip", "--disable-pip-version-check", "install", "--no-cache-dir"],
@@ -179,7 +179,7 @@ def two_torches(tmp_path_factory):
     staged = project_in(folder, matrix, channels={"stable": {"targets": ["gpu"], "audit_only": ["sm80"]}})
     torches = [("whl/cu126/torch", "2.10.0+cu126"), ("pypi/torch", "2.11.0")]
     for variant, (place, version) in zip(staged.project.matrix.variants("gpu"), torches, strict=True):
-        write_gate_lock(staged.project, variant, write_wheel(folder / "web" / place, "torch", version))
+        write_torch_locks(staged.project, variant, write_wheel(folder / "web" / place, "torch", version))
     write_wheel(folder / "web/pypi/torch", "torch", "2.12.0")
     release(staged, "1.0", requires=["torch"])
     return staged
