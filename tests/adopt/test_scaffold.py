@@ -10,6 +10,7 @@ from kernelgate.adopt import scaffold
 from kernelgate.adopt.extension import inspect
 from kernelgate.build.feasible import check_torch_build
 from kernelgate.build.record import read_build
+from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput
 from kernelgate.sandbox.locks import request
 from tests.extensions import KERNEL, PYTHON, ROOT, Extension
@@ -58,7 +59,7 @@ def test_the_example_goes_from_init_to_a_reproducible_wheel(tmp_path):
 def test_a_scikit_build_project_in_a_subfolder_does_too(tmp_path):
     extension = Extension(tmp_path)
     extension.write({f"python/{name}": text for name, text in CMAKE_PROJECT.items()})
-    assert adopt(extension)[0].name.startswith("tiny_kernels-2.0-")  # no label: it serves every torch
+    assert adopt(extension)[0].name.startswith("tiny_kernels-2.0+gpu-")  # it serves every torch
 
 
 def test_cmake_gives_the_same_bytes_on_the_host_and_in_a_container(tmp_path):
@@ -116,6 +117,13 @@ def adopted(root, files, *arguments, within="."):
     with chdir(root / within):
         list(scaffold.init(Path(*arguments)))
     return extension.project
+
+
+def test_only_pythons_that_the_torch_has_are_listed_and_comments_among_requirements_are_skipped(tmp_path):
+    project = adopted(tmp_path, {"setup.py": 'setup(install_requires="""# needed\n\ntorch~=2.4.0  # old""")'})
+    assert (project.matrix.python, project.matrix.torch) == (("3.11", "3.12"), ("2.4.0+cu121",))
+    with pytest.raises(BadInput, match=r"python: 3\.13}` under `exclude`"):
+        check_torch_build(project.matrix, Variant("gpu", "3.13", "2.4.0+cu121"))
 
 
 @pytest.mark.parametrize(

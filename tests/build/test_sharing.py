@@ -84,6 +84,7 @@ def test_a_shared_wheel_is_recorded_for_the_gpus_that_exclude_leaves_to_each_var
     )
     old, new = built(project)
     assert new.wheels == old.wheels
+    assert all(name.startswith("tiny-1.0+gpu-") for name in new.wheels)
     assert (old.architectures, new.architectures) == (("sm_70", "sm_90"), ("sm_90",))
 
 

@@ -59,7 +59,7 @@ def inspect(root: Path) -> Extension:
     arguments = hints.cmake_arguments(cmake)
     return Extension(
         module=re.sub(r"\W|^(?=\d)", "_", str(name).lower(), flags=re.ASCII),
-        pythons=_pythons(project.get("requires-python") or setup.get("python_requires") or ""),
+        pythons=_pythons(project.get("requires-python") or setup.get("python_requires") or "", torches),
         torches=torches,
         architectures=[name for name in ARCHITECTURES if _served(name, torches)],
         build_requires=_lockable(build),
@@ -104,8 +104,10 @@ def _setup_arguments(source: str) -> dict[str, Any]:
 
 
 def _requirements(texts: Iterable[str]) -> list[Requirement]:
+    """setuptools allows comments and blank lines among them."""
+    lines = (re.sub(r"(^|\s)#.*", "", text).strip() for text in texts)
     try:
-        return [Requirement(text) for text in texts]
+        return [Requirement(line) for line in lines if line]
     except InvalidRequirement as error:
         raise BadInput(f"The build files hold a requirement that is not valid: {error}") from None
 
@@ -130,15 +132,16 @@ def _lockable(requirements: list[Requirement]) -> list[str]:
     )
 
 
-def _pythons(specifier: str) -> list[str]:
+def _pythons(specifier: str, torches: list[TorchBuild]) -> list[str]:
+    served = [python for python in PYTHONS if all(feasible.has_wheels(it, python) for it in torches)]
     try:
-        allowed = [python for python in PYTHONS if f"{python}.99" in SpecifierSet(specifier)]
+        allowed = [python for python in served if f"{python}.99" in SpecifierSet(specifier)]
     except InvalidSpecifier:
         raise BadInput(
             f"The required Python, {specifier!r}, is not a version specifier. Mend it first."
         ) from None
     if not allowed:
-        raise BadInput(f"The extension needs Python {specifier}, and gates need one of {', '.join(PYTHONS)}.")
+        raise BadInput(f"The extension needs Python {specifier}, and gates need one of {', '.join(served)}.")
     return allowed
 
 

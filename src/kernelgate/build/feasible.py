@@ -11,6 +11,12 @@ from kernelgate.sandbox.locks import Lock
 
 # The first CUDA with each chip that CUDA 12.0 does not know.
 SINCE = {"10.0": (12, 8), "10.1": (12, 8), "12.0": (12, 8), "10.3": (12, 9), "12.1": (12, 9), "11.0": (13, 0)}
+# The first torch with wheels for each Python.
+FIRST_TORCH = {"3.12": (2, 2), "3.13": (2, 5), "3.14": (2, 9)}
+
+
+def has_wheels(torch: TorchBuild, python: str) -> bool:
+    return torch.age[0] >= FIRST_TORCH.get(python, ())
 
 
 def supports(cuda: Cuda, chip: Architecture) -> bool:
@@ -22,6 +28,11 @@ def check_torch_build(matrix: Matrix, variant: Variant) -> None:
     """Needs no lock, and so no network."""
     if variant.torch is None:
         return
+    if not has_wheels(TorchBuild.parse(variant.torch), variant.python):
+        raise BadInput(
+            f"torch {variant.torch} has no wheels for Python {variant.python}. "
+            f"Add `- {{torch: {variant.torch}, python: {variant.python}}}` under `exclude` in {MATRIX}."
+        )
     cuda = TorchBuild.parse(variant.torch).cuda
     if cuda and cuda[0] < OLDEST_NVCC[0]:
         raise BadInput(

@@ -107,13 +107,14 @@ def label_wheel(
             f"or remove `pypi` from {POLICY}."
         )
     if needs:
-        target = [labelling.target] if labelling.target and labelling.target not in name.split("-") else []
+        target = _target_label(labelling.target, name)
         if for_pypi and target and labelling.with_other_targets:
             raise BadInput(
                 f"Every target's wheel of {name} would have the same name on PyPI. "
                 f"Give `pypi` in {POLICY} one `target`."
             )
-        label += [] if for_pypi else target + _torch_label(labelling, reach)
+        if not for_pypi:  # with no label at all, pip could take a file of that version from PyPI in its place
+            label = [*label, *target, *_torch_label(labelling, reach)] or _target_label(variant.target, name)
         requirement = _requirement(labelling, needs, for_pypi)
         if not (platform := package.platform or needs.platform or ""):
             raise Failed(f"No manylinux tag allows the symbols of {wheel.name}. Build it with an older gxx.")
@@ -154,6 +155,10 @@ def _if_it_covers(matrix: Matrix, variant: Variant, reach: Reach) -> list[Reach]
         for other in matrix.variants(variant.target)
     )
     return [reach] if covers else []
+
+
+def _target_label(target: str | None, name: str) -> list[str]:
+    return [target] if target and target not in name.split("-") else []
 
 
 def _torch_label(labelling: Labelling, reach: Sequence[Reach]) -> list[str]:
