@@ -118,7 +118,8 @@ def children(pid):
 @pytest.fixture(scope="module")
 def cluster():
     top = Path(tempfile.mkdtemp(prefix="cluster-"))
-    top.chmod(0o755)
+    # In memory: two environments take a disk a minute to write out and to remove.
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", top], check=True)
     command = [Path(__file__).with_name("cluster.sh"), cache_dir() / "test-cluster", top]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout.readline() == "ready\n"
@@ -126,7 +127,8 @@ def cluster():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PATH", f"{top}/bin:{os.environ['PATH']}")
             yield Cluster(top)
-    shutil.rmtree(top)
+    subprocess.run(["umount", "--lazy", top], check=True)
+    top.rmdir()
 
 
 @pytest.fixture(scope="module")
