@@ -35,3 +35,19 @@ def test_a_machine_is_a_device_only_with_its_very_capability():
 def test_an_exclusion_with_an_empty_value_is_refused_and_not_read_as_every_value():
     with pytest.raises(ValueError, match="has no value"):
         Exclusion.model_validate({"torch": "2.10.0+cu128", "python": None})
+
+
+def test_a_shared_wheel_is_never_built_on_a_newer_python_than_it_serves():
+    old, new = "2.10.0+cu128", "2.11.0+cu130"
+    matrix = Matrix.model_validate(
+        {
+            "version": 1,
+            "python": ["3.11", "3.12"],
+            "torch": [old, new],
+            "targets": {"sm90": {}},
+            "exclude": [{"torch": old, "python": "3.11"}],
+        }
+    )
+    makers = {(it.python, it.torch): matrix.maker(it, ("python", "torch")) for it in matrix.variants("sm90")}
+    assert makers["3.11", new] == Variant("sm90", "3.11", new)
+    assert makers["3.12", new] == Variant("sm90", "3.12", old)

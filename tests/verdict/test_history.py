@@ -25,13 +25,13 @@ def released(staged):
 
 def move_to_clone(staged, option, *folders):
     clone = staged.root.with_name("clone")
-    staged.git("clone", "--quiet", option, staged.root.as_uri(), str(clone))
+    staged.git("clone", "--quiet", *option.split(), staged.root.as_uri(), str(clone))
     for name in folders:
         shutil.copytree(staged.root / name, clone / name)
     staged.root = clone
 
 
-@pytest.mark.parametrize("option", ["--depth=1", "--no-tags"])
+@pytest.mark.parametrize("option", ["--depth=1", "--no-tags", "--no-tags --origin=upstream"])
 def test_a_clone_that_may_lack_tags_blocks_until_its_fix_is_run(released, option):
     move_to_clone(released, option, "dist", "evidence")
     with pytest.raises(CannotRun, match="may not know the last release"):

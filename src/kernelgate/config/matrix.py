@@ -344,7 +344,8 @@ class Matrix(Settings):
 
         def serves(other: Variant) -> bool:
             same_cuda = "torch-of-its-cuda" in reach and cuda_major(other) == cuda_major(variant)
-            return (other.python == variant.python or "python" in reach) and (
+            older_python = "python" in reach and other.python < variant.python
+            return (other.python == variant.python or older_python) and (
                 other.torch == variant.torch or "torch" in reach or same_cuda
             )
 

@@ -80,8 +80,10 @@ def _gap(root: Path) -> str | None:
     unknown = "so it may not know the last release"
     if git(root, "rev-parse", "--is-shallow-repository").strip() == "true":
         return f"this clone is shallow, {unknown}. Run `git fetch --unshallow --tags`"
-    if git(root, "config", "--default=", "--get", "remote.origin.tagOpt").strip() == "--no-tags":
-        fix = "git config remote.origin.tagOpt --tags && git fetch origin"
+    remotes = git(root, "remote").split()
+    remote = remotes[0] if remotes and "origin" not in remotes else "origin"
+    if git(root, "config", "--default=", "--get", f"remote.{remote}.tagOpt").strip() == "--no-tags":
+        fix = f"git config remote.{quote(remote)}.tagOpt --tags && git fetch {quote(remote)}"
         return f"this clone fetches no tags, {unknown}. Run `{fix}`"
     return None
 
