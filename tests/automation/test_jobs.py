@@ -7,6 +7,7 @@ import yaml
 
 from kernelgate.automation import workflows
 from kernelgate.automation.jobs import runner_labels
+from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput
 from tests.automation.actions import combinations, expand, should_run
 
@@ -67,7 +68,9 @@ def test_each_compilation_has_one_job_and_one_job_fetches_the_earlier_release(st
     built = [variants_named(project, commands[0]) for _, _, commands in jobs]
     matrix, by_maker = project.matrix, {}
     for variant in matrix.variants(target):
-        by_maker.setdefault(matrix.maker(variant, matrix.one_build_for), []).append(variant)
+        # A Python that the oldest torch lacks is compiled apart, but in the job of the other Pythons.
+        alike = Variant(target, matrix.python[-1], variant.torch) if "python" in reach else variant
+        by_maker.setdefault(matrix.maker(alike, matrix.one_build_for), []).append(variant)
     assert sorted(built) == sorted(map(sorted, by_maker.values()))
     assert [line for _, _, commands in jobs for line in commands[1:]] == [["ci", "fetch-earlier", target]]
     assert {expand(job["timeout-minutes"], it) for job, it, _ in jobs} == {300 if target == "gpu" else 90}

@@ -21,9 +21,9 @@ def nap():
 
 
 def running(nap):
-    for command_line in Path("/proc").glob("[0-9]*/cmdline"):
+    for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if command_line.read_bytes() == f"sleep\0{nap}\0".encode():
+            if (process / "cmdline").read_bytes() == f"sleep\0{nap}\0".encode():
                 return True
     return False
 

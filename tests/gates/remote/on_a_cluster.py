@@ -64,7 +64,7 @@ class Cluster:
     def processes(self):
         """Those of the far side's kernelgate, and of its gates."""
         found = []
-        for path in Path("/proc").glob("[0-9]*/cmdline"):
+        for path in [process / "cmdline" for process in Path("/proc").glob("[0-9]*")]:
             try:
                 words = path.read_bytes()
             except OSError:

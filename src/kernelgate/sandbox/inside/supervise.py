@@ -16,7 +16,7 @@ PR_SET_CHILD_SUBREAPER = 36
 
 def children() -> list[int]:
     found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    for stat in [process / "stat" for process in Path("/proc").glob("[0-9]*")]:
         with contextlib.suppress(OSError, IndexError):
             if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
                 found.append(int(stat.parent.name))
