@@ -54,6 +54,12 @@ def torch_index(tmp_path, monkeypatch):
         yield digest
 
 
+def test_without_a_mirror_uv_is_asked_for_torchs_own_index(monkeypatch):
+    monkeypatch.delenv(pip.TORCH_INDEX_VARIABLE, raising=False)
+    with pytest.raises(CannotRun, match=f"(?s)cu999.*--torch-backend.*{pip.TORCH_INDEX_VARIABLE}"):
+        pip.resolve(["torch==2.10.0+cu999"], PYTHON, [])
+
+
 def test_a_torch_from_its_own_index(tmp_path, torch_index):
     project = project_with(tmp_path, torch=["2.10.0+cu126"], targets={"sm90": {}})
     solve.refresh(project, ["gate"])

@@ -186,13 +186,13 @@ def two_torches(tmp_path_factory):
 
 
 @pytest.mark.parametrize("installer", INSTALLERS)
-def test_each_torch_gets_its_own_wheel(two_torches, tmp_path, installer, monkeypatch):
+def test_each_torch_gets_its_own_wheel(two_torches, tmp_path, installer):
     root = two_torches.root.parent / "web"
     with serving(root) as web:
-        monkeypatch.setattr("kernelgate.release.index.render.TORCH_INDEX", f"{web}/whl")
+        torchs_index = f"--find-links={web}/whl/cu126/torch/"
         add(two_torches, root / installer, "v1.0", url=f"{web}/{installer}")
         for number, command in enumerate(commands(root / installer)):
-            install(installer, web, shlex.split(command)[2:], tmp_path / str(number))
+            install(installer, web, [*shlex.split(command)[2:], torchs_index], tmp_path / str(number))
     assert [it.stem for it in sorted(tmp_path.glob("*/*.dist-info"))] == [
         *("demo_ops-1.0+cu130", "torch-2.11.0"),
         *("demo_ops-1.0+cu126", "torch-2.10.0+cu126"),

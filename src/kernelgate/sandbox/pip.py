@@ -16,8 +16,7 @@ from kernelgate.sandbox.locks import PipPackage
 from kernelgate.sandbox.messages import failure
 
 NETWORK_FIX = "Check the network, or name a mirror of the Python index in UV_DEFAULT_INDEX."
-TORCH_INDEX_VARIABLE = "KERNELGATE_TORCH_INDEX"
-TORCH_INDEX = "https://download.pytorch.org/whl"  # has a folder for each build, such as cu126
+TORCH_INDEX_VARIABLE = "KERNELGATE_TORCH_INDEX"  # a mirror, with a folder for each build, such as cu126
 LABELLED_TORCH = re.compile(r"torch *== *[\w.]+\+(cpu|cu\d+)\b")
 
 
@@ -53,7 +52,7 @@ def _compile(requirements: Sequence[str], python: str, supplied: Sequence[str], 
         (folder / "wanted.in").write_text("\n".join(requirements))
         (folder / "supplied.txt").write_text("\n".join(supplied))
         options = ["--excludes", "supplied.txt", "--format", "pylock.toml", "--python", sys.executable, *more]
-        resolved = _uv(folder, python, "compile", "wanted.in", *options, *_torch_page(requirements))
+        resolved = _uv(folder, python, "compile", "wanted.in", *options, *_torch_source(requirements))
     return list(tomllib.loads(resolved).get("packages", ()))
 
 
@@ -83,15 +82,19 @@ def _install(packages: Sequence[PipPackage], python: str, *where: str) -> None:
     ]
     with scratch() as folder:
         (folder / "locked.txt").write_text("\n".join(lines))
-        options = ["--no-deps", "--require-hashes", *where, *_torch_page(lines)]
+        options = ["--no-deps", "--require-hashes", *where, *_torch_source(lines)]
         _uv(folder, python, "install", "-r", "locked.txt", *options)
 
 
-def _torch_page(requirements: Sequence[str]) -> list[str]:
-    """A torch with a label comes from torch's own index. Nothing else does: it holds old copies of much else."""
-    index = (os.environ.get(TORCH_INDEX_VARIABLE) or TORCH_INDEX).rstrip("/")
-    found = filter(None, map(LABELLED_TORCH.match, requirements))
-    return [f"--find-links={index}/{match[1]}/torch/" for match in found]
+def _torch_source(requirements: Sequence[str]) -> list[str]:
+    """A torch with a label comes from torch's own index, which uv knows, or from a mirror of it.
+
+    Neither is given as a further index, since it holds old copies of much else.
+    """
+    labels = {match[1] for match in map(LABELLED_TORCH.match, requirements) if match}
+    if mirror := os.environ.get(TORCH_INDEX_VARIABLE):
+        return [f"--find-links={mirror.rstrip('/')}/{label}/torch/" for label in labels]
+    return [f"--torch-backend={label}" for label in labels]
 
 
 def _uv(folder: Path, python: str, *arguments: str) -> str:
@@ -106,6 +109,6 @@ def _uv(folder: Path, python: str, *arguments: str) -> str:
     if arguments[0] == "compile" and "No solution found" in done.stderr:
         raise failure("a lock", done.stderr, "Change the environment's `pip` list.", BadInput)
     fix = NETWORK_FIX
-    if "--find-links" in done.stderr:
+    if "--find-links" in done.stderr or any(it.startswith("--torch-backend") for it in arguments):
         fix = f"Check that torch's index has this build, or name a mirror of that index in {TORCH_INDEX_VARIABLE}."
     raise failure("the locked environment", done.stderr, fix, CannotRun)

@@ -11,7 +11,6 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from kernelgate.config.torch_builds import TorchBuild
 from kernelgate.release.index.catalogue import FRONT_PAGE, Catalogue, ListedRelease, ListedWheel, Offer
-from kernelgate.sandbox.pip import TORCH_INDEX
 from kernelgate.text import visible
 
 TEMPLATES = Environment(
@@ -47,8 +46,6 @@ def _install_arguments(offer: Offer) -> str:
     words = [wheel.pin for wheel in offer.wheels]
     if offer.torch_version:
         words.append(f"torch=={offer.torch_version}")
-        if label := offer.torch_version.partition("+")[2]:
-            words += ["--find-links", f"{TORCH_INDEX}/{label}/torch/"]
     return shlex.join(words)
 
 
