@@ -37,7 +37,10 @@ def cases(device: torch.device) -> Iterator[Case]:
     dtypes = activation_dtypes(device)
     for n, k in LAYERS[device.type]:
         weight, dense = synthetic(n, k, device, scales="block")
-        dense = dense.to(dtypes[-1])
+        if (
+            device.type == "cuda"
+        ):  # a CPU is timed in FP32: with AMX, torch's BF16 would fail every good build
+            dense = dense.to(dtypes[-1])
         changes = _changes_of_route(n, k, weight.device)
         for m in sorted({*BATCHES[device.type], *changes, *(m + 1 for m in changes)}):
             yield _against_dense(m, weight, dense)
