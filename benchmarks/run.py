@@ -6,6 +6,7 @@ from pathlib import Path
 import batches
 import cpu
 import gpu
+import served
 import torch
 import unlisted
 import whole_model
@@ -19,6 +20,7 @@ SUITES = {
     "unlisted": unlisted.bf16,
     "host": gpu.host,
     "model": whole_model.decode,
+    "vllm": served.decode,
     "cpu": cpu.fp8,
 }
 
@@ -30,7 +32,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("dist/bench.png"))
     arguments = parser.parse_args()
     has_gpu = torch.cuda.is_available()
-    names = arguments.suites or [name for name in SUITES if (name == "cpu") != has_gpu]
+    names = arguments.suites or [name for name in SUITES if (name == "cpu") != has_gpu and name != "vllm"]
     for name in names:
         if name not in SUITES or not (has_gpu or name == "cpu"):
             parser.error(

@@ -116,7 +116,7 @@ def prepare_fp8(weight: torch.Tensor, scale: torch.Tensor, *, copy: bool = True)
     arranged = arranged_scales(scale.detach(), n, k)
     scales = checked_scales(arranged)
     if not copy:
-        return _in_place(codes, arranged)
+        return served_in_place(codes, arranged)
     scales = scales.to(codes.device)
     padded = F.pad(codes, (0, -k % CHUNK_COLUMNS, 0, -n % PADDED_ROWS))
     tiles = padded.unflatten(1, (-1, CHUNK_COLUMNS)).unflatten(0, (-1, GROUP_ROWS)).transpose(1, 2)
@@ -134,7 +134,7 @@ def fits_fp16(scales: torch.Tensor) -> bool:
     return bool((((scales >= FP16_SCALES[0]) & (scales <= FP16_SCALES[1])) | (scales == 0)).all())
 
 
-def _in_place(codes: torch.Tensor, scales: torch.Tensor) -> FP8Weight:
+def served_in_place(codes: torch.Tensor, scales: torch.Tensor) -> FP8Weight:
     """Nothing may be derived from the values, since they can change."""
     n, k = codes.shape
     stride, step = codes.stride()

@@ -1,0 +1,63 @@
+"""What the vLLM plugin does with a server's tensors, without the server."""
+
+import pytest
+import torch
+
+from kernelgate import ops
+from kernelgate.ops import shared_weights, vllm_plugin
+from kernelgate.ops.routing import count_routes
+
+
+class ServerParameter(torch.nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("per_row", [False, True])
+def test_a_servers_weight_is_read_where_it_is(per_row, device, dense, assert_linear):
+    weight = ServerParameter(torch.zeros(200, 256, device=device).to(torch.float8_e4m3fn), False)
+    scales = ServerParameter(-torch.ones((200, 1) if per_row else (2, 2), device=device), False)
+    bias = ServerParameter(torch.randn(200, dtype=torch.float16, device=device))
+    x = torch.randn(3, 256, dtype=torch.float16, device=device)
+    for _ in range(2):
+        with count_routes() as counts:
+            y = shared_weights.linear(x, weight, scales, bias)
+        assert counts == {"plain": 1}
+        assert_linear(y, x, dense(weight, scales[:, 0] if per_row else scales), bias)
+        weight.copy_(ops.quantize_fp8(torch.randn(200, 256))[0])
+        scales.copy_(torch.rand_like(scales) / 100)
+
+
+@pytest.mark.parametrize("largest", [shared_weights.MOST_TOKENS, shared_weights.MOST_TOKENS + 1])
+@torch.no_grad()
+def test_a_compiled_graph_runs_one_kernel_and_drops_the_other(largest, device, request):
+    library = shared_weights.define_choice(lambda: largest)
+    request.addfinalizer(library._destroy)
+    codes, scales = (t.to(device) for t in ops.quantize_fp8(torch.randn(64, 128)))
+    x, packed = torch.randn(2, 128, dtype=torch.float16, device=device), ops.prepare_fp8(codes, scales)
+
+    def layer(x):
+        theirs = ops.fp8_linear(x, packed, backend="torch")
+        return torch.ops.kernelgate.ours_or_theirs(x, codes, scales, None, theirs)
+
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    with count_routes() as counts:
+        y = compiled(x)
+    route = "plain" if largest <= shared_weights.MOST_TOKENS else "torch"
+    assert counts == {route: 1}
+    assert torch.equal(y, ops.fp8_linear(x, packed, backend=route))
+
+
+@pytest.mark.parametrize(
+    ("installed", "backend", "reason"),
+    [
+        ("0.27.0", "auto", "it knows vLLM 0.26.0, and this is 0.27.0"),
+        ("0.26.0", "torch", "_BACKEND are torch"),
+    ],
+)
+def test_the_plugin_stands_aside_and_says_why(installed, backend, reason, monkeypatch, caplog):
+    monkeypatch.setattr(vllm_plugin, "version", {"vllm": installed}.get)
+    monkeypatch.setenv("KERNELGATE_FP8_BACKEND", backend)
+    monkeypatch.setenv("KERNELGATE_BF16_BACKEND", backend)
+    with caplog.at_level("INFO"):
+        vllm_plugin.register()
+    assert reason in caplog.text
