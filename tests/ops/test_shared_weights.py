@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kernelgate import ops
-from kernelgate.ops import shared_weights, vllm_plugin
 from kernelgate.ops.routing import count_routes
+from kernelgate.ops.serving import shared_weights, vllm_plugin
 
 
 class ServerParameter(torch.nn.Parameter):

@@ -14,7 +14,7 @@ def register() -> None:
     if reason := _obstacle():
         logger.info("kernelgate leaves every layer to vLLM: %s.", reason)
         return
-    from kernelgate.ops import vllm_layers
+    from kernelgate.ops.serving import vllm_layers
 
     vllm_layers.route_after_loading()
 

@@ -24,8 +24,9 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.platforms import current_platform
 
-from kernelgate.ops import explain, shared_weights
-from kernelgate.ops.shared_weights import MOST_TOKENS
+from kernelgate.ops import explain
+from kernelgate.ops.serving import shared_weights
+from kernelgate.ops.serving.shared_weights import MOST_TOKENS
 from kernelgate.ops.weights import BLOCK, E4M3
 
 logger = logging.getLogger("vllm.kernelgate")
