@@ -58,4 +58,8 @@ environments:
       - transformers==5.17.*
   gate-cpu:
     conda: [gxx 13.*, pytorch-cpu >=2.10]
-    pip: [peft, pytest, "transformers==5.17.*"]
+    pip: [peft, pytest, requests, "transformers[serving]==5.17.*"]  # the tests serve a model in it
+  vllm:  # for the gates that name it
+    glibc: 2.34  # for llguidance
+    conda: [gxx 13.*]  # for torch.compile
+    pip: [torch==2.11.0, "transformers==5.17.*", vllm==0.26.0]

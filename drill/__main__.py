@@ -73,7 +73,7 @@ def drill(
         good, failed = replace(good, released=good.wheels if released else None), 0
         for name, settings in shortened_gates(good).items():
             count = _runs_of(settings, *((1, 0) if quick else (screens, models)))
-            if count and (not gate or name in gate):
+            if count and (name in gate if gate else not settings.needs.servers):  # each start takes minutes
                 runs = range(first_run, first_run + count)
                 failed += _try_good_build(
                     good, name, with_settings(settings, yaml.safe_load(shorter)), runs, jobs

@@ -1,4 +1,4 @@
-"""Gates on two stand-in servers, for the faults that only a served model has. Our policy has no such gate."""
+"""Gates on two stand-in servers, for the faults that only a served model has."""
 
 import json
 import socket

@@ -13,7 +13,7 @@ from kernelgate.sandbox.environments import gate_environment, locked_environment
 from tests.extensions import PYTHON, ROOT
 
 LOOK_AROUND = """
-import json, os, socket, sys
+import json, os, shutil, socket, sys
 def writable(folder):
     try:
         open(f"{folder}/made", "w").close()
@@ -22,6 +22,7 @@ def writable(folder):
     return True
 seen = {"uid": os.getuid(), "variables": dict(os.environ), "networks": [n for _, n in socket.if_nameindex()]}
 seen["writable"] = [writable(folder) for folder in (sys.argv[1], sys.argv[2], sys.prefix)]
+seen["shared memory"] = shutil.disk_usage("/dev/shm").total
 json.dump(seen, open(f"{sys.argv[2]}/seen.json", "w"))
 sys.exit(7)
 """
@@ -41,6 +42,7 @@ def test_a_container_sees_only_what_it_is_given(pure, tmp_path, monkeypatch, eng
     assert status == 7
     assert seen["writable"] == [False, True, False]
     assert seen["networks"] == ["lo"]
+    assert seen["shared memory"] > 0.49 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     assert (out / "made").stat().st_uid == os.getuid()
     assert seen["uid"] == os.getuid() or engine == "nix"  # whose sandbox has a user of its own
     assert seen["variables"]["GIVEN"] == "a 'b'\n$c"

@@ -69,11 +69,11 @@ def check_compiler(matrix: Matrix, variant: Variant, lock: Lock) -> None:
         )
 
 
-def check_gate_torch(matrix: Matrix, variant: Variant, lock: Lock) -> None:
+def check_gate_torch(matrix: Matrix, variant: Variant, name: str, lock: Lock) -> None:
     for chip in matrix.settings(variant).chips:
         if lock.torch and lock.torch_cuda and not supports(lock.torch_cuda, chip):
             raise BadInput(
-                f"The environment {matrix.gate_lock(variant).environment} has torch {lock.torch.version}, for CUDA "
+                f"The environment {name} has torch {lock.torch.version}, for CUDA "
                 f"{_text(lock.torch_cuda)}, which has no code for {chip.device_name}. Under `pip` in {MATRIX}, "
                 "pin one that has: torch==2.10.0 serves sm70 to sm120."
             )

@@ -18,6 +18,7 @@ from kernelgate.sandbox.locks import (
     PipPackage,
     checked_gate_lock,
     current_lock,
+    gate_environments,
     read_lock,
     request,
 )
@@ -40,20 +41,18 @@ def refresh(project: Project, environments: Sequence[str] = ()) -> None:
 
 
 def check(project: Project, environments: Sequence[str] = ()) -> None:
-    locks, matrix = _locks(project, environments), project.matrix
-    _require_feasible(matrix, {which: current_lock(project, which) for which in locks})
-    for variant in _variants(matrix):
-        if matrix.gate_lock(variant) in locks:
-            checked_gate_lock(project, variant)
+    locks = _locks(project, environments)
+    _require_feasible(project, {which: current_lock(project, which) for which in locks})
+    for variant, which in _gate_locks(project):
+        if which in locks:
+            checked_gate_lock(project, variant, which.environment)
 
 
 def _locks(project: Project, environments: Sequence[str]) -> list[LockId]:
     """Those environments' locks, or else all that a variant uses."""
     matrix = project.matrix
-    variants = _variants(matrix)
-    used = sorted(
-        {*map(matrix.build_lock, variants), *map(matrix.gate_lock, variants)}, key=lambda it: it.path
-    )
+    gating = (which for _, which in _gate_locks(project))
+    used = sorted({*map(matrix.build_lock, _variants(matrix)), *gating}, key=lambda it: it.path)
     return [
         which
         for name in environments
@@ -66,20 +65,30 @@ def _variants(matrix: Matrix) -> list[Variant]:
     return [variant for target in matrix.targets for variant in matrix.variants(target)]
 
 
-def _require_feasible(matrix: Matrix, locks: Mapping[LockId, Lock]) -> None:
+def _gate_locks(project: Project) -> list[tuple[Variant, LockId]]:
+    return [
+        (variant, project.matrix.gate_lock(variant, name))
+        for variant in _variants(project.matrix)
+        for name in gate_environments(project, variant.target)
+    ]
+
+
+def _require_feasible(project: Project, locks: Mapping[LockId, Lock]) -> None:
     """As far as the locks that there are so far can tell."""
+    matrix = project.matrix
     for variant in _variants(matrix):
         feasible.check_torch_build(matrix, variant)
         if build := locks.get(matrix.build_lock(variant)):
             feasible.check_compiler(matrix, variant, build)
-        if gate := locks.get(matrix.gate_lock(variant)):
-            feasible.check_gate_torch(matrix, variant, gate)
+    for variant, which in _gate_locks(project):
+        if gate := locks.get(which):
+            feasible.check_gate_torch(matrix, variant, which.environment, gate)
 
 
 def _solve(project: Project, wanted: Sequence[LockId]) -> dict[LockId, Lock]:
     """In the order of cost, so that a refusal comes before any large download."""
     matrix, locks, supplied = project.matrix, dict[LockId, Lock](), {}
-    _require_feasible(matrix, locks)
+    _require_feasible(project, locks)
     for which in wanted:
         say(
             f"Solving {which.environment} for Python {which.python}"
@@ -88,13 +97,12 @@ def _solve(project: Project, wanted: Sequence[LockId]) -> dict[LockId, Lock]:
         requested = request(project, which)
         packages, supplied[which] = conda.solve(requested.conda)
         locks[which] = Lock(format=1, requested=requested, conda=packages)
-        _require_feasible(matrix, locks)
+        _require_feasible(project, locks)
     for which in wanted:
         locks[which] = _with_python_packages(locks[which], which, supplied[which])
-        _require_feasible(matrix, locks)
+        _require_feasible(project, locks)
     known = _known_architectures(project)
-    for variant in _variants(matrix):
-        which = matrix.gate_lock(variant)
+    for variant, which in _gate_locks(project):
         if (lock := locks.get(which)) and lock.torch and matrix.settings(variant).chips:
             if lock.torch.version not in known:
                 known[lock.torch.version] = _torch_architectures(lock.torch, which.python)
@@ -106,7 +114,9 @@ def _with_python_packages(lock: Lock, which: LockId, supplied: Sequence[str]) ->
     """The default index has one build of each torch, with no label. It is taken if it is the one that is wanted."""
 
     def resolved(requirements: Sequence[str]) -> Lock:
-        return lock.model_copy(update={"pip": pip.resolve(requirements, which.python, supplied)})
+        return lock.model_copy(
+            update={"pip": pip.resolve(requirements, which.python, supplied, lock.requested.glibc)}
+        )
 
     requirements = lock.requested.pip
     if f"torch=={which.torch}" not in requirements:

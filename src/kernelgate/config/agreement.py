@@ -16,6 +16,8 @@ def mismatches(policy: Policy, matrix: Matrix) -> Iterator[Mismatch]:
         yield from _unknown(("gates", name, "targets"), gate.targets or (), devices)
         for target in gate.overrides:
             yield from _unknown_one(("gates", name, "overrides", target), target, devices)
+    for target in devices:
+        yield from _environments(policy, matrix, target)
     every = dict.fromkeys([*devices, *(name for names in devices.values() for name in names)])
     for name, key in policy.keys.items():
         yield from _unknown(("keys", name, "targets"), key.targets, every)
@@ -39,6 +41,16 @@ def mismatches(policy: Policy, matrix: Matrix) -> Iterator[Mismatch]:
             yield ("pypi", "torch"), f"nothing is built for this torch. {suggest(pypi.torch, torches)}"
         if not pypi.torch and len(torches) > 1:
             yield ("pypi",), f"PyPI holds one build of a version. Add `torch`, one of: {', '.join(torches)}."
+
+
+def _environments(policy: Policy, matrix: Matrix, target: str) -> Iterator[Mismatch]:
+    known = [*matrix.spare_environments, matrix.targets[target].gate]
+    for name, gate in policy.gates_for(target).items():
+        if (wanted := gate.needs.environment) and wanted not in known:
+            overridden = "endpoints" in policy.gates[name].overrides.get(target, ())
+            location = ("gates", name, *("overrides", target) * overridden, "endpoints", "environment")
+            problem = f"ci/matrix.yaml has no environment {wanted!r} that the gates of {target} can run in"
+            yield location, f"{problem}. {suggest(wanted, known)}"
 
 
 def _unknown(location: Location, names: Collection[str], known: Collection[str]) -> Iterator[Mismatch]:

@@ -12,12 +12,11 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, PositiveInt, TypeAdapter, model_validator
 
 from kernelgate.config.architecture import TargetName
-from kernelgate.config.inputs import GSM8K_COMMIT, Endpoints, Model, Options
+from kernelgate.config.inputs import GSM8K_COMMIT, Endpoints, Function, Model, Options
 from kernelgate.config.reader import Settings
 
 GSM8K_QUESTIONS = 1319
 
-Function = Annotated[str, Field(pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$")]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 SanitizerTool = Literal["memcheck", "initcheck", "racecheck", "synccheck"]
@@ -38,10 +37,24 @@ class Needs:
     ] = ()  # in the project. A partial copy of it must hold all that the commit has there
     model: Model | None = None
     gsm8k: bool = False  # the data set
-    servers: Endpoints | None = None  # these are not in the gate's image, so the gate runs on the host
+    servers: Endpoints | None = None
     journal: bool = False  # a folder in which finished work outlives an interruption
     # The last release's wheels. `module` then also has `candidate_timers(job, gate)`, to time them with.
     last_release: bool = False
+
+    @property
+    def environment(self) -> str | None:
+        """The matrix's environment to run in, in place of the target's."""
+        return self.servers.environment if self.servers else None
+
+    @property
+    def host(self) -> bool:
+        """Its servers are in no image, so it cannot run in a container."""
+        return bool(self.servers and not self.environment)
+
+    @property
+    def gpus(self) -> int:
+        return self.servers.gpus if self.servers else 1
 
 
 class BaseGate(Settings):
@@ -244,20 +257,26 @@ class ModelGate(ProcessGate):
     routes: tuple[str, ...] = ()
     """The routes that are the kernel under test."""
     min_share: float = Field(default=1, gt=0, le=1)
-    """The share of the candidate's counted calls, in decode steps, that must take those routes."""
+    """The share of the candidate's counted calls, in decode steps or a server's requests, that must take them."""
     endpoints: Endpoints | None = None
 
     @property
     def needs(self) -> Needs:
         if self.endpoints:
-            return Needs(servers=self.endpoints)
+            return Needs(servers=self.endpoints, model=self.model)
         return Needs(imports_wheels=True, no_grad=True, model=self.model)
 
     @model_validator(mode="after")
     def _has_one_pair_of_arms(self) -> Self:
-        local = (self.model, self.arms, self.routes)
-        if any(local) if self.endpoints else not all(local):
+        served = self.endpoints
+        if self.arms if served else not (self.model and self.arms and self.routes):
             raise ValueError("give either `model`, `arms` and `routes`, or `endpoints`")
+        if served and self.model and not served.environment:
+            raise ValueError("give either `model` or `endpoints`, unless the endpoints name an `environment`")
+        if served and bool(self.routes) != bool(served.counter):
+            raise ValueError("`routes` and the endpoints' `counter` go together: give both, or neither")
+        if served and served.environment and not self.model and "{model}" in served.model_dump_json():
+            raise ValueError("the endpoints use {model}, and the gate has no `model`. Add one")
         return self
 
     def pins(self) -> dict[str, str]:

@@ -1,12 +1,17 @@
 """What the model gates of ci/policy.yaml run on: a pinned model, or two servers."""
 
 from typing import Annotated, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, model_validator
 
-from kernelgate.config.reader import Settings
+from kernelgate.config.matrix import EnvironmentName
+from kernelgate.config.reader import Mistake, Settings
 
 GSM8K_COMMIT = "3101c7d5072418e28b9008a6636bde82a006892c"
+LOOPBACK = ("127.0.0.1", "localhost")
+
+Function = Annotated[str, Field(pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$")]
 
 
 class Model(Settings):
@@ -65,6 +70,18 @@ class Endpoints(Settings):
 
     control: Server
     candidate: Server
+    environment: EnvironmentName | None = None
+    """The matrix's environment that holds the server. Both servers and the client then share one container."""
+    gpus: PositiveInt = 1
+    """The GPUs that the started servers need together, on a target that is a GPU."""
+    start_together: bool = False
+    """Start both servers at once. Each must then be told how much memory is its own."""
+    wheels_in_control: bool = False
+    """The control finds the wheels under test too, and its `env` or `command` turns them off."""
+    counter: Function | None = None
+    """`module:function`, called in each server's processes with a function to call with each call's route."""
+    min_calls: float = Field(default=1, gt=0, allow_inf_nan=False)
+    """The calls that must take the gate's `routes`, for each decode step of the candidate."""
     allow_unbound: bool = False
     """Count a candidate that was not seen to load the wheels under test, such as a bare URL."""
     start_seconds: PositiveFloat = 900
@@ -84,7 +101,35 @@ class Endpoints(Settings):
         shared = self.control.url.rstrip("/") == self.candidate.url.rstrip("/")
         if shared and not (self.control.command and self.candidate.command):
             raise ValueError("both arms have one URL, which would compare a server with itself")
+        if shared and self.start_together:
+            raise Mistake("servers with one URL take turns. Give each its own port.", "start_together")
         return self
+
+    @model_validator(mode="after")
+    def _servers_are_within_reach(self) -> Self:
+        keys = ("environment", "counter", "start_together", "wheels_in_control")
+        ours = next((key for key in keys if getattr(self, key)), None)
+        for arm, server in self.arms.items():
+            if ours and not server.command:
+                raise Mistake(f"`{ours}` is for servers that the gate starts. Add a `command`.", arm)
+            url = urlsplit(server.url)
+            if self.environment and not (url.hostname in LOOPBACK and url.port):
+                problem = "a gate in an `environment` has no network. Write http://127.0.0.1:PORT/v1."
+                raise Mistake(problem, arm, "url")
+        return self
+
+    @model_validator(mode="after")
+    def _binding_is_consistent(self) -> Self:
+        for key in ("environment", "wheels_in_control", "min_calls"):
+            if key in self.model_fields_set and getattr(self, key) and not self.counter:
+                raise Mistake("needs a `counter`, to show which server ran the kernel. Add one.", key)
+        if self.counter and self.allow_unbound:
+            raise Mistake("a gate with a `counter` must be bound. Remove one of the two.", "allow_unbound")
+        return self
+
+    @property
+    def arms(self) -> dict[str, Server]:
+        return {"control": self.control, "candidate": self.candidate}
 
     def pins(self) -> dict[str, str]:
         return {"model": self.control.contract.model}

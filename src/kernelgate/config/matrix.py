@@ -22,6 +22,8 @@ from kernelgate.config.reader import Mistake, Settings, read, suggest
 from kernelgate.config.torch_builds import TorchBuild, TorchName
 from kernelgate.config.variants import LockId, Reach, Variant
 
+GLIBC = "2.28"
+
 
 def _matching(pattern: str, expected: str) -> AfterValidator:
     def check(text: str) -> str:
@@ -73,6 +75,10 @@ class Environment(Settings):
     """Match specs of conda-forge packages, such as `cuda-nvcc-impl 12.9.*`."""
     pip: tuple[Annotated[str, AfterValidator(_from_an_index)], ...] = ()
     """Python requirements. Those that a conda package supplies are not fetched again."""
+    glibc: Annotated[
+        str, _matching(r"2\.(28|34|39)", "a glibc on offer: 2.28, 2.34 or 2.39"), TEXT_OR_NUMBER
+    ] = GLIBC
+    """A server's wheels may need a newer one. The environments that targets name keep the oldest."""
 
 
 class Package(Settings):
@@ -265,6 +271,16 @@ class Matrix(Settings):
         return self
 
     @model_validator(mode="after")
+    def _check_glibc(self) -> Self:
+        for name, environment in self.environments.items():
+            if environment.glibc != GLIBC and name not in self.spare_environments:
+                problem = (
+                    f"targets are built and gated on glibc {GLIBC}. Give the server its own environment."
+                )
+                raise Mistake(problem, "environments", name, "glibc")
+        return self
+
+    @model_validator(mode="after")
     def _check_exclusions(self) -> Self:
         chips = [str(chip).rstrip("af") for target in self.targets.values() for chip in target.chips]
         known = {"target": self.targets, "python": self.python, "torch": self.torch, "architecture": chips}
@@ -355,8 +371,15 @@ class Matrix(Settings):
     def build_lock(self, variant: Variant) -> LockId:
         return LockId(self.targets[variant.target].build, variant.python, variant.torch)
 
-    def gate_lock(self, variant: Variant) -> LockId:
-        return LockId(self.targets[variant.target].gate, variant.python, variant.torch)
+    def gate_lock(self, variant: Variant, environment: str | None = None) -> LockId:
+        """`environment` is that of a gate which names its own."""
+        return LockId(environment or self.targets[variant.target].gate, variant.python, variant.torch)
+
+    @property
+    def spare_environments(self) -> list[str]:
+        """Those that no target names. They hold servers, for the gates that name them."""
+        named = {name for target in self.targets.values() for name in (target.build, target.gate)}
+        return [name for name in self.environments if name not in named]
 
 
 class _KernelsAlone(Settings):

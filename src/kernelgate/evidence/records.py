@@ -10,6 +10,7 @@ from kernelgate.sandbox.engines import EngineName
 from kernelgate.text import Visible
 
 Outcome = Literal["pass", "fail", "inconclusive"]
+ENVIRONMENT = "environment"  # among a result's inputs: the digest of the lock that held its servers
 
 
 class Record(BaseModel):

@@ -1,10 +1,15 @@
-"""Keeps a screen from comparing torch with torch."""
+"""Keeps a gate from comparing torch with torch."""
 
 import os
 from collections.abc import Callable
 
 from kernelgate.errors import Failed
-from kernelgate.ops.routing import count_routes
+from kernelgate.ops.routing import count_routes, listeners
+
+
+def report_to(count: Callable[[str], None]) -> None:
+    """The `counter` of our served gates."""
+    listeners.append(count)
 
 
 def expect_route(call: Callable[[], object], route: str) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -54,6 +54,7 @@ BF16 = Switch("KERNELGATE_BF16_BACKEND", ("auto", "cutedsl", "torch"))
 CHOSEN_TORCH = Decision("torch", "the torch backend was chosen")
 
 _counters: dict[int, Counter[str]] = {}
+listeners: list[Callable[[str], None]] = []  # each is told the route of every call
 
 
 @contextmanager
@@ -71,6 +72,8 @@ def record(route: str) -> None:
     if _counters:
         for counter in tuple(_counters.values()):
             counter[route] += 1
+    for listener in listeners:
+        listener(route)
 
 
 def is_traced(x: torch.Tensor) -> bool:

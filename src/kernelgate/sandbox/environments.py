@@ -104,8 +104,10 @@ def locked_environment(project: Project, which: LockId, engine: Engine) -> Insta
     return InstalledEnvironment(engine, prefix, image, lock.digest, locks)
 
 
-def gate_environment(project: Project, variant: Variant, engine: Engine) -> InstalledEnvironment:
+def gate_environment(
+    project: Project, variant: Variant, engine: Engine, name: str | None = None
+) -> InstalledEnvironment:
     if not engine.runs_gates:
         raise BadInput(f"The {engine} engine only builds. Gate its wheels with another `--engine`.")
-    checked_gate_lock(project, variant)
-    return locked_environment(project, project.matrix.gate_lock(variant), engine)
+    checked_gate_lock(project, variant, name)
+    return locked_environment(project, project.matrix.gate_lock(variant, name), engine)

@@ -59,7 +59,7 @@ def _install(name: str, lock: Lock, python: str, prefix: Path, used_at: Path) ->
 
     say(f"Installing the {name} environment: {len(lock.conda) + len(lock.pip)} locked packages")
     conda.install(lock.conda, prefix, used_at)
-    pip.install(lock.pip, python, prefix, used_at)
+    pip.install(lock.pip, python, prefix, used_at, lock.requested.glibc)
 
 
 def layout(lock: Lock) -> str:

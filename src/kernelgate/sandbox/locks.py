@@ -11,16 +11,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.devices import Device
-from kernelgate.config.matrix import Environment
+from kernelgate.config.matrix import GLIBC, Environment
 from kernelgate.config.reader import suggest
 from kernelgate.config.torch_builds import Cuda, TorchBuild
 from kernelgate.config.variants import LockId, Variant
 from kernelgate.errors import BadInput
-from kernelgate.project import MATRIX, Project
+from kernelgate.project import MATRIX, POLICY, Project
 from kernelgate.sandbox import derived
 
-# An image starts from nothing, so these are its operating system.
-SYSTEM = ("bash", "coreutils", "sysroot_linux-64 2.28.*")
+# An image starts from nothing, so these and a C library are its operating system.
+SYSTEM = ("bash", "coreutils")
 BUILD_TOOLS = Environment(conda=("binutils",), pip=("build",))
 # Released locks record both lists as requested, so a change to either makes them all out of date.
 GATE_TOOLS = Environment(
@@ -114,17 +114,22 @@ def read_lock(path: Path) -> Lock:
         raise BadInput(f"{path} is not a lock ({problem}). Restore it, or run `kernelgate lock`.") from None
 
 
+def system(python: str, glibc: str = GLIBC) -> tuple[str, ...]:
+    return (*SYSTEM, f"sysroot_linux-64 {glibc}.*", f"python {python}.* *_cp*")
+
+
 def request(project: Project, which: LockId) -> Environment:
     """What the matrix asks of an environment, with what kernelgate itself needs there."""
     matrix, environment = project.matrix, which.environment
     builds = any(target.build == environment for target in matrix.targets.values())
     gates = any(target.gate == environment for target in matrix.targets.values())
+    gates |= environment in matrix.spare_environments
     if environment not in matrix.environments and not (which.torch and (builds or gates)):
         raise BadInput(
             f"{MATRIX} has no environment {environment!r}. {suggest(environment, matrix.environments)}"
         )
     own = matrix.environments.get(environment, Environment())
-    parts = [own, Environment(conda=(*SYSTEM, f"python {which.python}.* *_cp*"))]
+    parts = [own, Environment(conda=system(which.python, own.glibc))]
     for used, tools, derive in (
         (builds, BUILD_TOOLS, derived.for_building),
         (gates, GATE_TOOLS, derived.for_gating),
@@ -135,7 +140,7 @@ def request(project: Project, which: LockId) -> Environment:
             parts.append(derive(project, own, TorchBuild.parse(which.torch)))
     conda = {spec for part in parts for spec in part.conda}
     pip = {requirement for part in parts for requirement in part.pip}
-    return Environment(conda=tuple(sorted(conda)), pip=tuple(sorted(pip)))
+    return Environment(conda=tuple(sorted(conda)), pip=tuple(sorted(pip)), glibc=own.glibc)
 
 
 def current_lock(project: Project, which: LockId) -> Lock:
@@ -151,9 +156,17 @@ def current_lock(project: Project, which: LockId) -> Lock:
     return lock
 
 
-def checked_gate_lock(project: Project, variant: Variant) -> Lock:
+def gate_environments(project: Project, target: str) -> list[str]:
+    """Those that the target's gates run in. Locking needs no policy, unless it could name another."""
+    names = [project.matrix.targets[target].gate]
+    if project.matrix.spare_environments and (project.root / POLICY).is_file():
+        names += filter(None, (gate.needs.environment for gate in project.policy.gates_for(target).values()))
+    return list(dict.fromkeys(names))
+
+
+def checked_gate_lock(project: Project, variant: Variant, environment: str | None = None) -> Lock:
     """The variant's gate lock, provided that its torch has code for each of the variant's GPUs."""
-    which = project.matrix.gate_lock(variant)
+    which = project.matrix.gate_lock(variant, environment)
     lock = current_lock(project, which)
     for device in project.matrix.devices_of(variant):
         require_torch_code(which, lock, device)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from kernelgate.config.matrix import GLIBC
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.files import cache_dir
 from kernelgate.sandbox.folders import scratch
@@ -20,14 +21,16 @@ TORCH_INDEX_VARIABLE = "KERNELGATE_TORCH_INDEX"  # a mirror, with a folder for e
 LABELLED_TORCH = re.compile(r"torch *== *[\w.]+\+(cpu|cu\d+)\b")
 
 
-def resolve(requirements: Sequence[str], python: str, supplied: Sequence[str]) -> tuple[PipPackage, ...]:
+def resolve(
+    requirements: Sequence[str], python: str, supplied: Sequence[str], glibc: str = GLIBC
+) -> tuple[PipPackage, ...]:
     return tuple(
         PipPackage(
             name=package["name"],
             version=package["version"],
             sha256=tuple(sorted(wheel["hashes"]["sha256"] for wheel in package["wheels"])),
         )
-        for package in _compile(requirements, python, supplied)
+        for package in _compile(requirements, python, supplied, glibc=glibc)
     )
 
 
@@ -44,7 +47,9 @@ def addresses(packages: Sequence[PipPackage], python: str) -> dict[str, str]:
     return found
 
 
-def _compile(requirements: Sequence[str], python: str, supplied: Sequence[str], *more: str) -> list[Any]:
+def _compile(
+    requirements: Sequence[str], python: str, supplied: Sequence[str], *more: str, glibc: str = GLIBC
+) -> list[Any]:
     """The packages of a pylock.toml."""
     if not requirements:
         return []
@@ -52,15 +57,15 @@ def _compile(requirements: Sequence[str], python: str, supplied: Sequence[str], 
         (folder / "wanted.in").write_text("\n".join(requirements))
         (folder / "supplied.txt").write_text("\n".join(supplied))
         options = ["--excludes", "supplied.txt", "--format", "pylock.toml", "--python", sys.executable, *more]
-        resolved = _uv(folder, python, "compile", "wanted.in", *options, *_torch_source(requirements))
+        resolved = _uv(folder, python, glibc, "compile", "wanted.in", *options, *_torch_source(requirements))
     return list(tomllib.loads(resolved).get("packages", ()))
 
 
-def install(packages: Sequence[PipPackage], python: str, prefix: Path, used_at: Path) -> None:
+def install(packages: Sequence[PipPackage], python: str, prefix: Path, used_at: Path, glibc: str) -> None:
     """Installs into the environment at `prefix`, which will be moved to `used_at`."""
     if not packages:
         return
-    _install(packages, python, "--python", str(prefix / "bin" / "python"), "--break-system-packages")
+    _install(packages, python, glibc, "--python", str(prefix / "bin" / "python"), "--break-system-packages")
     for script in (prefix / "bin").iterdir():
         if script.is_file() and not script.is_symlink() and script.stat().st_size < 16_384:
             text = script.read_bytes()
@@ -72,10 +77,10 @@ def install(packages: Sequence[PipPackage], python: str, prefix: Path, used_at: 
 
 def unpack(package: PipPackage, python: str, folder: Path) -> None:
     """The package's files alone, to be looked at."""
-    _install([package], python, "--python", sys.executable, "--target", str(folder))
+    _install([package], python, GLIBC, "--python", sys.executable, "--target", str(folder))
 
 
-def _install(packages: Sequence[PipPackage], python: str, *where: str) -> None:
+def _install(packages: Sequence[PipPackage], python: str, glibc: str, *where: str) -> None:
     lines = [
         " ".join([f"{package.name}=={package.version}", *(f"--hash=sha256:{sha}" for sha in package.sha256)])
         for package in packages
@@ -83,7 +88,7 @@ def _install(packages: Sequence[PipPackage], python: str, *where: str) -> None:
     with scratch() as folder:
         (folder / "locked.txt").write_text("\n".join(lines))
         options = ["--no-deps", "--require-hashes", *where, *_torch_source(lines)]
-        _uv(folder, python, "install", "-r", "locked.txt", *options)
+        _uv(folder, python, glibc, "install", "-r", "locked.txt", *options)
 
 
 def _torch_source(requirements: Sequence[str]) -> list[str]:
@@ -97,17 +102,23 @@ def _torch_source(requirements: Sequence[str]) -> list[str]:
     return [f"--torch-backend={label}" for label in labels]
 
 
-def _uv(folder: Path, python: str, *arguments: str) -> str:
+def _uv(folder: Path, python: str, glibc: str, *arguments: str) -> str:
     from uv import find_uv_bin  # an offline machine that only gates need not have it
 
     command = [find_uv_bin(), "pip", *arguments, "--quiet", "--system-certs", "--only-binary", ":all:"]
-    command += ["--python-version", python, "--python-platform", "x86_64-manylinux_2_28"]
+    command += [
+        "--python-version",
+        python,
+        "--python-platform",
+        f"x86_64-manylinux_{glibc.replace('.', '_')}",
+    ]
     command += ["--cache-dir", str(cache_dir() / "packages" / "uv")]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, umask=0o022, check=False)
     if done.returncode == 0:
         return done.stdout
     if arguments[0] == "compile" and "No solution found" in done.stderr:
-        raise failure("a lock", done.stderr, "Change the environment's `pip` list.", BadInput)
+        newer = ", or raise its `glibc` if it holds a server" * ("no usable wheels" in done.stderr)
+        raise failure("a lock", done.stderr, f"Change the environment's `pip` list{newer}.", BadInput)
     fix = NETWORK_FIX
     if "--find-links" in done.stderr or any(it.startswith("--torch-backend") for it in arguments):
         fix = f"Check that torch's index has this build, or name a mirror of that index in {TORCH_INDEX_VARIABLE}."

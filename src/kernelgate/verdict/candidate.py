@@ -1,17 +1,19 @@
 """Gathers from disk everything that the verdict depends on."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernelgate.build.record import RECORD, Build, read_build, sdist_digests, variants_in, wheel_digests
 from kernelgate.config.devices import Device
-from kernelgate.config.variants import Variant
+from kernelgate.config.variants import LockId, Variant
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.attempts import TargetEvidence, build_folder, read_evidence
 from kernelgate.evidence.code import Files, code_files
 from kernelgate.git import Checkout, checkout
 from kernelgate.project import POLICY, Project
+from kernelgate.sandbox.locks import read_lock
 from kernelgate.verdict.history import History, read_history
 from kernelgate.verdict.tags import Tag, read_tags
 
@@ -33,6 +35,9 @@ class TargetState:
     evidence: TargetEvidence
     declared: dict[Variant, list[Device]] = field(default_factory=dict)  # the matrix's variants
     pythons: tuple[str, ...] = ()  # the matrix's, before `exclude`
+    locks: dict[LockId, str] = field(
+        default_factory=dict
+    )  # digests, of the environments that can hold servers
 
     def devices_of(self, variant: Variant | None) -> list[Device]:
         return self.declared.get(variant, self.devices) if variant else self.devices
@@ -67,7 +72,19 @@ def read_target(project: Project, target: str) -> TargetState:
             attempts, wrong = evidence.attempts + former.attempts, evidence.wrong | former.wrong
             evidence = replace(evidence, attempts=attempts, wrong=wrong)
     declared = {variant: matrix.devices_of(variant) for variant in matrix.variants(target)}
-    return TargetState(matrix.devices(target), builds, evidence, declared, matrix.python)
+    return TargetState(
+        matrix.devices(target), builds, evidence, declared, matrix.python, _lock_digests(project, builds)
+    )
+
+
+def _lock_digests(project: Project, variants: Iterable[Variant]) -> dict[LockId, str]:
+    matrix, digests = project.matrix, {}
+    for variant in variants:
+        for name in (None, *matrix.spare_environments):
+            with suppress(BadInput):  # no evidence then matches it
+                which = matrix.gate_lock(variant, name)
+                digests[which] = read_lock(project.root / which.path).digest
+    return digests
 
 
 def channel_name(project: Project, spelling: str) -> str:

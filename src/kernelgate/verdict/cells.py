@@ -14,11 +14,11 @@ from kernelgate.config.architecture import Architecture
 from kernelgate.config.devices import Device
 from kernelgate.config.gates import Gate
 from kernelgate.config.policy import Policy, Waiver, digest_of
-from kernelgate.config.variants import Variant
+from kernelgate.config.variants import LockId, Variant
 from kernelgate.evidence.attempts import SHORT, Attempt, build_folder, gate_of, short_digest
 from kernelgate.evidence.code import holds
 from kernelgate.evidence.keys import KEY_VARIABLE
-from kernelgate.evidence.records import Evidence
+from kernelgate.evidence.records import ENVIRONMENT, Evidence
 from kernelgate.evidence.software import mismatch
 from kernelgate.sandbox.engines import ENGINES
 from kernelgate.verdict.candidate import Built, TargetState
@@ -274,6 +274,11 @@ class Judge:
         for name, pinned in gate.pins().items():
             if inputs.get(name) != pinned:
                 return f"used another {name}, {inputs.get(name)}, where the policy pins {pinned}"
+        # On a host, its own Python may stand in for the lock, as for any gate.
+        if gate.needs.environment and (ENVIRONMENT in inputs or ENGINES[evidence.machine.engine].contained):
+            which = LockId(gate.needs.environment, evidence.python, evidence.torch)
+            if inputs.get(ENVIRONMENT, "") != self.state.locks.get(which):
+                return f"its servers ran in other packages than those of {which.path}"
         earlier = self.earlier.digests(evidence.variant) if self.earlier else ""
         if self.earlier and earlier and gate.needs.last_release and inputs.get("earlier wheels") != earlier:
             return (

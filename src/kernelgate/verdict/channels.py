@@ -131,8 +131,11 @@ def _policy_blockers(judges: list[Judge]) -> Iterator[str]:
     elif any(it.audit_only for it in judges) and all(gate.needs.device for gate in gates.values()):
         yield f"the channel has `audit_only`, and the policy has no audit gate for {target}. Add one"
     if policy.channels[judges[0].channel].container_gates and not all(it.audit_only for it in judges):
-        for name in (name for name, gate in gates.items() if gate.needs.servers):
-            yield f"{name} can run only on the host. Take `container_gates` from the channel, or drop that gate"
+        for name in (name for name, gate in gates.items() if gate.needs.host):
+            yield (
+                f"{name} can run only on the host. Take `container_gates` from the channel, "
+                "or give its endpoints an `environment`"
+            )
     for python in policy.channels[judges[0].channel].python:
         if python not in judges[0].state.pythons:
             yield f"the matrix does not build {target} for Python {python}. Add it there, or take it from the channel"

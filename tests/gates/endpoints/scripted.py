@@ -23,6 +23,9 @@ class Scripted(ThreadingHTTPServer):
         64,
     )  # `meeting` is a barrier at which streams wait for each other
 
+    def step(self):
+        """Called for each token that is streamed."""
+
     def __init__(self, port=0, **behaviour):
         super().__init__(("127.0.0.1", port), _Handler)
         self.mishaps, self.requests = [], []  # each mishap meets one POST: a status, "stall" or "cut"
@@ -71,6 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.meeting.wait(30)
         time.sleep(self.server.buffers_for)
         for _ in range(tokens // self.server.tokens_a_chunk):
+            self.server.step()
             self._event({"choices": [{"text": self.server.token * self.server.tokens_a_chunk}]})
         if not cut:
             self._event({"choices": [{"text": "", "finish_reason": "length"}]})

@@ -55,6 +55,24 @@ def test_a_job_asks_for_no_more_time_than_the_partition_gives(limit, minutes):
     assert f"--time={minutes}" in partition("gpu:a100:1", limit=limit).launcher(A100, "name", 3000.5)
 
 
+@pytest.mark.parametrize(
+    ("named", "asked"),
+    [
+        ("", "gpu:a100:4"),
+        ("gpu", "gpu:4"),
+        ("gpu:2", "gpu:4"),
+        ("gpu:big", "gpu:big:4"),
+        ("gpu:big:1,nic:1", "gpu:big:4,nic:1"),
+        ("gpu:big:8", "gpu:big:8"),
+    ],
+)
+def test_a_job_asks_for_all_the_gpus_of_its_servers(named, asked):
+    chosen = partition("gpu:a100:8", settings=named and f"?gres={named}")
+    assert [word for word in chosen.launcher(A100, "name", 1, gpus=4) if "gres" in word] == [
+        f"--gres={asked}"
+    ]
+
+
 def test_a_partition_that_is_down_is_refused():
     with pytest.raises(CannotRun, match="is down"):
         Partition.of(Sinfo("gpu|down|infinite|gpu:a100:1"))

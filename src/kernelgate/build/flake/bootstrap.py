@@ -16,7 +16,7 @@ from kernelgate.config.variants import LockId
 from kernelgate.sandbox import conda, pip
 from kernelgate.sandbox.folders import remove
 from kernelgate.sandbox.images import IMAGE_PREFIX, SYSROOT, lay_out
-from kernelgate.sandbox.locks import SYSTEM, Lock
+from kernelgate.sandbox.locks import Lock, system
 
 RUNNER = LockId("runner", "3.12")
 LIBRARIES = ("auditwheel", "installer", "packaging", "py-rattler", "pydantic", "pyelftools", "pyyaml", "uv")
@@ -30,8 +30,7 @@ KEPT = {
 
 def request() -> Environment:
     wanted = [it for it in map(Requirement, metadata.requires("kernelgate") or ()) if it.name in LIBRARIES]
-    python = f"python {RUNNER.python}.* *_cp*"
-    return Environment(conda=tuple(sorted((*SYSTEM, python))), pip=tuple(sorted(map(str, wanted))))
+    return Environment(conda=tuple(sorted(system(RUNNER.python))), pip=tuple(sorted(map(str, wanted))))
 
 
 def solve() -> Lock:

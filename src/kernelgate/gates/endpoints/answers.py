@@ -34,7 +34,9 @@ def run(job: Job, gate: Gsm8kGate) -> Result:
             texts.append([_with_distributions(client, prompt) for prompt in contexts])
             answers.append(journal.answers(arm, prompts, partial(_answer, client, gate, prompts)))
     result = judge(gate, exam.mark(*answers), diverge(*texts))
-    return servers.vouch(with_checks(result, resumed=journal.resumed))
+    return servers.vouch(
+        with_checks(result, resumed=journal.resumed), gate.endpoints.candidate.contract.concurrency
+    )
 
 
 def _answer(

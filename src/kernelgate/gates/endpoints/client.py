@@ -32,7 +32,8 @@ class _Transient(Exception):
 class Client:
     def __init__(self, arm: str, server: Server, settings: Endpoints) -> None:
         self.arm, self.server, self.settings = arm, server, settings
-        self.retried = 0
+        self.retried, self.gave_up = 0, False
+        self.lengths: list[int] = []  # in tokens, of the replies that gave theirs
         self.key = os.environ.get(server.api_key_variable or "", "").strip()
         if server.api_key_variable and not (self.key and self.key.isascii()):
             raise CannotRun(f"{server.api_key_variable} holds no API key. Set it to the {arm} server's")
@@ -91,7 +92,9 @@ class Client:
             # Parsed only afterwards, so that no reply's chunks wait for that.
             return list(map(_chunks, _at_once(partial(self._events, tokens=tokens), prompts())))
 
-        return [timed(chunks, tokens, self.arm) for chunks in self._retrying(ask)]
+        streams = [timed(chunks, tokens, self.arm) for chunks in self._retrying(ask)]
+        self.lengths += [stream.usage.completion_tokens for stream in streams]
+        return streams
 
     def time_batch(self, prompts: Prompts, tokens: int) -> float:
         """Seconds until all are answered."""
@@ -122,6 +125,8 @@ class Client:
         reply = Reply.model_validate_json(self._body(self.http.post(path, json=request)))
         if not reply.choices:
             raise _Transient("its reply held no choices")
+        if reply.usage:
+            self.lengths.append(reply.usage.completion_tokens)
         return reply
 
     def _events(self, prompt: Prompt, tokens: int) -> list[tuple[float, bytes]]:
@@ -165,6 +170,7 @@ class Client:
                 self.retried += 1
                 say(f"  {self.arm} server: {problem}. Trying again.")
                 time.sleep(min(LONGEST_WAIT, 2**attempt / 2 if wait is None else wait))
+        self.gave_up = True
         raise CannotRun(f"the {self.arm} server at {self.server.url} failed {attempt + 1} times: {problem}")
 
 

@@ -65,7 +65,7 @@ def run(job: Job, gate: DecodeGate) -> Result:
     if gate.first_token_floor:
         timing = paired_ratio(FIRST_TOKEN, first_tokens["control"], first_tokens["candidate"])
         result = with_first_token(result, timing, gate.first_token_floor)
-    return servers.vouch(result)
+    return servers.vouch(result, gate.batch)
 
 
 def _prompts(gate: DecodeGate) -> list[str]:

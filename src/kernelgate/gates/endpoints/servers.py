@@ -5,23 +5,28 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
+from urllib.parse import urlsplit
 
+from kernelgate.config.gates import ModelGate
 from kernelgate.config.inputs import Endpoints, Server
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.records import Result
+from kernelgate.gates.endpoints.calls import Calls, judge_calls
 from kernelgate.gates.endpoints.client import Client
 from kernelgate.gates.endpoints.replies import Observed
 from kernelgate.gates.measure.checks import precondition, with_checks
+from kernelgate.gates.measure.conditions import require_gpus
 from kernelgate.gates.measure.job import SERVER_VARIABLES, Job
 from kernelgate.gates.measure.provenance import mapped_files, native_libraries
 from kernelgate.sandbox.messages import say
 
 STOP_SECONDS = 30
-LOG_LINES = 20
+LOG_LINES = 200  # the cause may be in a worker's traceback, which its parent's follows
 
 
 class Servers:
@@ -32,28 +37,40 @@ class Servers:
 
     def __init__(self, job: Job, settings: Endpoints) -> None:
         self.job, self.settings = job, settings
-        arms = {"control": settings.control, "candidate": settings.candidate}
-        self.clients = {arm: Client(arm, server, settings) for arm, server in arms.items()}
+        self.folder = Path(tempfile.mkdtemp(dir=job.work))
+        self.clients: dict[str, Client] = {}
+        self.calls: dict[str, Calls] = {}
+        for arm, server in settings.arms.items():
+            self.clients[arm] = Client(arm, self._filled_in(server), settings)
+            for part in ("calls", "home/.cache/huggingface/hub"):  # `transformers serve` fails without it
+                (self.folder / arm / part).mkdir(parents=True)
+            if settings.counter:
+                self.calls[arm] = Calls(self.folder / arm / "calls", job.site, settings.counter)
         self.running: dict[str, subprocess.Popen[bytes]] = {}
+        self.starting: dict[str, float] = {}  # when each was started that has not answered yet
         self.served: dict[str, Observed] = {}
         self.loaded_wheels: list[bool] = []  # for each of the candidate's lives
 
     def __enter__(self) -> Self:
+        if self.job.device == "cuda" and self.settings.gpus > 1:
+            require_gpus(self.settings.gpus)
         return self
 
     def __exit__(self, *error: object) -> None:
-        for arm in list(self.running):
-            self._stop(arm)
+        for arm, client in self.clients.items():
+            if client.gave_up:
+                self._show_log(arm)
+        self._stop(*self.running)
         for client in self.clients.values():
             client.http.close()
 
     def use(self, arm: str) -> Client:
         client = self.clients[arm]
         if client.server.command and arm not in self.running:
-            for other in list(self.running):
-                if self.clients[other].http.base_url == client.http.base_url:
-                    self._stop(other)
-            self._start(arm, client)
+            self._stop(*(it for it in self.running if self.clients[it].http.base_url == client.http.base_url))
+            for one in self.clients if self.settings.start_together else [arm]:
+                self._start(one)
+            self._await_answers()
         if arm not in self.served:
             self.served[arm] = client.observe()
             if any(other != self.served[arm] for other in self.served.values()):
@@ -61,20 +78,15 @@ class Servers:
                 raise CannotRun(f"the servers differ: {differences}. Serve both alike")
         return client
 
-    def vouch(self, result: Result) -> Result:
-        """Adds the serving contract and the binding. Call it once the servers have been stopped."""
-        bound = bool(self.loaded_wheels) and all(self.loaded_wheels)
-        if bound:
-            reason = "the candidate server had loaded the native code of the wheels under test"
-        elif self.settings.allow_unbound:
-            reason = "unbound: nothing shows which wheel answered, and the policy allows that"
-        else:
-            started = self.settings.candidate.command
-            fix = "Make its `command` import them from PYTHONPATH" if started else "Start it with `command`"
-            reason = (
-                "unbound: the candidate server was not seen to load the wheels under test. "
-                f"{fix}, or set `allow_unbound` in the policy"
-            )
+    def vouch(self, result: Result, at_once: int) -> Result:
+        """Adds the serving contract and the binding, once the servers have been stopped.
+
+        No more than `at_once` requests were in flight together.
+        """
+        bound, reason = self._binding(at_once)
+        if not bound:
+            self._show_log("candidate")
+        counted = {"calls": {arm: dict(calls.in_requests) for arm, calls in self.calls.items()}}
         return with_checks(
             result.model_copy(update={"summary": result.summary + ("" if bound else "; unbound")}),
             precondition("binding", bound or self.settings.allow_unbound, reason),
@@ -82,16 +94,48 @@ class Servers:
             contract=self.settings.control.contract.model_dump(),
             served={arm: model.model_dump() for arm, model in self.served.items()},
             retries={arm: client.retried for arm, client in self.clients.items()},
+            **(counted if self.calls else {}),
         )
 
-    def _start(self, arm: str, client: Client) -> None:
-        server, log = client.server, self.job.work / f"{arm}.log"
-        if client.is_up():
+    def _binding(self, at_once: int) -> tuple[bool, str]:
+        reason = "the candidate server had loaded the native code of the wheels under test"
+        if self.calls:
+            assert isinstance(self.job.gate, ModelGate)
+            # A reply's first token comes from its prompt's step.
+            steps = sum(max(0, length - 1) for length in self.clients["candidate"].lengths) // at_once
+            served, reason = judge_calls(self.job.gate, self.calls["control"], self.calls["candidate"], steps)
+            if not served:
+                return False, f"unbound: {reason}"
+        if self.loaded_wheels and all(self.loaded_wheels):
+            return True, reason
+        if self.settings.allow_unbound:
+            return False, "unbound: nothing shows which wheel answered, and the policy allows that"
+        started = self.settings.candidate.command
+        fix = "Make its `command` import them from PYTHONPATH" if started else "Start it with `command`"
+        fix += "" if self.calls else ", or set `allow_unbound` in the policy"
+        return False, f"unbound: the candidate server was not seen to load the wheels under test. {fix}"
+
+    def _filled_in(self, server: Server) -> Server:
+        if not self.settings.environment:
+            return server
+
+        def fill(text: str) -> str:
+            return text.replace("{port}", str(urlsplit(server.url).port)).replace(
+                "{model}", str(self.job.model)
+            )
+
+        contract = server.contract.model_copy(update={"model": fill(server.contract.model)})
+        command, env = tuple(map(fill, server.command)), {name: fill(it) for name, it in server.env.items()}
+        return server.model_copy(update={"command": command, "env": env, "contract": contract})
+
+    def _start(self, arm: str) -> None:
+        server = self.clients[arm].server
+        if self.clients[arm].is_up():
             raise CannotRun(f"something already answers at {server.url}. Stop it, or choose another port")
         say(f"  starting the {arm} server")
         try:
-            with log.open("wb") as output:
-                process = self.running[arm] = subprocess.Popen(
+            with (self.folder / arm / "log").open("wb") as output:
+                self.running[arm] = subprocess.Popen(
                     server.command,
                     env=self._variables(arm, server),
                     stdout=output,
@@ -102,30 +146,45 @@ class Servers:
             raise BadInput(
                 f"Cannot start {server.command[0]!r}: {error.strerror}. Correct `command`."
             ) from None
-        deadline = time.monotonic() + self.settings.start_seconds
-        while not client.is_up():
-            if process.poll() is not None or time.monotonic() > deadline:
-                say("\n".join(client.redact(log.read_text(errors="replace")).splitlines()[-LOG_LINES:]))
-                problem = (
-                    "in `start_seconds`" if process.poll() is None else f"(exit code {process.returncode})"
-                )
-                raise CannotRun(f"the {arm} server did not come up {problem}")
+        self.starting[arm] = time.monotonic()
+
+    def _await_answers(self) -> None:
+        while self.starting:
             time.sleep(0.2)
+            for arm, started in list(self.starting.items()):
+                code, seconds = self.running[arm].poll(), time.monotonic() - started
+                if self.clients[arm].is_up():
+                    say(f"  the {arm} server answers, after {seconds:.0f} s")
+                    del self.starting[arm]
+                    if arm in self.calls:
+                        self.calls[arm].requests_begin()
+                elif code is not None or seconds > self.settings.start_seconds:
+                    self._show_log(arm)
+                    problem = "in `start_seconds`" if code is None else f"(exit code {code})"
+                    raise CannotRun(f"the {arm} server did not come up {problem}")
+
+    def _show_log(self, arm: str) -> None:
+        if (log := self.folder / arm / "log").exists():
+            lines = self.clients[arm].redact(log.read_text(errors="replace")).splitlines()
+            say("\n".join([f"  the end of the {arm} server's log:", *lines[-LOG_LINES:]]))
 
     def _variables(self, arm: str, server: Server) -> dict[str, str]:
-        """Only the candidate finds the wheels, and each server sees only its own key."""
+        """The control finds the wheels only if the policy says so, and each server sees only its own key."""
         keys = {client.server.api_key_variable for client in self.clients.values()} - {
             server.api_key_variable
         }
         variables = {name: value for name, value in os.environ.items() if name not in keys}
         variables |= json.loads(variables.pop(SERVER_VARIABLES, "{}"))
         variables["PATH"] = self._path(server, variables["PATH"])
-        if arm == "control":
+        if self.settings.environment:
+            variables["HOME"] = str(self.folder / arm / "home")  # so that no arm reads the other's caches
+        if arm == "control" and not self.settings.wheels_in_control:
             for name in ("PATH", "PYTHONPATH"):
                 entries = variables.get(name, "").split(os.pathsep)
                 kept = (entry for entry in entries if not Path(entry).is_relative_to(self.job.site.parent))
                 variables[name] = os.pathsep.join(kept)
-        return variables | server.env
+        variables |= server.env
+        return self.calls[arm].watching(variables) if self.calls else variables
 
     def _path(self, server: Server, callers: str) -> str:
         """A program from a virtual environment comes with that environment's `python`, as if it were activated."""
@@ -135,20 +194,31 @@ class Servers:
             folders.append(Path(program).absolute().parent)
         return os.pathsep.join([*map(str, folders), callers])
 
-    def _stop(self, arm: str) -> None:
-        process = self.running.pop(arm)
-        if arm == "candidate":
-            self.loaded_wheels.append(bool(native_libraries(self.job.site) & _mapped_by_group(process.pid)))
+    def _stop(self, *arms: str) -> None:
+        processes = [self.running.pop(arm) for arm in arms]
+        for arm, process in zip(arms, processes, strict=True):
+            workers = set()
+            if arm in self.calls:
+                self.calls[arm].requests_end()
+                workers = {event.pid for event in self.calls[arm].events()}
+            if arm == "candidate":
+                self.loaded_wheels.append(
+                    bool(native_libraries(self.job.site) & _mapped(process.pid, workers))
+                )
         for number in (signal.SIGTERM, signal.SIGKILL):
-            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, number)
-                process.wait(STOP_SECONDS)
+            for process in processes:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, number)
+            for process in processes:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(STOP_SECONDS)
 
 
-def _mapped_by_group(group: int) -> set[Path]:
+def _mapped(group: int, workers: set[int]) -> set[Path]:
+    """By the processes of that group, and by workers that may have left it."""
     files: set[Path] = set()
-    for process in Path("/proc").glob("[0-9]*"):
+    for pid in (int(process.name) for process in Path("/proc").glob("[0-9]*")):
         with suppress(OSError):
-            if os.getpgid(int(process.name)) == group:
-                files |= mapped_files(process.name)
+            if pid in workers or os.getpgid(pid) == group:
+                files |= mapped_files(pid)
     return files

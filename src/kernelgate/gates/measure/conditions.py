@@ -68,6 +68,19 @@ def describe_machine(device: str, engine: str) -> Machine:
     )
 
 
+def require_gpus(count: int) -> None:
+    """The evidence names the first GPU, so the others must be of its kind."""
+    import torch
+
+    seen = [torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())]
+    if len(seen) < count or len(set(seen)) > 1:
+        found = ", ".join(f"sm{major}{minor}" for major, minor in seen)
+        raise CannotRun(
+            f"the servers need {count} GPUs of one kind, and the gate sees {len(seen)} ({found}). "
+            "Gate on a machine that has them, or choose them with CUDA_VISIBLE_DEVICES"
+        )
+
+
 def peak_bandwidth(device: str) -> float | None:
     """Bytes a second, from the memory's width and top clock. A CPU does not tell."""
     if device == "cpu":

@@ -24,14 +24,20 @@ def mapped_files(process: int | str = "self") -> set[Path]:
     return {Path(line[line.index("/") :]) for line in lines if "/" in line}
 
 
-def hide_rival_plugins(site: Path) -> None:
+def rival_plugins(site: Path) -> set[str]:
     """A plugin of the wheels' own package that is installed elsewhere could serve calls in their place."""
-    ours = top_level_names(site)
+    ours, rivals = top_level_names(site), set()
     for distribution in metadata.distributions():
         for entry in distribution.entry_points:
             package = entry.value.partition(":")[0].partition(".")[0]
             if entry.group.partition(".")[0] in ours and package not in ours:
-                sys.modules[package] = None  # type: ignore[assignment]  # importing it now fails
+                rivals.add(package)
+    return rivals
+
+
+def hide_rival_plugins(site: Path) -> None:
+    for package in rival_plugins(site):
+        sys.modules[package] = None  # type: ignore[assignment]  # importing it now fails
 
 
 def foreign_modules(site: Path) -> list[str]:

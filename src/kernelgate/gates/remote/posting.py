@@ -96,12 +96,13 @@ class Posting:
         asked = repr((self.device.capability, self.site.place.url))
         return self.site.storage.folder / "resume" / hashlib.sha256(asked.encode()).hexdigest()[:16]
 
-    def parcel(self, variant: Variant, engine: Engine) -> Parcel:
-        which, lock = self.project.matrix.gate_lock(variant), checked_gate_lock(self.project, variant)
+    def parcel(self, variant: Variant, engine: Engine, name: str | None = None) -> Parcel:
+        which = self.project.matrix.gate_lock(variant, name)
+        lock = checked_gate_lock(self.project, variant, name)
         return environment_parcel(which, lock, engine, self.site.storage.folder)
 
     def engine_for(self, gate: ProcessGate) -> Engine:
-        return HOST if gate.needs.servers else self.engine
+        return HOST if gate.needs.host else self.engine
 
     def reconnected(self) -> Self:
         return replace(self, site=replace(self.site, shell=Shell(self.site.place)))
@@ -138,12 +139,12 @@ class Posting:
     def run(self, prepared: PreparedBuild, build: Build, name: str, gate: ProcessGate) -> Ending:
         site, ledger, run = self.site, self.ledger, Ledger.new_run()
         engine, label = self.engine_for(gate), self.label(prepared.variant, name)
-        parcel = self.parcel(prepared.variant, engine)
+        parcel = self.parcel(prepared.variant, engine, gate.needs.environment)
         site.deliver(parcel)
         # An absolute mount is a path of the far machine, so only the others are staged and sent.
         theirs = [mount for mount in gate.mounts if Path(mount).is_absolute()]
         ours = gate.model_copy(update={"mounts": tuple(it for it in gate.mounts if it not in theirs)})
-        environment = self._environment(prepared.variant, engine, parcel)
+        environment = self._environment(prepared.variant, engine, parcel, gate.needs.environment)
         with ExitStack() as held:
             with site.sending, prepared.staged(name, ours, environment) as staged:
                 say(f"Running {label} at {site.place}")
@@ -166,12 +167,14 @@ class Posting:
     def label(self, variant: Variant, gate: str) -> str:
         return f"{variant} {gate}" + f" on {self.device.name}" * (self.device.name != variant.target)
 
-    def _environment(self, variant: Variant, engine: Engine, parcel: Parcel) -> InstalledEnvironment:
+    def _environment(
+        self, variant: Variant, engine: Engine, parcel: Parcel, name: str | None
+    ) -> InstalledEnvironment:
         """As it will be there. Staging needs only its paths and digests."""
         prefix = IMAGE_PREFIX if engine.contained else self.site.storage.folder / parcel.name
-        locks = recipe(self.project, self.project.matrix.gate_lock(variant), engine)
+        locks = recipe(self.project, self.project.matrix.gate_lock(variant, name), engine)
         return InstalledEnvironment(
-            engine, prefix, None, checked_gate_lock(self.project, variant).digest, locks
+            engine, prefix, None, checked_gate_lock(self.project, variant, name).digest, locks
         )
 
     def _order(
@@ -189,11 +192,11 @@ class Posting:
         draft = draft_of(prepared, build, job.name)
         return Order(
             run=packing.run,
-            launcher=site.launcher(self.device, f"{job.target}-{job.name}", gate.minutes),
+            launcher=site.launcher(self.device, f"{job.target}-{job.name}", gate.minutes, gate.needs.gpus),
             draft=draft.model_copy(update={"evidence": draft.evidence.model_copy(update={"result": given})}),
             job=packing.job(job, self.journals).model_copy(update={"gate": gate}),
             capability=self.device.capability,
-            lock=self.project.matrix.gate_lock(prepared.variant),
+            lock=self.project.matrix.gate_lock(prepared.variant, gate.needs.environment),
             entries=packing.entries,
             read_only=(*map(packing.far, staged.read_only), *mounts),
             program=tuple(prepared.program()),

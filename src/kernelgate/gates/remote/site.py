@@ -123,8 +123,8 @@ class Site:
         gpu = self.machine(with_gpu, engine).gpu if len(devices) > 1 and with_gpu and has_gpus else None
         return [next((device for device in devices if gpu and device.matches(gpu.capability)), devices[0])]
 
-    def launcher(self, device: Device, name: str, minutes: float) -> tuple[str, ...]:
-        return self.partition.launcher(device, name, minutes + SETUP_MINUTES) if self.partition else ()
+    def launcher(self, device: Device, name: str, minutes: float, gpus: int) -> tuple[str, ...]:
+        return self.partition.launcher(device, name, minutes + SETUP_MINUTES, gpus) if self.partition else ()
 
     def has(self, parcel: Parcel) -> bool:
         return parcel.name in self.storage.parcels or parcel.name in self._whole

@@ -79,15 +79,15 @@ class Partition:
     def offers(self, device: Device) -> bool:
         return any(device.matches(_capability(name)) for name in self.types)
 
-    def gres(self, device: Device) -> str | None:
+    def gres(self, device: Device, gpus: int = 1) -> str | None:
         if chosen := dict(self.place.options).get("gres"):
-            return chosen
+            return ",".join(_with_at_least(gpus, resource) for resource in chosen.split(","))
         if not device.is_gpu:
             return None
         if matching := [name for name in self.types if device.matches(_capability(name))]:
-            return f"gpu:{matching[0]}:1"
+            return f"gpu:{matching[0]}:{gpus}"
         if len(self.types) == 1 and _capability(self.types[0]) is None:
-            return "gpu:1"
+            return f"gpu:{gpus}"
         has = (
             f"has only {', '.join(name or 'untyped GPUs' for name in self.types)}"
             if self.types
@@ -98,10 +98,11 @@ class Partition:
             f"Use another partition, or name the type, as in {self.place}?gres=gpu:TYPE:1."
         )
 
-    def launcher(self, device: Device, name: str, minutes: float) -> tuple[str, ...]:
+    def launcher(self, device: Device, name: str, minutes: float, gpus: int = 1) -> tuple[str, ...]:
         """A job that asked for more time than the partition allows would wait for ever."""
         limit = min(math.ceil(minutes), self.longest or math.ceil(minutes))
-        request = {"partition": self.place.partition, "gres": self.gres(device), **dict(self.place.options)}
+        request = {"partition": self.place.partition, "gres": None, **dict(self.place.options)}
+        request["gres"] = self.gres(device, gpus)
         request |= {"time": str(limit), "job-name": f"kernelgate-{name}", "nodes": "1", "ntasks": "1"}
         options = (f"--{option}={value}" for option, value in request.items() if value)
         # Within an allocation, srun would start a step of that job.
@@ -121,6 +122,11 @@ class Partition:
             say(f"Asking a node of {self.place} what it has, in a short job")
         values = {"folder": storage.folder, "answer": answer, "afresh": "yes" * afresh, "srun": srun}
         return shell.ask("running a job", ASK_A_NODE, question=PRELUDE + SHARED_FOLDER + script, **values)
+
+
+def _with_at_least(gpus: int, resource: str) -> str:
+    found = re.fullmatch(r"(gpu(?::.+?)??)(?::(\d+))?", resource)
+    return f"{found[1]}:{gpus}" if found and int(found[2] or 1) < gpus else resource
 
 
 def _capability(gpu_type: str) -> str | None:

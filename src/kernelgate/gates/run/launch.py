@@ -11,8 +11,11 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 import kernelgate
 from kernelgate.config.gates import ProcessGate
+from kernelgate.config.matrix import Environment
 from kernelgate.config.variants import Variant
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.records import Machine, Result
@@ -36,13 +39,28 @@ class RunningInterpreter(InstalledEnvironment):
         return Path(sys.executable)
 
 
-def choose_environment(project: Project, variant: Variant, engine: Engine) -> InstalledEnvironment:
+def choose_environment(
+    project: Project, variant: Variant, engine: Engine, name: str | None = None
+) -> InstalledEnvironment:
+    """`name` is that of a gate which names its own."""
     running = f"{sys.version_info.major}.{sys.version_info.minor}"
-    if not engine.contained and variant.python == running and _has_torch(variant.torch):
+    wanted = project.matrix.environments.get(name or "", Environment()).pip
+    suits = variant.python == running and _has_torch(variant.torch) and all(map(_is_installed, wanted))
+    if not engine.contained and suits:
         return RunningInterpreter(
             engine, Path(sys.prefix), image=None, digest=metadata.version("torch"), locks={}
         )
-    return gate_environment(project, variant, engine)
+    return gate_environment(project, variant, engine, name)
+
+
+def _is_installed(text: str) -> bool:
+    wanted = Requirement(text)
+    if wanted.marker and not wanted.marker.evaluate():
+        return True
+    try:
+        return wanted.specifier.contains(metadata.version(wanted.name), prereleases=True)
+    except metadata.PackageNotFoundError:
+        return False
 
 
 def _has_torch(build: str | None) -> bool:
@@ -108,7 +126,9 @@ def _variables(job: Job, gate: ProcessGate, environment: InstalledEnvironment) -
         path += [entry for entry in sys.path if entry and _holds_packages(Path(entry), job.root)]
     if endpoints := gate.needs.servers:
         keys = (endpoints.control.api_key_variable, endpoints.candidate.api_key_variable)
-        names += [*INHERITED_FOR_SERVERS, *filter(None, keys)]
+        names += filter(None, keys)
+    if gate.needs.host:
+        names += INHERITED_FOR_SERVERS
         variables[SERVER_VARIABLES] = json.dumps(_callers_paths(gate, environment))
     programs.append("/usr/bin" if environment.engine.contained else os.environ.get("PATH", os.defpath))
     fixed = {

@@ -17,7 +17,7 @@ from kernelgate.config.gates import Gate, ProcessGate
 from kernelgate.config.policy import digest_of
 from kernelgate.config.variants import Variant
 from kernelgate.errors import CannotRun
-from kernelgate.evidence.records import Machine, Result
+from kernelgate.evidence.records import ENVIRONMENT, Machine, Result
 from kernelgate.files import cache_dir, sha256_file
 from kernelgate.gates.measure.checks import with_notes
 from kernelgate.gates.measure.conditions import describe_machine
@@ -88,8 +88,8 @@ class PreparedBuild:
             raise CannotRun(
                 f"{self.variant.target} is gated on its GPU, and this machine has none. See docs/gates.md."
             )
-        engine = HOST if gate.needs.servers else self.engine
-        environment = choose_environment(self.project, self.variant, engine)
+        engine = HOST if gate.needs.host else self.engine
+        environment = choose_environment(self.project, self.variant, engine, gate.needs.environment)
         with self.staged(name, gate, environment, running) as staged:
             machine, result = run_child(staged.job, environment, staged.read_only, self.program())
         if staged.job.journal and result.answers:
@@ -149,6 +149,12 @@ class PreparedBuild:
         self, name: str, gate: ProcessGate, private: Path, environment: InstalledEnvironment, given: _Given
     ) -> None:
         needs = gate.needs
+        if needs.environment and environment.locks:
+            given.inputs[ENVIRONMENT] = environment.digest
+        elif needs.environment:
+            given.notes.append(
+                f"the servers ran in the host's own Python, and not in the lock of {needs.environment}"
+            )
         if needs.gsm8k:
             self._stage_dataset(private / "gsm8k", given)
         if needs.model:

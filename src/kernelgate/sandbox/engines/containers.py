@@ -30,9 +30,17 @@ PROBE_IMAGE = "localhost/kernelgate-probe:1"
 BOOT = Path("/proc/sys/kernel/random/boot_id")
 CHUNK = 1 << 16
 DRIVER_FOLDERS = "/usr/lib/x86_64-linux-gnu:/usr/lib64"  # where NVIDIA's container toolkit puts libcuda
+# What a host allows. Workers on several GPUs exchange their tensors there, and unused room costs nothing.
+SHARED_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 RUN_OPTIONS = (
     *("--rm", "--interactive", "--pull=never", "--label=kernelgate", "--log-driver=none"),
-    *("--read-only", "--tmpfs=/tmp:exec,mode=1777", "--shm-size=1g", "--cap-drop=ALL"),
+    *(
+        "--read-only",
+        "--tmpfs=/tmp:exec,mode=1777",
+        f"--shm-size={max(SHARED_MEMORY, 1 << 30)}",
+        "--cap-drop=ALL",
+    ),
+    "--pids-limit=-1",  # Podman's default of 2,048 counts threads, and a server has more
     *("--security-opt=no-new-privileges", "--security-opt=label=disable"),
 )
 

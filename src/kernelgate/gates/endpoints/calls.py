@@ -1,0 +1,91 @@
+"""The calls that each server's processes made to the extension, and whether they bind the run to the wheels."""
+
+import json
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from kernelgate.config.gates import ModelGate
+from kernelgate.gates.measure.provenance import rival_plugins, top_level_names
+
+INSIDE = Path(__file__).with_name("inside")
+
+
+class Event(BaseModel):
+    """From inside/sitecustomize.py. With only a `pid`, it says that the process is being watched."""
+
+    pid: int
+    route: str | None = None
+    file: str | None = None  # which holds that route's count
+    foreign: str | None = None  # a module that bears the wheels' name, from somewhere else
+    error: str | None = None  # of the policy's `counter`
+
+
+class Calls:
+    """One arm's, over all of its server's lives."""
+
+    def __init__(self, folder: Path, site: Path, counter: str) -> None:
+        self.folder = folder
+        self.in_requests: Counter[str] = Counter()
+        self._at_start: Counter[str] | None = None
+        orders = {
+            "counter": counter,
+            "site": str(site.resolve()),
+            "packages": sorted(top_level_names(site)),
+            "rivals": sorted(rival_plugins(site)),
+        }
+        (folder / "orders.json").write_text(json.dumps(orders))
+        (folder / "events").touch()
+
+    def watching(self, variables: dict[str, str]) -> dict[str, str]:
+        path = os.pathsep.join(filter(None, [str(INSIDE), variables.get("PYTHONPATH")]))
+        return variables | {"KERNELGATE_CALLS": str(self.folder), "PYTHONPATH": path}
+
+    def events(self) -> list[Event]:
+        *whole, _ = (self.folder / "events").read_bytes().split(b"\n")
+        return list(map(Event.model_validate_json, whole))
+
+    def total(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for event in self.events():
+            if event.route is not None and event.file:
+                counts[event.route] += int.from_bytes((self.folder / event.file).read_bytes(), sys.byteorder)
+        return counts
+
+    def requests_begin(self) -> None:
+        """What a server does to warm up serves nobody."""
+        self._at_start = self.total()
+
+    def requests_end(self) -> None:
+        if self._at_start is not None:
+            self.in_requests += self.total() - self._at_start
+        self._at_start = None
+
+
+def judge_calls(gate: ModelGate, control: Calls, candidate: Calls, steps: int) -> tuple[bool, str]:
+    """Whether the kernel served the candidate and never the control, and why. `steps` is the least decoded."""
+    assert gate.endpoints
+    for arm, calls in (("control", control), ("candidate", candidate)):
+        if not (events := calls.events()):
+            return False, f"the {arm}'s calls could not be counted. Run it in a Python that reads PYTHONPATH"
+        if error := next((event.error for event in events if event.error), None):
+            return False, f"{gate.endpoints.counter} failed in the {arm} server: {error}. Correct `counter`"
+    if foreign := next((event.foreign for event in candidate.events() if event.foreign), None):
+        return False, f"the candidate server loaded {foreign} in place of the wheels' copy"
+    kernel = " or ".join(gate.routes)
+    if leaked := _taking(gate, control.total()):
+        return False, f"{leaked:,} of the control's calls took {kernel}. Turn the kernel off in that server"
+    taken, made = _taking(gate, candidate.in_requests), candidate.in_requests.total()
+    seen = f"{taken:,} of the candidate's {made:,} calls took {kernel}, in at least {steps:,} decode steps"
+    if taken < max(1, gate.endpoints.min_calls * steps):
+        return False, f"{seen}, and `min_calls` asks for {gate.endpoints.min_calls:g} a step"
+    if taken < gate.min_share * made:
+        return False, f"{seen}, and `min_share` asks for {gate.min_share:.0%}"
+    return True, f"{seen}, and none of the control's"
+
+
+def _taking(gate: ModelGate, counts: Counter[str]) -> int:
+    return sum(count for route, count in counts.items() if route in gate.routes)

@@ -1,0 +1,168 @@
+"""A gate with a `counter` is bound only if the kernel served the candidate's requests, and never the control."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelgate.errors import CannotRun
+from kernelgate.gates.endpoints import decode
+from kernelgate.gates.endpoints.calls import Calls
+from kernelgate.gates.measure.conditions import require_gpus
+from kernelgate.gates.run.install import install_wheels
+
+from ..toy import job_for
+from .scripted import free_port
+
+COUNTING = """
+import toy
+def listen(count):
+    toy.call = count
+"""
+SERVER = """
+import os, sys
+sys.path.append({here!r})
+from scripted import Scripted
+
+def in_a_worker():
+    if not (pid := os.fork()):
+        toy.call("ours")
+        os._exit(0)
+    os.waitpid(pid, 0)
+
+{start}
+Scripted(int(sys.argv[1]), step=lambda: {step}).serve_forever()
+"""
+OURS = "toy.call('ours')"
+STEPS, TOKENS = 21, 24  # three repeats of 8 tokens
+
+
+@pytest.fixture
+def site(toy, monkeypatch):
+    toy.write("ci/counting.py", COUNTING)
+    site = install_wheels(toy.wheel.parent, toy.root / "prefix", Path(sys.executable))
+    monkeypatch.setenv("PYTHONPATH", f"{site}:{toy.root / 'ci'}")
+    return site
+
+
+def arm(step="None", start="import toy", options=()):
+    port, code = free_port(), SERVER.format(here=str(Path(__file__).parent), start=start, step=step)
+    command = [sys.executable, *options, "-c", code, str(port)]
+    return {"url": f"http://127.0.0.1:{port}/v1", "contract": {"model": "m"}, "command": command}
+
+
+@pytest.fixture
+def gate(toy, site):
+    def run(control, candidate, **settings):
+        endpoints = {"counter": "counting:listen", "wheels_in_control": True, "start_together": True}
+        endpoints |= {"control": control, "candidate": candidate} | settings
+        settings = {"kind": "decode", "new_tokens": 8, "routes": ["ours"], "endpoints": endpoints}
+        job = job_for(settings, toy.root)
+        result = decode.run(job, job.gate)
+        return next(check for check in result.checks if check.name == "binding"), result.details
+
+    return run
+
+
+@pytest.mark.parametrize("step", [OURS, "in_a_worker()"])
+def test_the_calls_during_requests_are_counted_in_every_process(gate, step):
+    binding, details = gate(arm("toy.call('torch')"), arm(step, f"import toy; {OURS}"))
+    assert binding.outcome == "pass"
+    assert f"in at least {STEPS} decode steps" in binding.reason
+    assert details["calls"] == {"control": {"torch": TOKENS}, "candidate": {"ours": TOKENS}}
+
+
+@pytest.mark.parametrize(
+    ("control", "candidate", "settings", "reason"),
+    [
+        ({}, {}, {}, "0 of the candidate's 0 calls took ours"),
+        ({}, {"start": f"import toy; [{OURS} for _ in range(99)]"}, {}, "0 of the candidate's 0 calls"),
+        ({}, {"step": "toy.call('torch')"}, {}, f"0 of the candidate's {TOKENS} calls"),
+        ({}, {"step": OURS}, {"min_calls": 2}, "`min_calls` asks for 2 a step"),
+        ({}, {"step": f"({OURS}, toy.call('torch'))"}, {}, "`min_share` asks for 100%"),
+        ({"step": OURS}, {"step": OURS}, {}, f"{TOKENS} of the control's calls took ours"),
+        ({"start": f"import toy; {OURS}"}, {"step": OURS}, {}, "1 of the control's calls took ours"),
+        ({"start": "", "options": ["-I"]}, {"step": OURS}, {}, "the control's calls could not be counted"),
+        (
+            {},
+            {},
+            {"counter": "counting:lisen"},
+            "counting:lisen failed in the control server: AttributeError",
+        ),
+    ],
+)
+def test_a_mapped_library_alone_binds_nothing(gate, control, candidate, settings, reason):
+    binding, details = gate(arm(**control), arm(**candidate), **settings)
+    assert (binding.outcome, details["bound"]) == ("inconclusive", False)
+    assert reason in binding.reason
+
+
+def test_calls_to_another_copy_of_the_package_bind_nothing(gate, toy):
+    other = install_wheels(toy.wheel.parent, toy.root / "other", Path(sys.executable))
+    binding, _ = gate(arm(), arm(OURS, f"sys.path.insert(0, {str(other)!r}); import toy"))
+    assert binding.outcome == "inconclusive"
+    assert f"loaded {other}/toy/__init__.py in place of the wheels' copy" in binding.reason
+
+
+def test_servers_that_take_turns_are_counted_over_all_their_lives(gate):
+    control, candidate = arm(), arm(OURS)
+    candidate |= {"url": control["url"], "command": [*candidate["command"][:-1], control["command"][-1]]}
+    binding, details = gate(control, candidate, start_together=False)
+    assert (binding.outcome, details["calls"]["candidate"]) == ("pass", {"ours": TOKENS})
+
+
+def watched(site, folder, code, **variables):
+    calls = Calls(folder, site, "counting:listen")
+    env = calls.watching(os.environ | variables)
+    return calls, subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+
+
+GRAPHS = """
+import toy, torch
+if not torch.cuda.is_available():  # torch's own class, on a base that needs no GPU
+    base = torch.cuda.CUDAGraph.__base__
+    base.__new__ = lambda cls, *_: object.__new__(cls)
+    base.__init__ = base.capture_begin = base.capture_end = base.replay = lambda *_, **__: None
+    from contextlib import contextmanager
+    @contextmanager
+    def capture(graph):
+        graph.capture_begin()
+        yield
+        graph.capture_end()
+else:
+    capture = torch.cuda.graph
+x = torch.zeros(1, device="cuda" if torch.cuda.is_available() else "cpu")
+graphs = {route: torch.cuda.CUDAGraph() for route in ("replayed", "only captured")}
+for route, graph in graphs.items():
+    with capture(graph):
+        x += 1
+        toy.call(route), toy.call(route)
+toy.call("eager")
+for _ in range(5):
+    graphs["replayed"].replay()
+"""
+
+
+def test_a_captured_call_counts_at_each_replay_and_not_before(site, tmp_path):
+    calls, _ = watched(site, tmp_path, GRAPHS)
+    assert calls.total() == {"replayed": 10, "eager": 1}
+
+
+def test_watching_imports_nothing_early_and_keeps_the_environments_own_sitecustomize(site, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.customised = True")
+    code = "import json, sys; print(json.dumps([sys.customised, *sys.modules]))"
+    _, printed = watched(site, tmp_path, code, PYTHONPATH=f"{site}:{tmp_path}")
+    assert not {"toy", "torch", "counting"} & set(json.loads(printed))
+
+
+@pytest.mark.parametrize(("seen", "enough"), [([9, 9], True), ([9], False), ([9, 8, 9], False)])
+def test_the_servers_get_their_gpus_and_all_of_one_kind(monkeypatch, seen, enough):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: len(seen))
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda index: (seen[index], 0))
+    if enough:
+        return require_gpus(2)
+    with pytest.raises(CannotRun, match=f"need 2 GPUs of one kind, and the gate sees {len(seen)}"):
+        return require_gpus(2)
