@@ -157,6 +157,62 @@ gates:
     overrides:
       sm90: {model: *small, floor: 1.03}
 
+  # vLLM with our plugin, against the same with both switches off. docs/endpoints.md gives the reasons for the limits.
+  gsm8k-vllm:
+    kind: gsm8k
+    targets: [sm90]
+    model: *small
+    routes: [cutedsl]
+    min_share: 0.9  # the table leaves steps of 17 to 32 tokens, which hold a prompt's end, to cuBLAS
+    min_score: 0
+    max_kl: 1e-2
+    min_top1: 0.9
+    env: &vllm_offline
+      GLOO_SOCKET_IFNAME: lo
+      NCCL_SOCKET_IFNAME: lo
+      VLLM_HOST_IP: 127.0.0.1
+      VLLM_NO_USAGE_STATS: "1"
+      # These three would compile with nvcc, which the environment lacks.
+      VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER: "0"
+      VLLM_USE_DEEP_GEMM: "0"
+      VLLM_USE_FLASHINFER_SAMPLER: "0"
+    endpoints:
+      environment: vllm
+      start_together: true
+      wheels_in_control: true
+      counter: kernelgate.extension.routes:report_to
+      min_calls: 60  # half of the 120 layers: a step that holds a whole prompt is vLLM's
+      control:
+        url: http://127.0.0.1:18100/v1
+        command: &vllm_small [python, -m, vllm.entrypoints.cli.main, serve, "{model}", --config, ci/vllm/serve.yaml,
+          "--port={port}"]
+        contract: &eight_at_once {model: gated, concurrency: 8}
+        env: &stock {KERNELGATE_FP8_BACKEND: torch, KERNELGATE_BF16_BACKEND: torch}
+      candidate: {url: "http://127.0.0.1:18101/v1", command: *vllm_small, contract: *eight_at_once}
+
+  decode-vllm:  # a Llama-8B's layers in FP8 with random weights, since a small model's step is the host's time
+    kind: decode
+    targets: [sm90]
+    model: *small  # for its tokenizer
+    routes: [plain]
+    new_tokens: 128
+    repeats: 15
+    floor: 1.15
+    env: *vllm_offline
+    endpoints:
+      environment: vllm
+      start_together: true
+      wheels_in_control: true
+      counter: kernelgate.extension.routes:report_to
+      min_calls: 128  # every layer, in every step
+      control:
+        url: http://127.0.0.1:18102/v1
+        command: &vllm_large [python, -m, vllm.entrypoints.cli.main, serve, ci/vllm, --config, ci/vllm/serve.yaml,
+          "--port={port}", "--tokenizer={model}", --load-format=dummy]
+        contract: {model: gated}
+        env: *stock
+      candidate: {url: "http://127.0.0.1:18103/v1", command: *vllm_large, contract: {model: gated}}
+
   sanitizer:
     kind: sanitizer
     targets: [sm70, sm80, sm90, sm100]
