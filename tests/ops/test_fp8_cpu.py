@@ -11,10 +11,11 @@ from kernelgate.ops import fp8_cpu
 
 pytestmark = pytest.mark.on("cpu")
 E4M3 = torch.float8_e4m3fn
-BATCHES = [*range(1, 14), 31, 193]  # every size of tile, both sides of each change of route, and two tasks
+# Every size of tile, both sides of each change of route, and two tasks.
+BATCHES = [*range(1, 14), 16, 17, 31, 193, 513]
 
 
-@pytest.fixture(params=[0, 1, 2], ids=["portable", "avx2", "avx512"])
+@pytest.fixture(params=[0, 1, 2, 3], ids=["portable", "avx2", "avx512", "amx"])
 def instructions(request, monkeypatch):
     monkeypatch.setattr(fp8_cpu, "_instructions", lambda: request.param)
 
@@ -69,7 +70,7 @@ def test_nothing_outside_the_operands_is_touched(n, k, per_row, instructions, dt
 
 
 @pytest.mark.parametrize("exponent", [-133, -120, -101, -100])
-def test_tiny_bf16_activations_are_not_flushed(exponent):
+def test_tiny_bf16_activations_are_not_flushed(exponent, instructions):
     w = ops.prepare_fp8(torch.full((8, 32), 2.0**-6).to(E4M3), torch.tensor(2.0**40))
     x = torch.zeros(16, 32, dtype=torch.bfloat16)
     x[9, 31] = 2.0**exponent
@@ -83,6 +84,14 @@ def test_special_values_stay_in_their_row(instructions, dtype, fp8_case):
     y, exact = ops.fp8_linear(x, w), (x.double()[:, None] * true).sum(-1)
     assert torch.equal(y.isnan(), exact.isnan())
     assert torch.equal(y.isposinf(), exact.isposinf())
+
+
+@pytest.mark.parametrize("k", [16, 144, 176])
+def test_an_earlier_call_leaves_nothing_in_the_padding(k, instructions, fp8_case, assert_linear):
+    ops.fp8_linear(torch.full((20, k + 16), torch.nan, dtype=torch.bfloat16), fp8_case(70, k + 16)[0])
+    w, true = fp8_case(70, k)
+    x = torch.randn(20, k, dtype=torch.bfloat16)
+    assert_linear(ops.fp8_linear(x, w), x, true)
 
 
 @pytest.mark.parametrize("m", [3, 200])

@@ -7,13 +7,14 @@
 
 namespace kernelgate::fp8::cpu {
 
-enum class Activations { kFloat32, kFloat16, kBFloat16 };  // of x and y. The bias is always FP32.
-enum class Instructions { kPortable, kAvx2, kAvx512 };     // the most that may be used, if the CPU has them
+enum class Activations { kFloat32, kFloat16, kBFloat16 };     // of x and y. The bias is always FP32.
+enum class Instructions { kPortable, kAvx2, kAvx512, kAmx };  // the most that may be used, if the CPU has them
 
 void run(const Problem& problem, Activations activations, int threads, Instructions limit);
 
 constexpr int kTaskRows = 64;
-constexpr int kTaskTokens = 192;
+constexpr int kTaskTokens = 512;
+constexpr int kAmxTokens = 16;  // AMX reads this many at a time, even past the last
 
 // Consecutive tokens of x, copied as [k / 128][tokens][128] in the type that a kernel multiplies.
 struct Batch {
@@ -31,9 +32,10 @@ struct Task {
 struct Kernel {
   bool (*copy_token)(const Batch& batch, int token);  // false if this kernel cannot multiply its values exactly
   void (*compute)(const Batch& batch, const Task& task);
+  int task_tokens = 192;  // enough to repay decoding the weights, and few enough to leave every thread some tasks
 };
 
-extern const Kernel kPortable, kAvx2, kAvx512, kAvx512BFloat16;
+extern const Kernel kPortable, kAvx2, kAvx512, kAvx512BFloat16, kAmxBFloat16;
 
 // A code's value / 256.
 constexpr float shifted_value(int code) {

@@ -2,6 +2,8 @@
 #include "fp8/cpu/kernel.h"
 
 #include <dlfcn.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -57,7 +59,7 @@ bool multiply(const Kernel& kernel, const Batch& batch, int threads) {
   });
   if (!exact) return false;
 
-  const int strips = ceil_div(p.n, kTaskRows), tokens = even_part(batch.tokens, kTaskTokens);
+  const int strips = ceil_div(p.n, kTaskRows), tokens = even_part(batch.tokens, kernel.task_tokens);
   share(threads, strips * ceil_div(batch.tokens, tokens), size_t{kTaskRows} * tokens * p.k, [&](int index) {
     const int row = index % strips * kTaskRows, token = index / strips * tokens;
     kernel.compute(batch, {row, std::min(kTaskRows, p.n - row), token, std::min(tokens, batch.tokens - token)});
@@ -73,18 +75,27 @@ const Kernel& float_kernel(Instructions limit) {
   return avx2 && limit >= Instructions::kAvx2 ? kAvx2 : kPortable;
 }
 
+// Linux lets a process use AMX only once it has asked.
+bool has_amx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  static const bool granted =
+      __builtin_cpu_supports("amx-bf16") && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return granted;
+}
+
 }  // namespace
 
 void run(const Problem& problem, Activations activations, int threads, Instructions limit) {
   const Kernel& floats = float_kernel(limit);
   const bool pairs = activations == Activations::kBFloat16 && problem.m >= kLeastPairedTokens && &floats == &kAvx512 &&
                      __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+  const Kernel& paired = pairs && limit >= Instructions::kAmx && has_amx() ? kAmxBFloat16 : kAvx512BFloat16;
   const size_t blocks = ceil_div(problem.k, kScaleBlock);
   const int tokens = even_part(problem.m, std::max<size_t>(1, kBatchBytes / sizeof(InputBlock) / blocks));
-  const std::unique_ptr<InputBlock[]> inputs(new InputBlock[blocks * tokens]);
+  const std::unique_ptr<InputBlock[]> inputs(new InputBlock[blocks * tokens + kAmxTokens]);
   for (int first = 0; first < problem.m; first += tokens) {
     const Batch batch{problem, activations, inputs.get(), first, std::min(tokens, problem.m - first)};
-    if (!(pairs && multiply(kAvx512BFloat16, batch, threads))) multiply(floats, batch, threads);
+    if (!(pairs && multiply(paired, batch, threads))) multiply(floats, batch, threads);
   }
 }
 

@@ -73,16 +73,36 @@ __attribute__((noinline)) void add_tile(const Panel<Isa>& panel, int first_vecto
   }
 }
 
+// Multiplies a panel by a task's tokens, a tile of sums in the vector registers at a time.
+template <class Isa>
+struct Multiplier {
+  static int tiles(const Task& task) { return ceil_div(task.tokens, Isa::kTileTokens); }
+
+  // Fetches about `lines` lines meanwhile.
+  void add(const Panel<Isa>& panel, const Task& task, const typename Isa::Input* inputs, bool prescaled,
+           Totals& totals, Lookahead& ahead, int lines) {
+    const int count = tiles(task), tile_lines = ceil_div(lines, count * panel.kVectors / Isa::kTileVectors);
+    for (int v = 0; v * Isa::kLanes < task.rows; v += Isa::kTileVectors) {
+      for (int tile = 0, token = 0; tile < count; ++tile) {
+        const int tokens = task.tokens / count + (tile < task.tokens % count);
+        ahead.fetch(tile_lines);
+        with_constant<Isa::kTileTokens>(tokens, [&](auto size) {
+          add_tile<Isa, size>(panel, v, inputs + token * kScaleBlock, prescaled, totals + token);
+        });
+        token += tokens;
+      }
+    }
+  }
+};
+
 template <class Isa>
 void sum_tiles(const Batch& batch, const Task& task, Totals& totals) {
   const Problem& p = batch.problem;
-  const int tiles = ceil_div(task.tokens, Isa::kTileTokens);
+  Multiplier<Isa> multiplier;
   // A panel's worth of lines is fetched for each panel: mostly between its tiles, if there are enough of them.
   constexpr int kPanelLines = sizeof(Codes) / kChunkColumns;
   constexpr int kDecodes = Panel<Isa>::kVectors / 2 * (kScaleBlock / kVectorColumns);
-  const int decode_lines = tiles > 2 ? 1 : ceil_div(kPanelLines / 2, kDecodes);
-  const int tile_lines =
-      ceil_div(kPanelLines - decode_lines * kDecodes, tiles * Panel<Isa>::kVectors / Isa::kTileVectors);
+  const int decode_lines = multiplier.tiles(task) > 2 ? 1 : ceil_div(kPanelLines / 2, kDecodes);
   const auto start_of = [&](int row) {
     return code_at(p, p.in_place, std::min(row, p.n / kGroupRows * kGroupRows), 0);
   };
@@ -106,16 +126,8 @@ void sum_tiles(const Batch& batch, const Task& task, Totals& totals) {
     }
     if (!p.row_scales) std::fill_n(scales, kTaskRows, scale_at(p, task.first_row, column));
 
-    for (int v = 0; v * Isa::kLanes < task.rows; v += Isa::kTileVectors) {
-      for (int tile = 0, token = 0; tile < tiles; ++tile) {
-        const int tokens = task.tokens / tiles + (tile < task.tokens % tiles);
-        const auto* inputs = input_at<typename Isa::Input>(batch, task.first_token + token, column);
-        ahead.fetch(tile_lines);
-        with_constant<Isa::kTileTokens>(
-            tokens, [&](auto count) { add_tile<Isa, count>(panel, v, inputs, p.prescaled, totals + token); });
-        token += tokens;
-      }
-    }
+    const auto* inputs = input_at<typename Isa::Input>(batch, task.first_token, column);
+    multiplier.add(panel, task, inputs, p.prescaled, totals, ahead, kPanelLines - decode_lines * kDecodes);
   }
 }
 

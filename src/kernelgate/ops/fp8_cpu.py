@@ -8,7 +8,7 @@ from kernelgate.ops.weights import FP8Weight
 
 # `Activations` and `Instructions` in csrc/fp8/cpu/kernel.h.
 _ACTIVATIONS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_INSTRUCTIONS = {"AVX2": 1, "AVX512": 2}
+_INSTRUCTIONS = {"AVX2": 1, "AVX512": 3}  # torch has no name for AMX, which it uses along with AVX-512
 
 PIECE_BYTES = 64 << 20  # of x in one launch, which bounds the copy that a strided or ragged x needs
 
