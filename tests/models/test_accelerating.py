@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import weakref
 
 import accelerate
 import pytest
@@ -171,3 +172,78 @@ def test_the_report_names_conv1d():
 
 def test_a_layer_that_goes_through_torch_is_not_served(tiny):
     assert ops.accelerate(tiny(), fp8=True, backend="torch").share == 0
+
+
+@pytest.mark.parametrize("part", ["model", "model.layers.0", "model.layers.1.mlp.up_proj"])
+def test_a_model_is_saved_as_fp8_when_a_part_was_quantised(part, tiny, assert_same, tmp_path):
+    model = tiny()
+    ops.accelerate(model.get_submodule(part), fp8=True)
+    model.save_pretrained(tmp_path)
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path), model)
+    assert_same(ops.from_pretrained(tmp_path), model, atol=0)
+
+
+def test_any_model_within_what_was_quantised_is_saved_as_fp8(tiny, tmp_path):
+    models, tokens = torch.nn.ModuleList([tiny(), tiny()]), torch.arange(9)[None]
+    ops.accelerate(models, fp8=True)
+    for model in (models[0].model, models[1]):
+        model.save_pretrained(tmp_path)
+        loaded = type(model).from_pretrained(tmp_path)
+        torch.testing.assert_close(loaded(tokens)[0], model(tokens)[0], rtol=0, atol=1e-4)
+    assert models[0].config is models[0].model.config
+
+
+def test_a_given_state_dict_is_what_is_saved(tiny, assert_same, tmp_path):
+    model, other = tiny(hidden_size=192), tiny(hidden_size=192)
+    ops.accelerate(model, fp8=True)
+    with pytest.raises(ValueError, match=r"state_dict does not hold .* in FP8"):
+        model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    ops.accelerate(other, fp8=True)
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path), other)
+
+
+@pytest.mark.parametrize("width", [201, 202])
+def test_an_odd_width_does_not_make_the_file_larger_than_a_dense_one(width, tiny, assert_same, tmp_path):
+    tiny(intermediate_size=width).save_pretrained(tmp_path / "dense")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "dense", dtype=torch.bfloat16)
+    dense_bytes = model.get_memory_footprint()
+    ops.accelerate(model, fp8=True)
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").stat().st_size < 0.85 * dense_bytes
+    assert description(tmp_path)["weight_block_size"] == [128, 128]
+    for load in (AutoModelForCausalLM.from_pretrained, ops.from_pretrained):
+        assert_same(load(tmp_path, dtype=torch.float32), model.float())
+
+
+@pytest.mark.parametrize("kind", ["mamba", "rwkv", "t5", "encoder layer"])
+def test_a_layer_whose_weight_the_model_reads_stays_dense(kind, tiny):
+    tokens = torch.arange(9)[None]
+    if kind == "encoder layer":
+        model = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()
+        inputs = torch.randn(1, 9, 32)
+    elif kind == "t5":
+        config = transformers.T5Config(d_model=32, d_ff=64, d_kv=8, num_layers=1, vocab_size=20)
+        model, inputs = transformers.T5EncoderModel(config).eval(), tokens
+    else:
+        model, inputs = tiny(kind), tokens
+    twin = copy.deepcopy(model)
+    report = ops.accelerate(model, fp8=True)
+    assert "the model reads its weight directly" in report.skipped.values()
+    assert report.fp8 or kind == "encoder layer"
+    for name in report.fp8:
+        twin.get_submodule(name).weight.copy_(model.get_submodule(name).fp8.dequantize())
+    torch.testing.assert_close(model(inputs)[0], twin(inputs)[0], rtol=0, atol=1e-3)
+
+
+def test_each_dense_weight_is_freed_before_the_next_is_quantised(tiny, monkeypatch):
+    model, alive, quantise = tiny(), [], ops.model.quantize_in_pieces
+    dense = [weakref.ref(weight) for name, weight in model.named_parameters() if "_proj" in name]
+
+    def counting(weight):
+        alive.append(sum(reference() is not None for reference in dense))
+        return quantise(weight)
+
+    monkeypatch.setattr(ops.model, "quantize_in_pieces", counting)
+    ops.accelerate(model, fp8=True)
+    assert alive == list(range(14, 0, -1))

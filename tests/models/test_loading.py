@@ -141,6 +141,8 @@ UP = "model.layers.0.mlp.up_proj"
     [
         ({f"{UP}.weight_scale_inv": None}, "up_proj has 0 scale tensors"),
         ({f"{UP}.weight": None}, "up_proj has scales, but no FP8 weight"),
+        ({f"{UP}.weight": torch.ones(256, 128)}, "up_proj has scales, but no FP8 weight"),
+        ({f"{UP}.pre_quant_scale": torch.ones(128)}, "rescales the layer's input"),
         ({f"{UP}.weight_scale_inv": torch.ones(256, 4)}, "up_proj is .* need another kernel"),
         ({f"{UP}.weight_scale_inv": torch.arange(1.0, 9).view(4, 2)}, "up_proj .*need another kernel"),
         ({f"{UP}.weight_scale_inv": torch.full((2, 1), torch.nan)}, "up_proj: The scale at .* is nan"),
@@ -155,6 +157,60 @@ def test_a_checkpoint_that_cannot_be_served_is_refused(change, message, tiny, ch
     save_file({key: t.clone() for key, t in (load_file(path) | change).items() if t is not None}, path)
     with pytest.raises(ValueError, match=message):
         ops.from_pretrained(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes"),
+    [
+        ("dynamic", {"quantization_status": "frozen", "format": "naive-quantized"}),
+        ("modelopt", {"quant_algo": None, "quantization": {"quant_algo": "FP8"}}),
+        ("static", {"quant_method": "FP8"}),
+    ],
+)
+def test_other_spellings_of_a_layout_load(layout, changes, tiny, checkpoint, edit_config, assert_same):
+    folder, twin = checkpoint(tiny(), layout)
+    stored = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_config(folder, quantization_config=stored | changes)
+    model = ops.from_pretrained(folder)
+    assert fp8_count(model) == 14
+    assert_same(model, twin)
+
+
+def test_scales_that_transformers_would_drop_are_an_error(tiny, checkpoint, edit_config, assert_same):
+    folder, twin = checkpoint(tiny(), "modelopt")
+    with pytest.raises(ValueError, match=r"did not use .*weight_scale"):
+        ops.from_pretrained(folder, ignore_mismatched_sizes=True)
+    edit_config(folder, quantization_config={"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"})
+    with pytest.raises(ValueError, match="remove quantization_config"):
+        ops.from_pretrained(folder)
+    edit_config(folder, quantization_config=None)
+    assert_same(ops.from_pretrained(folder), twin)
+
+
+def test_a_loaded_model_is_cast(tiny, checkpoint, assert_same):
+    folder, twin = checkpoint(tiny(), "dynamic")
+    model = ops.from_pretrained(folder).half()
+    assert (model.dtype, fp8_count(model)) == (torch.float16, 14)
+    assert_same(model.float(), twin, atol=0.01)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "offloaded"])
+def test_dequantize_gives_a_dense_model(kind, tiny, checkpoint, on_disk, assert_same, tmp_path):
+    folder, twin = checkpoint(tiny(kind, **MIXTURES[kind]) if kind in MIXTURES else tiny(), "static")
+    model = ops.from_pretrained(folder, **on_disk if kind == "offloaded" else {}).dequantize()
+    assert fp8_count(model) == 0
+    assert_same(model, twin)
+    model.save_pretrained(tmp_path / "again")
+    assert "quantization_config" not in (tmp_path / "again" / "config.json").read_text()
+    assert_same(type(twin).from_pretrained(tmp_path / "again"), twin)
+
+
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+def test_an_offloaded_layer_loads_a_state_dict_of_another_layout(tiny, checkpoint, on_disk, assert_same):
+    model = ops.from_pretrained(checkpoint(tiny(), "deepseek-v3")[0], **on_disk)
+    folder, twin = checkpoint(tiny(), "dynamic")
+    model.load_state_dict(ops.from_pretrained(folder).state_dict())
+    assert_same(model, twin)
 
 
 def test_a_truncated_checkpoint_is_refused(tiny, checkpoint):

@@ -66,6 +66,8 @@ def test_a_state_dict_without_its_scales_is_refused():
     ops.accelerate(layer, fp8=True)
     with pytest.raises(RuntimeError, match="block scales in weight_scale_inv"):
         layer.load_state_dict({"weight": layer.weight, "bias": layer.bias})
+    with pytest.raises(RuntimeError, match="along with its scales"):
+        layer.load_state_dict({"weight_scale_inv": layer.weight_scale_inv}, strict=False)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -146,6 +148,41 @@ def test_a_layer_follows_writes_to_its_tensors(k, device, dense, assert_linear):
     layer.state_dict()["weight_scale_inv"].copy_(scales)
     assert_linear(layer(x), x, dense(codes, scales))
     assert_linear(copy.deepcopy(layer).bfloat16()(x), x, dense(codes, scales))
+
+
+@pytest.mark.parametrize("k", [160, 150])
+@torch.inference_mode()
+def test_a_layer_follows_writes_that_torch_does_not_count(k, device, dense, assert_linear):
+    layer = nn.Linear(k, 40, bias=False).to(device)
+    ops.accelerate(layer, fp8=True)
+    x = torch.randn(2, k, dtype=torch.float16, device=device)
+    codes, scales = ops.quantize_fp8(torch.randn(40, k) * 9)
+    layer.weight.copy_(codes)
+    layer.weight_scale_inv.copy_(scales)
+    assert_linear(layer(x), x, dense(codes, scales))
+    if device.type == "cpu":
+        layer.weight_scale_inv.data.mul_(3)
+        assert_linear(layer(x), x, dense(codes, 3 * scales))
+
+
+@pytest.mark.parametrize("weight", [torch.ones(40, 32), torch.ones(8, 32).to(torch.float8_e4m3fn)])
+def test_a_replaced_weight_is_refused(weight):
+    layer = nn.Linear(32, 40)
+    ops.accelerate(layer, fp8=True)
+    layer.weight.data = weight
+    with pytest.raises(ValueError, match="has been replaced"):
+        layer(torch.ones(1, 32))
+
+
+def test_gradients_reach_the_input_and_the_bias(device):
+    layer = nn.Linear(48, 20).to(device)
+    twin = copy.deepcopy(layer)
+    ops.accelerate(layer, fp8=True)
+    twin.weight.data = layer.fp8.dequantize()
+    x = torch.randn(2, 3, 48, device=device, requires_grad=True)
+    with torch.enable_grad():
+        ours, true = (torch.autograd.grad(f(x).mul_(2).sin().sum(), (x, f.bias)) for f in (layer, twin))
+    torch.testing.assert_close(ours, true)
 
 
 def test_a_state_dict_is_copied(device):

@@ -1,5 +1,7 @@
 """The FP8 linear op and its admission."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 
@@ -88,13 +90,41 @@ def _run(
 
 
 def _through_torch(x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None) -> torch.Tensor:
-    if not x.is_floating_point():
-        raise ValueError(f"x is {x.dtype}. Pass floating-point activations.")
+    if not x.is_floating_point() or x.itemsize == 1:
+        raise ValueError(f"x is {x.dtype}. Pass floating-point activations of 16 bits or more.")
     narrow = x.is_cuda and (x.dtype != torch.float16 or w.fits_fp16)
     dtype = x.dtype if narrow else torch.promote_types(x.dtype, torch.float32)
     with torch.autocast(x.device.type, enabled=False):
-        y = F.linear(x.to(dtype), w.dequantize(dtype), None if bias is None else bias.to(dtype))
+        inputs, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+        if _records_gradients(x, bias) and not is_traced(x):
+            y: torch.Tensor = _Recorded.apply(inputs, w, bias)
+        else:
+            y = F.linear(inputs, w.dequantize(dtype), bias)
     return y.to(x.dtype)
+
+
+class _Recorded(torch.autograd.Function):
+    """Expands the weight again for the backward pass. Autograd would keep every layer's dense copy until then."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None) -> torch.Tensor:
+        y = F.linear(x, w.dequantize(x.dtype), bias)
+        return y.clone() if y._is_view() else y  # autograd forbids writing to a view that a Function returns
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        ctx.w = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, None, torch.Tensor | None]:
+        of_x, _, of_bias = ctx.needs_input_grad
+        return (
+            gradient @ ctx.w.dequantize(gradient.dtype) if of_x else None,
+            None,
+            gradient.reshape(-1, gradient.shape[-1]).sum(0) if of_bias else None,
+        )
 
 
 @torch.library.custom_op("kernelgate::fp8_linear", mutates_args=())

@@ -1,13 +1,14 @@
 """The classes that `accelerate` gives to linear layers. A layer changes class in place, so it keeps its hooks."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from kernelgate.ops import adapters, wrappers
 from kernelgate.ops.bf16 import bf16_linear
-from kernelgate.ops.checkpoint import kernel_scales, other_format
+from kernelgate.ops.checkpoint import SCALE_NAMES, kernel_scales, other_format
 from kernelgate.ops.fp8 import fp8_linear
 from kernelgate.ops.operands import aligned
 from kernelgate.ops.weights import (
@@ -15,6 +16,7 @@ from kernelgate.ops.weights import (
     E4M3,
     VECTOR_COLUMNS,
     FP8Weight,
+    blocks_and_scales,
     checked_codes,
     checked_scales,
     fits_fp16,
@@ -33,6 +35,19 @@ class BF16Linear(nn.Linear):
         return bf16_linear(input, self.weight, self.bias, backend=self.backend)
 
 
+class _Derived(NamedTuple):
+    """What the kernels need beside the codes. It is replaced whole, since another thread may be using it."""
+
+    versions: tuple[int, ...]
+    source: (
+        torch.Tensor
+    )  # the stored scales: a copy on the CPU, and elsewhere themselves, to keep their address taken
+    scales: torch.Tensor
+    prescaled: torch.Tensor | None
+    fits_fp16: bool
+    packed: FP8Weight | None
+
+
 class FP8Linear(nn.Linear):
     """Holds a checkpoint's own tensors: an E4M3 `weight` parameter, which it serves in place, and a buffer of scales.
 
@@ -41,6 +56,10 @@ class FP8Linear(nn.Linear):
 
     backend: str | None = None
     scale_name: str
+    compute_dtype = (
+        torch.float32
+    )  # the model's. PEFT gives an adapter this dtype, and otherwise the weight's.
+    _derived: _Derived | None = None
 
     @property
     def stored_scale(self) -> torch.Tensor:
@@ -51,46 +70,83 @@ class FP8Linear(nn.Linear):
     @property
     def fp8(self) -> FP8Weight:
         weight: torch.Tensor = self.weight
+        shape, derived = (self.out_features, self.in_features), self._derived
+        if weight.dtype != E4M3 or tuple(weight.shape) != shape:
+            raise ValueError(
+                f"The weight of a {shape} FP8 layer has been replaced by a {weight.dtype} {tuple(weight.shape)} "
+                "tensor. Change weights with load_state_dict, or call the model's dequantize() first."
+            )
         if not torch.compiler.is_compiling():
-            if self._derived_from != self._versions():
-                self._derive()
+            if derived is None or self._is_stale(derived):
+                derived = self._derive()
             weight = aligned(weight)
-        if self._packed is not None:
-            return self._packed
-        shape = (self.out_features, self.in_features)
-        return FP8Weight(weight.view(torch.uint8), self._scales, self._prescaled, shape, self._fits_fp16)
+        if derived is None:
+            raise ValueError("This FP8 layer is on the meta device. Load its weights first.")
+        if derived.packed is not None:
+            return derived.packed
+        codes = weight.view(torch.uint8)
+        return FP8Weight(codes, derived.scales, derived.prescaled, shape, derived.fits_fp16)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return fp8_linear(input, self.fp8, self.bias, backend=self.backend)
 
     def hold(self, codes: torch.Tensor, scale: torch.Tensor) -> None:
         """Takes checked tensors as they are. `codes` is a meta tensor while the layer is offloaded."""
+        adapters.watch()
         for name in ("weight", self.scale_name):  # or an offloading store would copy into the old tensor
             self._parameters.pop(name, None)
-        self._parameters["weight"] = nn.Parameter(aligned(codes.detach()), requires_grad=False)
-        self._buffers[self.scale_name] = scale.detach()
+        with torch.inference_mode(False):  # an inference tensor does not count the writes to it
+            codes, scale = aligned(codes.detach()), scale.detach().clone()
+            if codes.is_inference() and self.in_features % VECTOR_COLUMNS:
+                codes = codes.clone()
+            self._parameters["weight"] = nn.Parameter(codes, requires_grad=False)
+        self._buffers[self.scale_name] = scale
         self._derive()
 
+    def dense_weight(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The weight's values, even while it is offloaded."""
+        codes, scale = (wrappers.loaded(self, name) for name in ("weight", self.scale_name))
+        return prepare_fp8(codes, _usable_scales(codes, scale)).dequantize(dtype or self.compute_dtype)
+
+    def become_dense(self, dtype: torch.dtype | None) -> None:
+        weight = self.dense_weight(dtype)
+        if wrappers.is_offloaded(self):
+            wrappers.offload(self, "weight", weight)
+            weight = weight.to("meta")
+        self._parameters["weight"] = nn.Parameter(weight, requires_grad=False)
+        for name in [name for name in self._buffers if name.endswith(("scale", "scale_inv"))]:
+            del self._buffers[name]
+        for name in ("backend", "scale_name", "compute_dtype", "_derived"):
+            vars(self).pop(name, None)
+        self.__class__ = nn.Linear  # type: ignore[assignment]
+        wrappers.use_class_forward(self)
+
     def _versions(self) -> tuple[int, ...]:
-        """Changes when a tensor that `_derive` read is replaced or written to."""
+        """Changes when a tensor that `_derive` read is replaced or written to, except through `.data`."""
         read = (self.stored_scale, self.weight) if self.in_features % VECTOR_COLUMNS else (self.stored_scale,)
         return tuple(n for t in read for n in (t.data_ptr(), 0 if t.is_inference() else t._version))
 
-    def _derive(self) -> None:
-        """Works out what the kernels need beside the codes."""
-        self._derived_from: tuple[int, ...] = ()
-        self._packed: FP8Weight | None = None
-        if self.stored_scale.is_meta:
-            return
-        scales = checked_scales(_usable_scales(self.weight, self.stored_scale))
-        self._fits_fp16 = fits_fp16(scales)
-        self._scales = scales.to(self.stored_scale.device)
-        self._prescaled = prescaled_scales(self._scales)
-        if self.in_features % VECTOR_COLUMNS:  # such rows cannot be served in place
-            if self.weight.is_meta:
-                return
-            self._packed = prepare_fp8(self.weight, scales)
-        self._derived_from = self._versions()
+    def _is_stale(self, derived: _Derived) -> bool:
+        """On a GPU, comparing the values would wait for the stream."""
+        scale = self.stored_scale
+        return derived.versions != self._versions() or (scale.is_cpu and not scale.equal(derived.source))
+
+    def _derive(self) -> _Derived | None:
+        stored, in_place = self.stored_scale, self.in_features % VECTOR_COLUMNS == 0
+        derived = None
+        if not stored.is_meta and (in_place or not self.weight.is_meta):
+            checked = checked_scales(_usable_scales(self.weight, stored))
+            scales = checked.to(stored.device)
+            derived = _Derived(
+                self._versions(),
+                stored.clone() if stored.is_cpu else stored,
+                scales,
+                prescaled_scales(scales),
+                fits_fp16(checked),
+                None if in_place else prepare_fp8(self.weight, checked),
+            )
+        self._derived = derived
+        return derived
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         weight, scale = self.weight, self.stored_scale
@@ -102,6 +158,7 @@ class FP8Linear(nn.Linear):
                 return tensor.to(probe.device)
             return fn(tensor)
 
+        self.compute_dtype = fn(weight.new_empty(0, dtype=self.compute_dtype)).dtype
         super()._apply(keeping_dtypes, recurse)
         if not scale.is_meta:  # `to_empty` leaves nothing to derive from
             self._derive()
@@ -110,6 +167,7 @@ class FP8Linear(nn.Linear):
     def __setstate__(self, state: dict[str, Any]) -> None:
         packed = state.pop("fp8", None)  # as version 0.1.0 pickled it
         super().__setstate__(state)
+        adapters.watch()
         if packed is not None:
             self.hold(packed.codes(), packed.scales)
 
@@ -125,8 +183,11 @@ class FP8Linear(nn.Linear):
     ) -> None:
         """Takes an E4M3 weight with its scales, or a dense one, which it quantises."""
         weight_key, scale_key = prefix + "weight", prefix + self.scale_name
-        weight, scale = state_dict.pop(weight_key, None), state_dict.pop(scale_key, None)
-        if weight is None:
+        given_key = next((prefix + name for name in SCALE_NAMES if prefix + name in state_dict), scale_key)
+        weight, scale = state_dict.pop(weight_key, None), state_dict.pop(given_key, None)
+        if weight is None and scale is not None:
+            error_msgs.append(f"{given_key}: pass the E4M3 weight along with its scales.")
+        elif weight is None:
             missing_keys.append(weight_key)
         else:
             try:
@@ -151,10 +212,14 @@ class FP8Linear(nn.Linear):
         if scale is None:
             weight, scale = quantize_in_pieces(weight)
         check_pair(weight, scale)
-        if assign:
+        if wrappers.is_offloaded(self):
+            wrappers.offload(self, "weight", weight.clone())
+            wrappers.offload(self, self.scale_name, scale.clone())
+            self.hold(weight.to("meta"), scale.to(wrappers.execution_device(self)))
+        elif assign:
             self.hold(weight, scale)
         else:
-            self.hold(weight.to(self.weight.device, copy=True), scale.to(self.stored_scale.device, copy=True))
+            self.hold(weight.to(self.weight.device, copy=True), scale.to(self.stored_scale.device))
 
 
 def _usable_scales(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -168,9 +233,18 @@ def check_pair(weight: torch.Tensor, scale: torch.Tensor) -> None:
     checked_scales(_usable_scales(weight, scale))
 
 
+def _piece_rows(weight: torch.Tensor) -> int:
+    return BLOCK * max(1, _PIECE // BLOCK // max(1, weight.shape[-1]))
+
+
+def scales_in_pieces(weight: torch.Tensor) -> torch.Tensor:
+    """The scales that `quantize_in_pieces` will give. It raises where that would."""
+    return torch.cat([blocks_and_scales(piece)[1] for piece in weight.split(_piece_rows(weight))])
+
+
 def quantize_in_pieces(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """What `quantize_fp8` gives, with little temporary memory."""
-    rows = BLOCK * max(1, _PIECE // BLOCK // max(1, weight.shape[-1]))
+    rows = _piece_rows(weight)
     codes, scales = torch.empty(weight.shape, dtype=E4M3, device=weight.device), []
     for dense, destination in zip(weight.split(rows), codes.split(rows), strict=True):
         piece, scale = quantize_fp8(dense)

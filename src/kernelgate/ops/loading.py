@@ -58,6 +58,10 @@ class LoadingQuantizer(saving.SavingQuantizer):
             self._make_room_to_quantise(model, placed)
         else:
             self._make_room_for_fp8(model, placed)
+        for name, layer in model.named_modules():
+            scaled = any(f"{name}.{last}" in placed for last in SCALE_NAMES[1:])
+            if scaled and isinstance(layer, nn.Linear) and (self.quantising or name not in self.fp8_names):
+                raise ValueError(f"{name} has scales, but no FP8 weight. Fetch the checkpoint again.")
 
     def _has_fp8_experts(self, stored: dict[str, torch.Tensor], conversions: list[Any]) -> bool:
         renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
@@ -85,6 +89,8 @@ class LoadingQuantizer(saving.SavingQuantizer):
         modules, places = dict(model.named_modules()), model.state_dict()
         for key, tensor in placed.items():
             name, _, last = key.rpartition(".")
+            if key not in places and last == "pre_quant_scale":
+                raise ValueError(f"{key} rescales the layer's input, which no kernel here does. {_OTHER_WAY}")
             if key not in places:
                 # Scales of activations and of the KV cache are kept too, to be saved again.
                 if name in modules and last.endswith(("scale", "scale_inv")):
@@ -93,12 +99,6 @@ class LoadingQuantizer(saving.SavingQuantizer):
                 _check_fp8_layer(name, modules[name], tensor, placed)
                 modules[name].weight = nn.Parameter(tensor, requires_grad=False)
                 self.fp8_names.add(name)
-        for name, layer in modules.items():
-            scaled = isinstance(layer, nn.Linear) and any(
-                f"{name}.{last}" in placed for last in SCALE_NAMES[1:]
-            )
-            if scaled and f"{name}.weight" not in placed:
-                raise ValueError(f"{name} has scales, but no FP8 weight. Fetch the checkpoint again.")
 
     def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
         return [c for c in weight_conversions if not (self.separate_experts and _merges_experts(c))]
@@ -115,6 +115,7 @@ class LoadingQuantizer(saving.SavingQuantizer):
 
     def postprocess_model(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         del model.config.quantization_config
+        vars(model)["is_quantized"] = False  # or transformers refuses half(), which leaves our codes alone
         model.requires_grad_(False)
         for name in sorted(self.fp8_names):
             layer = model.get_submodule(name)
@@ -135,7 +136,7 @@ class LoadingQuantizer(saving.SavingQuantizer):
             self.loaded_as = stored, saving.scale_shapes(model)
             model.config.quantization_config = stored
         else:
-            model.config.quantization_config = saving.standard_form(model)[0]
+            model.config.quantization_config = saving.standard_description(model)
         return model
 
 

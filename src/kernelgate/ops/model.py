@@ -2,15 +2,18 @@
 
 import sys
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
 
-from kernelgate.ops import bf16, wrappers
+from kernelgate.ops import adapters, bf16, wrappers
 from kernelgate.ops import fp8 as fp8_op
 from kernelgate.ops.checkpoint import SCALE_NAMES, kernel_scales
-from kernelgate.ops.layers import BF16Linear, FP8Linear, check_pair, quantize_in_pieces
+from kernelgate.ops.layers import BF16Linear, FP8Linear, check_pair, quantize_in_pieces, scales_in_pieces
+from kernelgate.ops.readers import directly_read
 from kernelgate.ops.report import Report
 from kernelgate.ops.routing import BF16, FP8, Decision, Switch
 from kernelgate.ops.weights import E4M3, FP8Weight, checked_scales, fits_fp16, prescaled_scales
@@ -24,9 +27,12 @@ _ROW_LAYER = "transformers.integrations.compressed_tensors.CompressedTensorsFP8L
 
 @dataclass
 class _Conversion:
-    """What an FP8 layer will hold. `codes` is None where it has them already."""
+    """What an FP8 layer will hold. `encode` makes the codes from its weight, and is None where it has them already.
 
-    codes: torch.Tensor | None
+    Codes are made as each layer changes, so that the whole model is never held in both forms.
+    """
+
+    encode: Callable[[torch.Tensor], torch.Tensor] | None
     scale_name: str
     scale: torch.Tensor
 
@@ -63,7 +69,7 @@ def accelerate(model: nn.Module, *, fp8: bool = False, backend: str | None = Non
         if conversion is None:
             layer.__class__ = BF16Linear
         else:
-            _become_fp8(layer, conversion)
+            _become_fp8(layer, conversion, activations)
         wrappers.use_class_forward(layer)
         vars(layer)["backend"] = bf16_backend if conversion is None else fp8_backend
     wrappers.cancel_decompression(model)
@@ -102,7 +108,7 @@ def _why_left(layer: nn.Linear) -> str:
 
 def must_stay_dense(model: nn.Module) -> dict[nn.Module, str]:
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-    reasons: dict[nn.Module, str] = {}
+    reasons = dict.fromkeys(directly_read(model), "the model reads its weight directly")
     for module in model.modules():
         if owners[id(module._parameters.get("weight"))] > 1:
             reasons[module] = "its weight is tied"
@@ -112,6 +118,8 @@ def must_stay_dense(model: nn.Module) -> dict[nn.Module, str]:
             reasons |= {part: "its weight is tied" for name, part in module.named_modules() if name in names}
         if isinstance(base := getattr(module, "base_layer", None), nn.Module):  # as PEFT wraps a layer
             reasons |= dict.fromkeys(set(module.modules()) - set(base.modules()), "it is part of an adapter")
+            if adapters.reads_base_weight(module):
+                reasons[base] = "its adapter reads its weight"
     if (
         callable(find_head := getattr(model, "get_output_embeddings", None))
         and (head := find_head()) is not None
@@ -129,8 +137,8 @@ def _conversion(name: str, layer: nn.Linear, quantise: bool) -> _Conversion | No
         if (layer.weight.dtype == E4M3 or wrappers.scheme(layer)) and (scale_name := _scale_name(layer)):
             return _already_quantised(layer, scale_name)
         if quantise and layer.weight.itemsize > 1:
-            codes, scale = quantize_in_pieces(wrappers.loaded(layer, "weight"))
-            return _Conversion(codes, DEFAULT_SCALE_NAME, scale)
+            scale = scales_in_pieces(wrappers.loaded(layer, "weight"))
+            return _Conversion(lambda weight: quantize_in_pieces(weight)[0], DEFAULT_SCALE_NAME, scale)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
     return None
@@ -140,11 +148,11 @@ def _already_quantised(layer: nn.Linear, scale_name: str) -> _Conversion | None:
     weight, scale = wrappers.loaded(layer, "weight"), wrappers.loaded(layer, scale_name)
     if _class_name(layer) == _ROW_LAYER:
         scale = scale.reshape(-1, 1)
-    codes = weight if weight.dtype == E4M3 else wrappers.recompressed(weight, scale)
-    if codes is None or kernel_scales(codes, scale) is None:
+    if (scales := kernel_scales(torch.empty_like(weight, dtype=E4M3, device="meta"), scale)) is None:
         return None
-    check_pair(codes, scale)
-    return _Conversion(None if codes is weight else codes, scale_name, scale)
+    encode = None if weight.dtype == E4M3 else partial(wrappers.recompressed, scales=scales)
+    check_pair(encode(weight) if encode else weight, scale)
+    return _Conversion(encode, scale_name, scale)
 
 
 def _fp8_route(
@@ -179,15 +187,15 @@ def _activations(model: nn.Module) -> torch.dtype:
     return next(dense, torch.float16)
 
 
-def _become_fp8(layer: nn.Linear, conversion: _Conversion) -> None:
-    codes = layer.weight if conversion.codes is None else conversion.codes
+def _become_fp8(layer: nn.Linear, conversion: _Conversion, activations: torch.dtype) -> None:
+    codes = conversion.encode(wrappers.loaded(layer, "weight")) if conversion.encode else layer.weight
     scale = conversion.scale.to(wrappers.execution_device(layer))
     if wrappers.is_offloaded(layer):
         wrappers.offload(layer, conversion.scale_name, scale)
-        if conversion.codes is not None:
+        if conversion.encode:
             wrappers.offload(layer, "weight", codes)
         codes = codes.to("meta")
     layer.__class__ = FP8Linear
     assert isinstance(layer, FP8Linear)
-    layer.scale_name = conversion.scale_name
+    layer.scale_name, layer.compute_dtype = conversion.scale_name, activations
     layer.hold(codes, scale)

@@ -2,9 +2,12 @@
 
 import copy
 import os
+from collections.abc import Iterable
 from typing import Any
 
-from kernelgate.ops.checkpoint import SMALLER_BLOCKS
+from torch import nn
+
+from kernelgate.ops.checkpoint import SCALE_NAMES, SMALLER_BLOCKS
 from kernelgate.ops.model import accelerate
 from kernelgate.ops.weights import BLOCK
 
@@ -47,11 +50,10 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, fp8: bool = False
     load = _model_class(config, options).from_pretrained
 
     if any(options.get(name) for name in _STOCK_OPTIONS) or (stored and not _is_servable(stored)):
-        result = load(name_or_folder, config=config, **options)
-        accelerate(
-            (result[0] if options.get("output_loading_info") else result).requires_grad_(False), fp8=fp8
-        )
-        return result
+        model, info = load(name_or_folder, config=config, **options | {"output_loading_info": True})
+        _check_scales_were_used(model, info["unexpected_keys"], stored)
+        accelerate(model.requires_grad_(False), fp8=fp8)
+        return (model, info) if options.get("output_loading_info") else model
     for part in holders:
         vars(part).pop("quantization_config", None)
     options["quantization_config"] = saving.QuantizerSettings(
@@ -61,6 +63,19 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, fp8: bool = False
         return load(name_or_folder, config=config, **options)
 
 
+def _check_scales_were_used(model: Any, unexpected: Iterable[str], stored: dict[str, Any]) -> None:
+    """Where transformers does not know a checkpoint's method, it drops the scales and takes the codes for weights."""
+    layers = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    for key in sorted(unexpected):
+        name, _, last = key.rpartition(".")
+        if last in SCALE_NAMES and name in layers:
+            raise ValueError(
+                f"transformers did not use {key}, so the weights would be wrong. Leave out "
+                f"{' and '.join(_STOCK_OPTIONS[1:])}, and if the layers are plain FP8 with row or block scales, "
+                f"remove quantization_config (its method is {stored.get('quant_method')}) from config.json."
+            )
+
+
 def _as_dict(description: Any) -> dict[str, Any]:
     return dict(description.to_dict() if hasattr(description, "to_dict") else description or {})
 
@@ -68,6 +83,7 @@ def _as_dict(description: Any) -> dict[str, Any]:
 def _config(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model's config with the options that override it, and the other options."""
     from transformers import AutoConfig, PreTrainedConfig
+    from transformers.integrations.peft import maybe_load_adapters
 
     if isinstance(given := options.pop("config", None), PreTrainedConfig):
         return copy.deepcopy(given), options
@@ -75,7 +91,9 @@ def _config(name_or_folder: str | os.PathLike[str], options: dict[str, Any]) -> 
         name: options.pop(name) for name in ("dtype", "torch_dtype", "quantization_config") if name in options
     }
     later |= {name: options[name] for name in (*_HUB_OPTIONS, "gguf_file") if name in options}
-    config, unused = AutoConfig.from_pretrained(given or name_or_folder, return_unused_kwargs=True, **options)
+    where: Any = {name: options[name] for name in _HUB_OPTIONS if name in options}
+    source = given or maybe_load_adapters(name_or_folder, where)[1]  # an adapter names its base model
+    config, unused = AutoConfig.from_pretrained(source, return_unused_kwargs=True, **options)
     return config, unused | later
 
 
@@ -92,11 +110,12 @@ def _model_class(config: Any, options: dict[str, Any]) -> Any:
 
 def _is_servable(description: dict[str, Any]) -> bool:
     """Whether a `quantization_config` is of FP8 weights that mean nothing more than codes times scales."""
-    method = description.get("quant_method")
+    method = (description.get("quant_method") or "").lower()
     if method == "compressed-tensors":
         groups = [(group.get("weights") or {}) for group in (description.get("config_groups") or {}).values()]
+        status = description.get("quantization_status")  # early checkpoints say frozen, whatever they hold
         return (
-            description.get("quantization_status") == "compressed"
+            (status == "compressed" or (status == "frozen" and "-quantized" in description.get("format", "")))
             and not description.get("transform_config")
             and (description.get("sparsity_config") or {}).get("format", "dense") == "dense"
             and all(
@@ -108,7 +127,7 @@ def _is_servable(description: dict[str, Any]) -> bool:
             )
         )
     if method == "modelopt":
-        return str(description.get("quant_algo", "")).startswith("FP8")
+        return str(description.get("quantization", description).get("quant_algo", "")).startswith("FP8")
     return (
         method in ("fp8", "fbgemm_fp8")
         and not description.get("dequantize")

@@ -209,6 +209,14 @@ def checked_scales(scale: torch.Tensor) -> torch.Tensor:
 
 def quantize_fp8(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """E4M3 codes for a dense [N, K] weight, and for each block the least UE8M0 scale (a power of two) that fits."""
+    blocks, scales = blocks_and_scales(weight)
+    n, k = weight.shape
+    codes = (blocks / scales[:, None, :, None]).flatten(2).flatten(0, 1)[:n, :k]
+    return codes.to(E4M3).contiguous(), scales
+
+
+def blocks_and_scales(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A dense weight as FP32 [N/128, 128, K/128, 128], and the scales that `quantize_fp8` gives it."""
     if weight.dim() != 2 or weight.numel() == 0 or not weight.is_floating_point() or weight.itemsize == 1:
         raise ValueError(
             f"The weight is {weight.dtype} of shape {tuple(weight.shape)}. Pass a dense [N, K] matrix."
@@ -222,6 +230,4 @@ def quantize_fp8(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     # 448 is 0.875 × 2^9. Comparing mantissas is exact, where a logarithm would round.
     mantissa, exponent = torch.frexp(largest)
     exponent = torch.where(largest == 0, 0, exponent - 9 + (mantissa > 0.875)).clamp(min=-126)
-    scales = ((exponent + 127) << 23).to(torch.int32).view(torch.float32)
-    codes = (blocks / scales[:, None, :, None]).flatten(2).flatten(0, 1)[:n, :k]
-    return codes.to(E4M3).contiguous(), scales
+    return blocks, ((exponent + 127) << 23).to(torch.int32).view(torch.float32)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from kernelgate.ops.checkpoint import kernel_scales
 from kernelgate.ops.weights import BLOCK, E4M3, E4M3_MAX
 
 # What compressed-tensors' own offloading calls. It wraps every layer at a model's first call.
@@ -90,11 +89,9 @@ def has_fp8_scheme(layer: nn.Module) -> bool:
     return weights.strategy in ("tensor", "channel") or weights.block_structure == [BLOCK, BLOCK]
 
 
-def recompressed(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor | None:
+def recompressed(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """The codes of a weight that compressed-tensors has expanded, as it does at a model's first call."""
     n, k = weight.shape
-    if (scales := kernel_scales(torch.empty(n, k, dtype=E4M3, device="meta"), scale)) is None:
-        return None
     scales = scales.to(weight.device, torch.float32)
     if scales.dim() == 2:
         scales = scales.repeat_interleave(BLOCK, 0)[:n].repeat_interleave(BLOCK, 1)[:, :k]
