@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -27,7 +28,7 @@ from kernelgate.gpu import MIG_REFUSAL, Gpu
 from kernelgate.project import POLICY, Project
 from kernelgate.sandbox.engines import HOST, Engine, first_working
 from kernelgate.sandbox.environments import gate_environment
-from kernelgate.sandbox.locks import checked_gate_lock
+from kernelgate.sandbox.locks import checked_gate_lock, gate_environments
 
 Level = Literal["ok", "warning", "problem"]
 
@@ -129,7 +130,8 @@ def _device(project: Project, target: str, device: Device, gpu: Gpu | None) -> I
 
 
 def _wanted_gib(project: Project, target: str, device: Device) -> int:
-    return (GPU_GIB_A_PYTHON if device.is_gpu else CPU_GIB_A_PYTHON) * len(project.matrix.variants(target))
+    images = len(project.matrix.variants(target)) * len(gate_environments(project, target))
+    return (GPU_GIB_A_PYTHON if device.is_gpu else CPU_GIB_A_PYTHON) * images
 
 
 def _attempt(topic: str, check: Callable[[], str], if_absent: Level = "problem") -> Diagnosis:
@@ -175,7 +177,8 @@ def _engine(project: Project, target: str, engine: Engine, why_not: str) -> Diag
 
 
 def _locked_torch(project: Project, target: str) -> str:
-    lock = [checked_gate_lock(project, variant) for variant in project.matrix.variants(target)][-1]
+    wanted = product(gate_environments(project, target), reversed(project.matrix.variants(target)))
+    lock, *_ = (checked_gate_lock(project, variant, name) for name, variant in wanted)
     if lock.torch and lock.torch_architectures:
         return f"the locked torch {lock.torch.version} has code for {', '.join(lock.torch_architectures)}"
     return "the gate locks match the matrix"

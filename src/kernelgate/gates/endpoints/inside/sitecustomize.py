@@ -94,8 +94,8 @@ class Imports:
     def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
         if name != GRAPHS and name.partition(".")[0] not in ORDERS["packages"]:
             return None
-        others = (finder.find_spec(name, *where) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, others), None)
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, *where) for finder in others)), None)
         if spec and spec.loader and spec.has_location:
             load = self.load_graphs if name == GRAPHS else self.load_extension
             spec.loader.exec_module = partial(load, spec.loader.exec_module)  # type: ignore[method-assign]
