@@ -21,8 +21,9 @@ from kernelgate.sandbox import derived
 
 # An image starts from nothing, so these and a C library are its operating system.
 SYSTEM = ("bash", "coreutils")
+SERVER_SYSTEM = Environment(conda=("libstdcxx",))  # wheels take it for granted, the client's numpy among them
 BUILD_TOOLS = Environment(conda=("binutils",), pip=("build",))
-# Released locks record both lists as requested, so a change to either makes them all out of date.
+# Released locks record these lists as requested, so a change to either makes them all out of date.
 GATE_TOOLS = Environment(
     pip=(
         *("filelock", "httpx", "jinja2", "numpy", "nvidia-ml-py", "packaging"),
@@ -123,13 +124,13 @@ def request(project: Project, which: LockId) -> Environment:
     matrix, environment = project.matrix, which.environment
     builds = any(target.build == environment for target in matrix.targets.values())
     gates = any(target.gate == environment for target in matrix.targets.values())
-    gates |= environment in matrix.spare_environments
+    gates |= (serves := environment in matrix.spare_environments)
     if environment not in matrix.environments and not (which.torch and (builds or gates)):
         raise BadInput(
             f"{MATRIX} has no environment {environment!r}. {suggest(environment, matrix.environments)}"
         )
     own = matrix.environments.get(environment, Environment())
-    parts = [own, Environment(conda=system(which.python, own.glibc))]
+    parts = [own, Environment(conda=system(which.python, own.glibc)), *[SERVER_SYSTEM] * serves]
     for used, tools, derive in (
         (builds, BUILD_TOOLS, derived.for_building),
         (gates, GATE_TOOLS, derived.for_gating),

@@ -107,6 +107,13 @@ def test_calls_to_another_copy_of_the_package_bind_nothing(gate, toy):
     assert f"loaded {other}/toy/__init__.py in place of the wheels' copy" in binding.reason
 
 
+def test_calls_bind_nothing_unless_the_wheels_native_code_was_loaded(gate, site):
+    (site / "toy/__init__.py").write_text("")
+    assert "not seen to load the wheels" in gate(arm(), arm(OURS))[0].reason
+    (site / "toy/native.so").unlink()
+    assert gate(arm(), arm(OURS))[0].outcome == "pass"  # they have none
+
+
 def test_servers_that_take_turns_are_counted_over_all_their_lives(gate):
     control, candidate = arm(), arm(OURS)
     candidate |= {"url": control["url"], "command": [*candidate["command"][:-1], control["command"][-1]]}
@@ -140,7 +147,10 @@ for route, graph in graphs.items():
     with capture(graph):
         x += 1
         toy.call(route), toy.call(route)
-toy.call("eager")
+try:
+    torch.cuda.CUDAGraph().capture_begin(no_such_option=1)
+except TypeError:
+    toy.call("eager")
 for _ in range(5):
     graphs["replayed"].replay()
 """

@@ -69,6 +69,7 @@ def test_its_environment_is_locked_with_the_client_and_its_own_glibc(staged):
     wanted = request(staged.project, which)
     assert which in solve._locks(staged.project, ())
     assert set(wanted.pip) == {"six", *GATE_TOOLS.pip}
+    assert "libstdcxx" in wanted.conda
     assert [spec for spec in wanted.conda if "sysroot" in spec] == ["sysroot_linux-64 2.34.*"]
 
 
@@ -134,16 +135,18 @@ def test_transformers_serve_and_our_cpu_wheel_pass_in_one_container(tmp_path):
     matrix = {"version": 1, "python": [PYTHON], "targets": {"cpu": {}}, "environments": environments}
     channels = {"contained": {"targets": ["cpu"], "container_gates": True}}
     extension, lock = Extension(tmp_path / "project"), f"ci/locks/server-py{PYTHON}.json"
-    commit = extension.commit(
+    extension.write(
         {
             "ci/matrix.yaml": yaml.safe_dump(matrix),
             "ci/policy.yaml": yaml.safe_dump({"version": 1, "gates": {"served": gate}, "channels": channels}),
-            lock: (ROOT / f"ci/locks/gate-cpu-py{PYTHON}.json").read_text(),
             "docker/Dockerfile": (ROOT / "docker/Dockerfile").read_text(),
             "serve.py": (ROOT / "examples/serve.py").read_text(),
             ".gitignore": "/dist/\n/evidence/\n",
         }
     )
+    packages = read_lock(ROOT / f"ci/locks/gate-cpu-py{PYTHON}.json")
+    requested = request(extension.project, LockId("server", PYTHON))
+    commit = extension.commit({lock: packages.model_copy(update={"requested": requested}).text()})
     shutil.copytree(ROOT / f"dist/cpu/py{PYTHON}", extension.dist("cpu"))
     record = extension.record("cpu") | {"commit": commit, "dirty": False}
     (extension.dist("cpu") / "build.json").write_text(json.dumps(record))
@@ -152,6 +155,6 @@ def test_transformers_serve_and_our_cpu_wheel_pass_in_one_container(tmp_path):
     verdict = decide(extension.project.policy, "contained", gather(extension.project, ["contained"]))
     assert verdict.reasons == []
     result = verdict.rows[0].cells[0].shown.evidence.result
-    assert result.inputs[ENVIRONMENT] == read_lock(extension.root / lock).digest
+    assert result.inputs[ENVIRONMENT] == packages.digest
     assert result.details["calls"]["control"] == {}
     assert result.details["calls"]["candidate"]["prescaled"] >= 210 * 3 * 7

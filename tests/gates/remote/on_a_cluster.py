@@ -144,7 +144,7 @@ def built(tmp_path_factory):
             "sm70": both | {"place": SLURM},
             "sm90": both | {"place": RENTED},
         },
-        "environments": {"small": {"pip": ["flit_core<4", "pytest"]}},
+        "environments": {"small": {"conda": ["libstdcxx"], "pip": ["flit_core<4", "pytest"]}},
     }
     policy = {
         "version": 1,
@@ -245,6 +245,42 @@ def test_a_channel_through_slurm_and_apptainer_from_build_to_tag(tiny, cluster):
     tiny.run("promote", "stable")
     tiny.run("verify", "releases/v1.0.0")
     assert tiny.git("tag") == "v1.0.0"
+
+
+def test_a_served_gate_goes_through_slurm_in_its_own_environment(tiny):
+    """That has the packages of the other, so that nothing more is sent."""
+
+    def server(port, step):
+        code = f"import tiny; from scripted import Scripted; Scripted({{port}}, step=lambda: {step}).serve_forever()"
+        return {
+            "url": f"http://127.0.0.1:{port}/v1",
+            "contract": {"model": "m"},
+            "command": ["python", "-c", code],
+        }
+
+    matrix, policy = (
+        yaml.safe_load((tiny.root / f"ci/{it}.yaml").read_text()) for it in ("matrix", "policy")
+    )
+    matrix["environments"]["server"] = {"conda": ["binutils"], "pip": ["build", "flit_core<4", "pytest"]}
+    endpoints = {"environment": "server", "counter": "counting:listen", "wheels_in_control": True}
+    endpoints |= {"control": server(8000, "None"), "candidate": server(8001, "tiny.count('ours')")}
+    gate = {"kind": "decode", "new_tokens": 8, "floor": 1e-30, "routes": ["ours"], "endpoints": endpoints}
+    policy["gates"] = {"served": gate | {"targets": ["cpu"]}}
+    tiny.write(
+        {
+            "ci/matrix.yaml": yaml.safe_dump(matrix),
+            "ci/policy.yaml": yaml.safe_dump(policy),
+            "ci/scripted.py": (ROOT / "tests/gates/endpoints/scripted.py").read_text(),
+            "ci/counting.py": "import tiny\ndef listen(count):\n    tiny.count = count\n",
+        }
+    )
+    tiny.run("lock", "server")
+    tiny.commit()
+    tiny.run("build", "cpu", "--engine", "host")
+    tiny.run("gate", "cpu", "--on", SLURM)
+    (attempt,) = tiny.attempts("served")
+    assert list(attempt.evidence.result.details["locks"]) == [f"ci/locks/server-py{PYTHON}.json"]
+    tiny.run("promote", "stable")
 
 
 def test_from_the_login_node_itself_into_an_odd_folder(tiny, cluster):

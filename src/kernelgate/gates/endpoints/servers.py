@@ -84,7 +84,7 @@ class Servers:
         No more than `at_once` requests were in flight together.
         """
         bound, reason = self._binding(at_once)
-        if not bound:
+        if not (bound or self.settings.allow_unbound):
             self._show_log("candidate")
         counted = {"calls": {arm: dict(calls.in_requests) for arm, calls in self.calls.items()}}
         return with_checks(
@@ -106,6 +106,8 @@ class Servers:
             served, reason = judge_calls(self.job.gate, self.calls["control"], self.calls["candidate"], steps)
             if not served:
                 return False, f"unbound: {reason}"
+            if not native_libraries(self.job.site):  # as with Triton's kernels
+                return True, reason
         if self.loaded_wheels and all(self.loaded_wheels):
             return True, reason
         if self.settings.allow_unbound:

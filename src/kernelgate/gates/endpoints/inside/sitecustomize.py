@@ -58,15 +58,19 @@ class Tally:
     def follow_graphs(self, module: ModuleType) -> None:
         """A captured call runs nothing. It counts each time that its graph is replayed."""
 
-        def after(name: str, action: Callable[[Any], None]) -> None:
+        def after(name: str, action: Callable[[Any], None], even_if_it_fails: bool = False) -> None:
             method = getattr(module.CUDAGraph, name)
 
             @wraps(method)
             def followed(graph: Any, *arguments: Any, **options: Any) -> Any:
                 try:
-                    return method(graph, *arguments, **options)
-                finally:
-                    action(graph)
+                    result = method(graph, *arguments, **options)
+                except Exception:
+                    if even_if_it_fails:
+                        action(graph)
+                    raise
+                action(graph)
+                return result
 
             setattr(module.CUDAGraph, name, followed)
 
@@ -81,7 +85,7 @@ class Tally:
                 self.add(route, calls)
 
         after("capture_begin", begun)
-        after("capture_end", ended)
+        after("capture_end", ended, even_if_it_fails=True)
         after("replay", replayed)
 
 
