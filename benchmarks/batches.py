@@ -69,21 +69,21 @@ def cliffs(peers: list[str]) -> Iterator[Table]:
         codes, scales = _weight(n, k)
         for copy in (True, False):
             weights = calls.cold_copies([ops.prepare_fp8(codes, scales, copy=copy)], GPU)[:8]
-            steps = {m: _step(m, [w for (w,) in weights]) for m in _changes_of_plan(n, k)}
+            steps = {m: _step(m, [w for (w,) in weights]) for m in _changes_of_plan(n, k, not copy)}
             m = max(steps, key=lambda m: steps[m]["one more token"] / steps[m][OURS])
             rows[f"{m}×{n}×{k}{'' if copy else ', in place'}"] = steps[m]
     yield Table("FP8, the steepest step from M to M + 1 tokens", rows)
 
 
-def _changes_of_plan(n: int, k: int) -> Iterator[int]:
+def _changes_of_plan(n: int, k: int, in_place: bool) -> Iterator[int]:
     """Each batch after which the plan changes, or, up to 1,024 tokens, the number of blocks."""
     chip = fp8_cuda.chip(GPU)
     for m in range(1, fp8_plans.LARGEST_FUSED + 1):
         if fp8_plans.dequantizes(m + 1, n, k, chip):
             yield m
             return
-        plan = fp8_plans.plan(m, n, k, chip)
-        if (m % plan.tokens == 0 and m <= 1024) or plan != fp8_plans.plan(m + 1, n, k, chip):
+        plan = fp8_plans.plan(m, n, k, chip, in_place)
+        if (m % plan.tokens == 0 and m <= 1024) or plan != fp8_plans.plan(m + 1, n, k, chip, in_place):
             yield m
 
 

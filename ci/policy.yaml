@@ -129,7 +129,10 @@ gates:
     speed:
       admitted against cuBLAS: {each: 0.98}
     overrides:
-      sm90: {speed: {admitted against cuBLAS: {each: 1.0}}}
+      sm90:
+        speed:
+          admitted against cuBLAS: {each: 1.0}
+          admitted in a model: {each: 0.95}  # timed alone, where these only tie
 
   gsm8k-bf16:
     kind: gsm8k

@@ -11,7 +11,7 @@ using namespace kernelgate;
 namespace {
 
 // Raise it, here and in kernelgate/ops/plugins.py, when a signature, the packed layout or a cubin's name changes.
-constexpr int kInterface = 3;
+constexpr int kInterface = 4;
 
 using Address = uintptr_t;
 
@@ -31,6 +31,10 @@ fp8::Problem fp8_problem(const Operands& operands) {
 }
 
 #ifdef KERNELGATE_CUDA
+using Span = std::pair<Address, unsigned>;
+
+Lookahead lookahead(Span span) { return {static_cast<const uint8_t*>(at(span.first)), span.second}; }
+
 fp8::Dtype dtype(bool bfloat16) { return bfloat16 ? fp8::Dtype::kBFloat16 : fp8::Dtype::kFloat16; }
 #endif
 
@@ -42,11 +46,14 @@ PYBIND11_MODULE(_native, module) {
 
 #ifdef KERNELGATE_CUDA
   module.attr("WGMMA") = fp8::kHasWgmma;
-  module.def("fp8_cuda", [](const Operands& operands, const std::tuple<int, int, int, int, int, int>& plan,
-                            Address partial_sums, bool bfloat16, int device, Address stream) {
-    const auto [kernel, rows, tokens, warps, splits, stages] = plan;
-    fp8::run_cuda(fp8_problem(operands), dtype(bfloat16),
-                  {fp8::Kernel(kernel), rows, tokens, warps, splits, stages, static_cast<float*>(at(partial_sums))},
+  module.def("fp8_cuda", [](const Operands& operands, const std::tuple<int, int, int, int, int, int, bool>& plan,
+                            Address partial_sums, Span next, bool bfloat16, int device, Address stream) {
+    const auto [kernel, rows, tokens, warps, splits, stages, lean] = plan;
+    fp8::Problem problem = fp8_problem(operands);
+    problem.lookahead = lookahead(next);
+    fp8::run_cuda(problem, dtype(bfloat16),
+                  {fp8::Kernel(kernel), rows, tokens, warps, splits, stages, lean,
+                   static_cast<float*>(at(partial_sums))},
                   {device, at(stream)});
   });
   module.def("fp8_dequantize_cuda", [](const Operands& operands, bool bfloat16, int device, Address stream) {
@@ -57,9 +64,9 @@ PYBIND11_MODULE(_native, module) {
   });
   module.def("bf16_cuda", [](Address x, Address weight, Address bias, Address y, int m, int n, int k, int device,
                              Address stream, Address kernel, int rows, int tokens, int warps, int prefetch_rows,
-                             int prefetch_columns) {
+                             int prefetch_columns, Span next) {
     bf16::run(at(kernel), {at(x), at(weight), at(bias), at(y), m, n, k, prefetch_rows, prefetch_columns},
-              {rows, tokens, warps}, device, at(stream));
+              {rows, tokens, warps}, lookahead(next), device, at(stream));
   });
 #else
   module.def(

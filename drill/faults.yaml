@@ -40,7 +40,7 @@ faults:
         new: "+ (column / kScaleBlock + 1) % ceil_div(p.k, kScaleBlock)]"
     cuda:
       - file: csrc/fp8/streaming.cuh
-        old: __ldg(scale)
+        old: __ldg(from)
         new: __ldg(scale - first / kScaleBlock + (first / kScaleBlock + 1) % ceil_div(k, kScaleBlock))
 
   scale-stride:

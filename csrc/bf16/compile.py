@@ -24,7 +24,7 @@ KERNELS = {
 def compile_all(folder: Path, scratch: str) -> None:
     # The DSL reads these when it is imported.
     os.environ.update(CUTE_DSL_KEEP="cubin", CUTE_DSL_DUMP_DIR=scratch, CUTE_DSL_CACHE_DIR=scratch)
-    from cutlass import BFloat16, Int32, cute
+    from cutlass import BFloat16, Int32, Int64, cute
     from cutlass.cute.runtime import make_fake_stream, make_ptr
     from gemm_sm90_sm100 import Gemm
 
@@ -34,7 +34,9 @@ def compile_all(folder: Path, scratch: str) -> None:
     architecture, kernels = os.environ["CUTE_DSL_ARCH"], {}
     for name, (rows, tokens, warps, steps, blocks) in KERNELS.items():
         gemm = Gemm(rows, tokens, warps, steps, blocks)
-        compiled = cute.compile(gemm, *pointers, *[Int32(0)] * 5, make_fake_stream())
+        compiled = cute.compile(
+            gemm, *pointers, *[Int32(0)] * 5, Int64(0), Int32(0), Int32(0), make_fake_stream()
+        )
         (symbol,) = compiled.kernel_info
         (folder / f"bf16_{name}.cubin").write_bytes(compiled.__cubin__)
         kernels[name] = {"symbol": symbol, "rows": rows, "tokens": tokens, "warps": warps}

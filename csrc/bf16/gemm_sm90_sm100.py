@@ -16,6 +16,7 @@ from cutlass import BFloat16, Float32, Int32, Int64, Uint32, cute
 
 VECTOR = 8  # elements in a lane's 16-byte load
 HALF_LINE = 4 * VECTOR
+LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,14 @@ class Gemm:
         k: Int32,
         prefetch_rows: Int32,
         prefetch_columns: Int32,
+        next_weights: Int64,
+        next_bytes: Int32,
+        first_to_look: Int32,
         stream: cuda.CUstream,
     ) -> None:
         """Only compiled, never run: launch.cpp launches the cubin, in this shape."""
-        self.bf16_gemm(x, weight, bias, y, m, n, k, prefetch_rows, prefetch_columns).launch(
+        hints = prefetch_rows, prefetch_columns, next_weights, next_bytes, first_to_look
+        self.bf16_gemm(x, weight, bias, y, m, n, k, *hints).launch(
             grid=(cute.ceil_div(n, self.rows), cute.ceil_div(m, self.tokens), 1),
             block=(32 * self.warps, 1, 1),
             smem=4 * self.warps * self.rows * self.tokens,
@@ -81,6 +86,9 @@ class Gemm:
         k: Int32,
         prefetch_rows: Int32,
         prefetch_columns: Int32,
+        next_weights: Int64,
+        next_bytes: Int32,
+        first_to_look: Int32,
     ) -> None:
         thread = Uint32(cute.arch.thread_idx()[0])
         warp, lane = Int32(thread // 32), thread % 32
@@ -132,6 +140,14 @@ class Gemm:
                 if bias.toint() != 0:
                     total += cute.make_tensor(bias, n)[first_row + row].to(Float32)
                 cute.make_tensor(y + Int64(first_token + token) * n, n)[first_row + row] = total.to(BFloat16)
+
+        looking = cute.arch.block_idx()[0] - first_to_look  # as in lookahead.h
+        if looking >= 0:
+            for offset in cutlass.range(
+                Int32(thread) * LINE_BYTES, next_bytes, 32 * self.warps * LINE_BYTES, unroll=1
+            ):
+                address = next_weights + (looking * next_bytes + offset)
+                cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address])
 
     @cute.jit
     def locate(

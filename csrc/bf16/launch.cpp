@@ -15,10 +15,12 @@ const void* load(const std::string& cubin_path, const std::string& name) {
   return kernel;
 }
 
-void run(const void* kernel, Problem p, Tile tile, int device, void* stream) {
+void run(const void* kernel, Problem p, Tile tile, Lookahead next, int device, void* stream) {
   const dim3 grid((p.n + tile.rows - 1) / tile.rows, (p.m + tile.tokens - 1) / tile.tokens);
   const size_t shared_bytes = sizeof(float) * tile.warps * tile.rows * tile.tokens;
-  void* arguments[] = {&p.x, &p.weight, &p.bias, &p.y, &p.m, &p.n, &p.k, &p.prefetch_rows, &p.prefetch_columns};
+  next = next.shared_out(grid.x);
+  void* arguments[] = {&p.x, &p.weight, &p.bias, &p.y, &p.m, &p.n, &p.k, &p.prefetch_rows, &p.prefetch_columns,
+                       &next.address, &next.bytes, &next.first_block};
   launch(kernel, {grid, tile.warps, shared_bytes, true}, arguments, device, stream);
 }
 

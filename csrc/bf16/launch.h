@@ -3,6 +3,8 @@
 
 #include <string>
 
+#include "lookahead.h"
+
 namespace kernelgate::bf16 {
 
 // The kernel's parameters, in its order.
@@ -21,6 +23,6 @@ struct Tile {
 
 // Throws if the current device cannot run it. The kernel stays loaded, for every device, until the process ends.
 const void* load(const std::string& cubin_path, const std::string& name);
-void run(const void* kernel, Problem problem, Tile tile, int device, void* stream);
+void run(const void* kernel, Problem problem, Tile tile, Lookahead next, int device, void* stream);
 
 }  // namespace kernelgate::bf16

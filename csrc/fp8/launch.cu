@@ -10,18 +10,22 @@ namespace {
 
 // Each of these launches its kernel if the plan names it, and says whether it did.
 
-template <template <int> class Core, int Rows, int Tokens, int Warps>
+template <template <int> class Core, int Rows, int Tokens, int Warps, int Stages = 1, bool Lean = false>
 bool streaming(const Problem& p, const Plan& plan, Queue queue) {
   if (plan.rows != Rows || plan.tokens != Tokens || plan.warps != Warps) return false;
+  if (plan.stages != Stages || plan.lean != Lean) return false;
   constexpr int kGroups = std::min(2, Rows / kGroupRows);
-  launch_streaming<Core<kGroups>, Rows / kGroupRows / kGroups, Tokens / kTileTokens, Warps>(p, queue);
+  launch_streaming<Core<kGroups>, Rows / kGroupRows / kGroups, Tokens / kTileTokens, Warps, Stages, Lean>(p, queue);
   return true;
 }
 
 template <template <int> class Core>
 bool one_tile(const Problem& p, const Plan& plan, Queue queue) {
   if constexpr (kStartsEarly) {
-    if (streaming<Core, 8, 8, 32>(p, plan, queue) || streaming<Core, 16, 8, 32>(p, plan, queue)) return true;
+    if (streaming<Core, 8, 8, 32>(p, plan, queue) || streaming<Core, 16, 8, 32>(p, plan, queue) ||
+        streaming<Core, 16, 8, 8, 2, true>(p, plan, queue) || streaming<Core, 16, 8, 4, 2, true>(p, plan, queue)) {
+      return true;
+    }
   }
   return streaming<Core, 8, 8, 16>(p, plan, queue) || streaming<Core, 16, 8, 16>(p, plan, queue) ||
          streaming<Core, 16, 8, 8>(p, plan, queue) || streaming<Core, 16, 8, 4>(p, plan, queue);
@@ -29,6 +33,9 @@ bool one_tile(const Problem& p, const Plan& plan, Queue queue) {
 
 template <template <int> class Core>
 bool more_tiles(const Problem& p, const Plan& plan, Queue queue) {
+  if constexpr (kStartsEarly) {
+    if (streaming<Core, 16, 16, 8, 1, true>(p, plan, queue)) return true;
+  }
   return streaming<Core, 16, 16, 16>(p, plan, queue) || streaming<Core, 16, 16, 8>(p, plan, queue) ||
          streaming<Core, 16, 16, 4>(p, plan, queue) || streaming<Core, 32, 16, 8>(p, plan, queue) ||
          streaming<Core, 32, 16, 4>(p, plan, queue) || streaming<Core, 16, 24, 8>(p, plan, queue);

@@ -4,23 +4,24 @@
 namespace kernelgate::fp8 {
 namespace {
 
-template <class T, int Warps, int... Tokens>
+template <class T, int Rows, int Teams, int... Tokens>
 bool any_of(const Problem& p, const Plan& plan, Queue queue) {
-  return plan.warps == Warps &&
-         ((plan.tokens == Tokens && (launch_wgmma<T, Tokens, Warps>(p, plan, queue), true)) || ...);
+  constexpr int kWarps = Rows / 16;
+  return plan.rows == Rows && plan.warps == Teams * kWarps && plan.splits * Teams <= ceil_div(p.k, kScaleBlock) &&
+         ((plan.tokens == Tokens && (launch_wgmma<T, Tokens, kWarps, Teams>(p, plan, queue), true)) || ...);
 }
 
 template <class T>
 bool any_kernel(const Problem& p, const Plan& plan, Queue queue) {
-  return any_of<T, 4, 16, 32, 48, 64, 80, 96>(p, plan, queue) ||
-         any_of<T, 8, 16, 32, 48, 64, 80, 96, 128>(p, plan, queue);
+  return any_of<T, 64, 1, 16, 32, 48, 64, 80, 96>(p, plan, queue) || any_of<T, 64, 2, 16, 32>(p, plan, queue) ||
+         any_of<T, 64, 4, 16, 32>(p, plan, queue) ||
+         any_of<T, 128, 1, 16, 32, 48, 64, 80, 96, 128, 160, 192>(p, plan, queue);
 }
 
 }  // namespace
 
 bool run_wgmma(const Problem& problem, Dtype dtype, const Plan& plan, Queue queue) {
-  if (plan.splits > kMaxSplits || plan.splits > ceil_div(problem.k, kScaleBlock)) return false;
-  if (plan.stages < 1 || plan.stages > kMaxStages) return false;
+  if (plan.splits > kMaxSplits || plan.stages < 1 || plan.stages > kMaxStages) return false;
   return dtype == Dtype::kFloat16 ? any_kernel<__half>(problem, plan, queue)
                                   : any_kernel<__nv_bfloat16>(problem, plan, queue);
 }

@@ -11,6 +11,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "lookahead.h"
+
 namespace kernelgate::fp8 {
 
 constexpr int kVectorColumns = 16;  // one 16-byte load of codes
@@ -33,6 +35,7 @@ struct Problem {
   int stride;                 // from one row of W to the next, a multiple of 16. For a packed W, its padded width.
   bool prescaled;             // the block scales hold the 256
   bool in_place;              // and so the previous kernel may still be writing W and its scales
+  Lookahead lookahead = {};   // only in place, on a GPU
 };
 
 #ifdef __CUDACC__
@@ -68,7 +71,8 @@ struct Plan {
   Kernel kernel;
   int rows, tokens, warps;  // of a block
   int splits;               // blocks that share the columns of one tile
-  int stages;               // of the wgmma kernel's pipeline
+  int stages;               // steps of 128 columns that a warp has in flight
+  bool lean;                // the streaming kernel with fewer registers
   float* partial_sums;      // [splits, m, n], where the tiled kernel has more than one split
 };
 

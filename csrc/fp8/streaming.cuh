@@ -1,6 +1,6 @@
 // The FP8 kernel for a few tokens. A block owns a few rows, and its warps split the columns. Each warp takes one
-// scale's 128 at a time, straight into registers. The warps' sums are added in a fixed order. More tokens than a
-// block takes go to further blocks, which pays while the weights are small enough to read again from L2.
+// scale's 128 at a time, a *step*, straight into registers. The warps' sums are added in a fixed order. More tokens
+// than a block takes go to further blocks, which pays while the weights are small enough to read again from L2.
 #pragma once
 
 #include "cuda_launch.h"
@@ -11,8 +11,14 @@ namespace kernelgate::fp8 {
 // Where the factor of 256 is applied.
 enum class Factor { kInScales, kOnPartialSums, kAtTheEnd };
 
-template <class Core, int RowTiles, int TokenTiles, int Warps, bool InPlace, Factor Where>
-__global__ void __launch_bounds__(Warps * 32, ceil_div(Core::kWarpsPerSm, Warps * RowTiles * TokenTiles))
+// Which sets a thread's registers. A *lean* block has 80, so that more blocks fit, or those of the next kernel.
+template <class Core>
+constexpr unsigned blocks_per_sm(unsigned tiles, unsigned warps, bool lean) {
+  return lean ? 24 / warps : ceil_div(Core::kWarpsPerSm, warps * tiles);
+}
+
+template <class Core, int RowTiles, int TokenTiles, int Warps, int Stages, bool Lean, bool InPlace, Factor Where>
+__global__ void __launch_bounds__(Warps * 32, blocks_per_sm<Core>(RowTiles * TokenTiles, Warps, Lean))
     streaming_linear(const Problem p) {
   using T = typename Core::Element;
   constexpr unsigned kTileRows = Core::kGroups * kGroupRows, kRows = RowTiles * kTileRows;
@@ -32,62 +38,82 @@ __global__ void __launch_bounds__(Warps * 32, ceil_div(Core::kWarpsPerSm, Warps 
   const unsigned first_token = blockIdx.y * kTokens, tokens = min(kTokens, p.m - first_token);
   const uint4* x = static_cast<const uint4*>(p.x) + static_cast<size_t>(first_token) * (k / 8) +
                    (Core::token(lane) * k + first + lane_column) / 8;
-  const auto inside = [&](int chunk) {
-    return static_cast<int>(k - first - chunk * kChunkColumns) > static_cast<int>(lane_column);
-  };
 
-  uint4 codes[kChunksPerBlock][RowTiles][Core::kGroups];
-  float block_scale;
-  const auto fetch = [&] {
-#pragma unroll
-    for (int chunk = 0; chunk < kChunksPerBlock; ++chunk) {
-#pragma unroll
-      for (unsigned group = 0; group < kGroups; ++group) {
-        const uint8_t* from = weight + static_cast<size_t>(group * kGroupRows) * static_cast<unsigned>(p.stride) +
-                              chunk * chunk_stride(InPlace);
-        const bool exists = inside(chunk) && (!InPlace || row + group * kGroupRows < p.n);
-        codes[chunk][group / Core::kGroups][group % Core::kGroups] =
-            !exists ? uint4{} : InPlace ? load_codes(from) : load_constant_codes(from);
-      }
-    }
-    block_scale = !p.block_scales || first >= k ? 1.0f : InPlace ? load_scale(scale) : __ldg(scale);
+  // A warp has `Stages` steps in flight. Its chunks are numbered through all of them.
+  constexpr unsigned kStride = Warps * kScaleBlock, kChunks = Stages * kChunksPerBlock;
+  const auto offset = [](unsigned chunk) {
+    return chunk / kChunksPerBlock * kStride + chunk % kChunksPerBlock * kChunkColumns;
+  };
+  const auto inside = [&](unsigned chunk) {
+    return static_cast<int>(k - first - offset(chunk)) > static_cast<int>(lane_column);
   };
 
   // Packed weights are private, and finished before their first use, so they can be read early.
   constexpr bool kMustWait = kStartsEarly && InPlace;
-  if constexpr (kMustWait) {
-    if (threadIdx.x < kRows && first_row + threadIdx.x < p.n) {
-      prefetch(code_at(p, true, first_row + threadIdx.x, 0), min(k, Warps * kScaleBlock));
+  const auto load = [&](const uint8_t* from) {
+    if constexpr (kMustWait) return load_codes(from, weight_policy(p));
+    else return InPlace ? load_codes(from) : load_constant_codes(from);
+  };
+
+  uint4 codes[kChunks][RowTiles][Core::kGroups];
+  float block_scales[Stages];
+  const auto fetch = [&] {
+#pragma unroll
+    for (unsigned chunk = 0; chunk < kChunks; ++chunk) {
+#pragma unroll
+      for (unsigned group = 0; group < kGroups; ++group) {
+        const uint8_t* from = weight + static_cast<size_t>(group * kGroupRows) * static_cast<unsigned>(p.stride) +
+                              offset(chunk) / kChunkColumns * chunk_stride(InPlace);
+        const bool exists = inside(chunk) && (!InPlace || row + group * kGroupRows < p.n);
+        codes[chunk][group / Core::kGroups][group % Core::kGroups] = exists ? load(from) : uint4{};
+      }
     }
-    if (p.block_scales && first < k && lane == 0) prefetch(scale);
+#pragma unroll
+    for (unsigned stage = 0; stage < Stages; ++stage) {
+      const float* from = scale + stage * Warps;
+      block_scales[stage] =
+          !p.block_scales || first + stage * kStride >= k ? 1.0f : InPlace ? load_scale(from) : __ldg(from);
+    }
+  };
+
+  if constexpr (kMustWait) {
+    if (!p.lookahead.address) {  // among layers that look ahead, the last one has asked already
+      if (threadIdx.x < kRows && first_row + threadIdx.x < p.n) {
+        prefetch(code_at(p, true, first_row + threadIdx.x, 0), min(k, Stages * kStride));
+      }
+      if (p.block_scales && first < k && lane == 0) prefetch(scale);
+    }
   } else {
     fetch();
   }
-  let_next_kernel_start();
+  // Several grids of short, light blocks would fit on the chip at once, and crowd onto a few SMs.
+  const bool short_and_light = TokenTiles > 1 && Warps == 4 && k <= kStride;
+  if (!short_and_light) let_next_kernel_start();
   if (threadIdx.x == 0 && p.row_scales) prefetch(p.row_scales + first_row);
   if (threadIdx.x == 0 && p.bias) prefetch(static_cast<const T*>(p.bias) + first_row);
   wait_for_previous_kernel();
+  if (short_and_light) let_next_kernel_start();
   if constexpr (kMustWait) fetch();
 
   Core cores[TokenTiles][RowTiles];
   while (true) {
 #pragma unroll
-    for (int chunk = 0; chunk < kChunksPerBlock; ++chunk) {
+    for (unsigned chunk = 0; chunk < kChunks; ++chunk) {
 #pragma unroll
       for (int tile = 0; tile < TokenTiles; ++tile) {
-        const uint4* from = x + tile * k + chunk * 8;
+        const uint4* from = x + tile * k + offset(chunk) / 8;
         const bool exists = tile * kTileTokens + Core::token(lane) < tokens && inside(chunk);
         const Inputs inputs = exists ? as_inputs(from[0], from[1]) : Inputs{};
 #pragma unroll
         for (int rows = 0; rows < RowTiles; ++rows) {
           cores[tile][rows].template accumulate<Where != Factor::kOnPartialSums>(codes[chunk][rows], inputs,
-                                                                                 block_scale);
+                                                                                 block_scales[chunk / kChunksPerBlock]);
         }
       }
     }
-    constexpr unsigned kStride = Warps * kScaleBlock;
-    if ((first += kStride) >= k) break;
-    weight += kStride / kChunkColumns * chunk_stride(InPlace), scale += Warps, x += kStride / 8;
+    constexpr unsigned kTurn = Stages * kStride;
+    if ((first += kTurn) >= k) break;
+    weight += kTurn / kChunkColumns * chunk_stride(InPlace), scale += Stages * Warps, x += kTurn / 8;
     fetch();
   }
 
@@ -105,7 +131,7 @@ __global__ void __launch_bounds__(Warps * 32, ceil_div(Core::kWarpsPerSm, Warps 
 #pragma unroll
   for (unsigned base = 0; base < kTokens * kRows; base += Warps * 32) {
     const unsigned token = (base + threadIdx.x) / kRows, own_row = threadIdx.x % kRows;
-    if (token >= tokens || first_row + own_row >= p.n) return;
+    if (token >= tokens || first_row + own_row >= p.n) break;
     const Finisher<T> finish(p, first_row + own_row);
     float total = warp_sums[0][token][own_row];
 #pragma unroll
@@ -113,20 +139,25 @@ __global__ void __launch_bounds__(Warps * 32, ceil_div(Core::kWarpsPerSm, Warps 
     static_cast<T*>(p.y)[static_cast<size_t>(first_token + token) * p.n + first_row + own_row] =
         finish(total, Where == Factor::kAtTheEnd ? kExponentBias : 1.0f);
   }
+  if constexpr (kMustWait) p.lookahead.prefetch();
 }
 
-template <class Core, int RowTiles, int TokenTiles, int Warps>
+// A second stage pays only for weights that can be read early. It does not change the order of summation.
+template <class Core, int RowTiles, int TokenTiles, int Warps, int Stages, bool Lean, Factor Where>
+auto streaming_kernel(bool in_place) {
+  return in_place ? streaming_linear<Core, RowTiles, TokenTiles, Warps, 1, Lean && Stages == 1, true, Where>
+                  : streaming_linear<Core, RowTiles, TokenTiles, Warps, Stages, Lean, false, Where>;
+}
+
+template <class Core, int RowTiles, int TokenTiles, int Warps, int Stages, bool Lean>
 void launch_streaming(Problem p, Queue queue) {
   constexpr Factor kPlain = TokenTiles > 1 ? Factor::kAtTheEnd : Factor::kOnPartialSums;
-  auto kernel = p.in_place ? streaming_linear<Core, RowTiles, TokenTiles, Warps, true, kPlain>
-                           : streaming_linear<Core, RowTiles, TokenTiles, Warps, false, kPlain>;
+  auto kernel = streaming_kernel<Core, RowTiles, TokenTiles, Warps, Stages, Lean, kPlain>(p.in_place);
   if constexpr (TokenTiles == 1) {
-    if (p.prescaled) {
-      kernel = p.in_place ? streaming_linear<Core, RowTiles, 1, Warps, true, Factor::kInScales>
-                          : streaming_linear<Core, RowTiles, 1, Warps, false, Factor::kInScales>;
-    }
+    if (p.prescaled) kernel = streaming_kernel<Core, RowTiles, 1, Warps, Stages, Lean, Factor::kInScales>(p.in_place);
   }
   const dim3 grid(ceil_div(p.n, RowTiles * Core::kGroups * kGroupRows), ceil_div(p.m, TokenTiles * kTileTokens));
+  p.lookahead = p.lookahead.shared_out(grid.x * grid.y);
   void* arguments[] = {&p};
   launch(reinterpret_cast<const void*>(kernel), {grid, Warps, 0, kStartsEarly}, arguments, queue.device, queue.stream);
 }

@@ -61,7 +61,7 @@ def test_every_layout_compiles_whole(layout, device, fp8_case):
 
 
 @pytest.mark.on("cuda")
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 70, 144), (21, 131, 4496), (139, 264, 1104)])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 70, 144), (21, 131, 4496), (37, 200, 2112), (199, 264, 1104)])
 def test_every_plan_is_right(m, n, k, layout, dtype, device, fp8_case, assert_linear):
     w, true = fp8_case(n, k, 1.37, **layout)
     x, bias = torch.randn(m, k, device=device).to(dtype), torch.randn(n, device=device).to(dtype)

@@ -25,14 +25,24 @@ def sizes(count):
 @each_chip
 def test_a_plan_fits_the_chip_and_the_memory_limit(chip):
     for m, n, k in sizes(200):
-        kernel, rows, tokens, warps, splits, stages = fp8_plans.plan(m, n, k, chip)
-        assert splits <= -(-k // 128)
+        kernel, rows, tokens, warps, splits, stages, _ = fp8_plans.plan(m, n, k, chip, in_place=m % 2)
+        teams = warps * 16 // rows if kernel == Kernel.WGMMA else 1
+        assert splits * teams <= -(-k // 128)
         assert -(-m // tokens) < 1 << 16
         assert kernel != (Kernel.TILED if chip.wgmma else Kernel.WGMMA)
         assert warps < 32 or chip.built_for >= (9, 0)
-        assert stages * (rows + 2 * tokens) * 128 < 227 << 10
+        assert teams * stages * (rows + 2 * tokens) * 128 < 227 << 10
         assert splits == 1 or 4 * splits * m * n <= 256 << 20
         assert 2 * fp8_plans.piece_rows(n, k) * k <= 256 << 20
+
+
+@each_chip
+@pytest.mark.parametrize(("m", "n", "k"), [(65536, 1, 16384), (16, 9_000_000, 128), (2_000_000, 16, 128)])
+def test_no_grid_passes_the_limit_of_its_second_and_third_axes(m, n, k, chip):
+    kernel, rows, tokens, _, splits, *_ = fp8_plans.plan(m, n, k, chip)
+    assert m / tokens <= 65535
+    assert kernel == Kernel.STREAMING or n / rows <= 65535
+    assert splits == 1 or m <= 65535
 
 
 @each_chip

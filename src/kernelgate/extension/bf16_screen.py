@@ -10,7 +10,9 @@ from kernelgate import ops
 from kernelgate.extension.fp8_cases import LARGEST_ACTIVATION
 from kernelgate.extension.routes import expect_route
 from kernelgate.gates.screen import Case
-from kernelgate.ops.heuristic import admitted_shapes
+from kernelgate.ops import lookahead
+from kernelgate.ops.fitting import MAX_EDGE_WEIGHTS
+from kernelgate.ops.heuristic import WIDE_IN_A_MODEL, admitted_shapes
 
 # M, N, K: each width of batch, and edges that fill no tile.
 SHAPES = (
@@ -55,6 +57,27 @@ def cases(device: torch.device, untimed_shapes: int = len(SHAPES)) -> Iterator[C
             tolerance=2**-6,
             bytes_read=2 * n * k,
         )
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != lookahead.MEASURED_CHIP:
+        return
+    for m, n, k in WIDE_IN_A_MODEL.samples():
+        n = min(n, MAX_EDGE_WEIGHTS // k)
+        expect_route(partial(_linked, normal(m, k), normal(n, k)), "cutedsl")
+        yield Case(
+            claim="admitted in a model",
+            name=f"{m}×{n}×{k}",
+            inputs=lambda m=m, k=k: (normal(m, k),),  # type: ignore[misc]
+            reference=linear,
+            candidate=_linked,
+            weights=(normal(n, k),),
+            tolerance=2**-6,
+            bytes_read=2 * n * k,
+        )
+
+
+def _linked(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """With no layer before it to look ahead, which is the worst case."""
+    lookahead.link([weight])
+    return ops.bf16_linear(x, weight)
 
 
 def _case(

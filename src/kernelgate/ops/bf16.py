@@ -6,7 +6,7 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 
-from kernelgate.ops import heuristic, plugins
+from kernelgate.ops import heuristic, lookahead, plugins
 from kernelgate.ops.operands import ALIGNMENT, aligned, check_operands, deliver, destination
 from kernelgate.ops.routing import BF16, CHOSEN_TORCH, Decision, is_traced, record
 
@@ -49,17 +49,20 @@ def decide(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, bac
             "torch", "torch's deterministic mode is on, so the route must not depend on the batch"
         )
     assert support.plugin is not None and support.plugin.cubins is not None
-    decision = _CHOSEN if backend == "cutedsl" else _by_table(support.plugin.cubins.capability, rows, n, k)
+    capability = support.plugin.cubins.capability
+    decision = (
+        _CHOSEN if backend == "cutedsl" else _by_table(capability, rows, n, k, lookahead.is_linked(weight))
+    )
     if decision.route == "cutedsl" and (obstacle := load_obstacle(weight.device)):
         return BF16.refuse(backend, obstacle)
     return decision
 
 
 @cache
-def _by_table(capability: plugins.Capability, m: int, n: int, k: int) -> Decision:
+def _by_table(capability: plugins.Capability, m: int, n: int, k: int, linked: bool) -> Decision:
     table = heuristic.table(capability)
     source = f"the {table.name} table ({f'measured on {table.card}' if table.card else 'unmeasured'})"
-    if table.entry(m, n, k).admitted:
+    if table.entry(m, n, k, linked).admitted:
         return Decision("cutedsl", f"{source} admits M={m}, N={n}, K={k}")
     return Decision("torch", f"{source} does not admit M={m}, N={n}, K={k}")
 
@@ -111,31 +114,31 @@ def launch(
     """Runs the kernel on admitted operands. Tuning passes a `trial` in place of the table's launch."""
     n, k = weight.shape
     m, device = x.numel() // k, x.device
-    plugin, settings = _plan(device, m, n, k, trial)
+    plugin, settings = _plan(device, m, n, k, trial, lookahead.is_linked(weight))
     x = aligned(x)
     if bias is not None:
         bias = bias.contiguous()
     y = destination(x, n, out)
     tensors = (x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), y.data_ptr())
-    plugin.native.bf16_cuda(
-        *tensors, m, n, k, device.index, torch._C._cuda_getCurrentRawStream(device.index), *settings
-    )
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    plugin.native.bf16_cuda(*tensors, m, n, k, device.index, stream, *settings, lookahead.after(weight))
     return y
 
 
 @cache
 def _plan(
-    device: torch.device, m: int, n: int, k: int, trial: heuristic.Launch | None
+    device: torch.device, m: int, n: int, k: int, trial: heuristic.Launch | None, linked: bool
 ) -> tuple[plugins.Plugin, tuple[int, ...]]:
     plugin = plugins.support(device).plugin
     assert plugin is not None and plugin.cubins is not None
-    chosen = trial or heuristic.table(plugin.cubins.capability).entry(m, n, k).launch
+    chosen = trial or heuristic.table(plugin.cubins.capability).entry(m, n, k, linked).launch
     tile = plugin.cubins.kernels[chosen.kernel]
     rows = math.ceil(n * chosen.spread)
     columns = min(
         k, chosen.prefetch * 1024 // (rows * torch.bfloat16.itemsize) // heuristic.LINE * heuristic.LINE
     )
-    prefetch = (rows if columns else 0, columns)
+    # Among layers that look ahead, the last one has asked already.
+    prefetch = (rows if columns and not linked else 0, columns)
     return plugin, (_load(device)[chosen.kernel], tile["rows"], tile["tokens"], tile["warps"], *prefetch)
 
 

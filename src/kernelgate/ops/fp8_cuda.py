@@ -1,16 +1,19 @@
 """Runs the FP8 linear on a GPU: by one of our kernels, or by writing the weights out for cuBLAS."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
 import torch
 
-from kernelgate.ops import fp8_plans, plugins
+from kernelgate.ops import fp8_plans, lookahead, plugins
 from kernelgate.ops.fp8_native import native, operands, padded, padded_width
 from kernelgate.ops.fp8_plans import Chip, Kernel, Plan
 from kernelgate.ops.operands import destination
 from kernelgate.ops.weights import FP8Weight
+
+_settings_lock = threading.Lock()
 
 
 @cache
@@ -36,7 +39,7 @@ def linear(
     if route == "dequantized":
         return _through_cublas(x, w, bias, out)
     n, k = w.shape
-    plan = fp8_plans.plan(x.numel() // k, n, k, chip(x.device))
+    plan = fp8_plans.plan(x.numel() // k, n, k, chip(x.device), w.in_place)
     return launch(x, w, bias, plan, route == "prescaled", out)
 
 
@@ -57,7 +60,13 @@ def launch(
     problem = operands(x, w, bias, y, prescaled and plan.tokens == fp8_plans.TILE_TOKENS)
     workspace = 0 if partial_sums is None else partial_sums.data_ptr()
     native(device).fp8_cuda(
-        problem, plan, workspace, x.dtype == torch.bfloat16, device.index, _stream(device)
+        problem,
+        plan,
+        workspace,
+        lookahead.after(w.packed),
+        x.dtype == torch.bfloat16,
+        device.index,
+        _stream(device),
     )
     return y
 
@@ -97,13 +106,14 @@ def _sums_in_fp32(dtype: torch.dtype) -> Iterator[None]:
     """By default, torch lets cuBLAS add the parts of a split sum in 16 bits."""
     settings = torch.backends.cuda.matmul
     name = f"allow_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_reduced_precision_reduction"
-    if allowed := getattr(settings, name):
-        setattr(settings, name, False)
-    try:
-        yield
-    finally:
-        if allowed:
-            setattr(settings, name, True)
+    with _settings_lock:  # they are the whole process's
+        if allowed := getattr(settings, name):
+            setattr(settings, name, False)
+        try:
+            yield
+        finally:
+            if allowed:
+                setattr(settings, name, True)
 
 
 def _stream(device: torch.device) -> int:

@@ -1,9 +1,11 @@
 """Chooses the FP8 kernel and its launch shape for a GPU.
 
-A plan fixes the order of summation, so it is a formula in the sizes and the chip, and is never tuned at run time.
+A plan fixes the order of summation, so it is a formula in the sizes, the layout and the chip. It
+is never tuned at run time.
 Every shape named here is compiled in csrc/fp8/launch.cu or launch_sm90.cu.
 """
 
+import math
 from collections.abc import Iterator
 from enum import IntEnum
 from functools import lru_cache
@@ -15,10 +17,9 @@ from kernelgate.ops.weights import BLOCK
 TILE_TOKENS = 8
 ALWAYS_FUSED, LARGEST_FUSED = 128, 4096  # somewhere between these batches, dequantising for cuBLAS takes over
 PIECE_BYTES = 224 << 20  # of dequantised weights at a time, which leaves cuBLAS 32 MiB of a call's 256
-# The streaming kernel's blocks, as rows, tokens and warps. Only code that starts early has those of 32 warps.
+MOST_BLOCKS = (1 << 16) - 1  # along a grid's second or third axis
+# The streaming kernel's blocks, as rows, tokens and warps.
 STREAMING = (
-    (8, 8, 32),
-    (16, 8, 32),
     (8, 8, 16),
     (16, 8, 16),
     (16, 8, 8),
@@ -30,7 +31,14 @@ STREAMING = (
     (32, 16, 4),
     (16, 24, 8),
 )
-WGMMA_TOKENS = {4: (16, 32, 48, 64, 80, 96), 8: (16, 32, 48, 64, 80, 96, 128)}  # by a block's warps
+# The wgmma kernel's tokens, by a block's rows and its teams.
+WGMMA_TOKENS = {
+    (64, 1): (16, 32, 48, 64, 80, 96),
+    (64, 2): (16, 32),
+    (64, 4): (16, 32),
+    (128, 1): (16, 32, 48, 64, 80, 96, 128, 160, 192),
+}
+ROOMY_TOKENS = 32  # up to here its blocks have an inbox for their partial sums, apart from the stages
 TILED_TOKENS = (32, 48, 64)
 # The most tokens that the tiled kernel serves on a large layer. It is where a chip's arithmetic, at the rate that the
 # kernel can reach, takes as long as a pass over the weights and then cuBLAS. Only Hopper's is measured.
@@ -52,7 +60,18 @@ class Plan(NamedTuple):
     tokens: int
     warps: int
     splits: int = 1  # blocks that share the columns of one tile
-    stages: int = 0  # of the wgmma kernel's pipeline
+    stages: int = 1  # steps of 128 columns that a warp has in flight
+    lean: bool = False  # the streaming kernel with fewer registers
+
+
+# The streaming kernels that only code which starts early has.
+EARLY_STREAMING = (
+    Plan(Kernel.STREAMING, 8, 8, 32),
+    Plan(Kernel.STREAMING, 16, 8, 32),
+    Plan(Kernel.STREAMING, 16, 8, 8, stages=2, lean=True),
+    Plan(Kernel.STREAMING, 16, 8, 4, stages=2, lean=True),
+    Plan(Kernel.STREAMING, 16, 16, 8, lean=True),
+)
 
 
 class Chip(NamedTuple):
@@ -67,25 +86,31 @@ def _ceil(a: int, b: int) -> int:
 
 
 @lru_cache(maxsize=1 << 14)
-def plan(m: int, n: int, k: int, chip: Chip) -> Plan:
+def plan(m: int, n: int, k: int, chip: Chip, in_place: bool = False) -> Plan:
     if m <= TILE_TOKENS:
-        return _one_tile(m, n, k, chip)
+        return _one_tile(n, k, chip)
     if m % TILE_TOKENS:
-        return plan(m + -m % TILE_TOKENS, n, k, chip)
-    return min(candidates(m, n, k, chip), key=lambda plan: _microseconds(plan, m, n, k, chip))
+        return plan(m + -m % TILE_TOKENS, n, k, chip, in_place)
+    return min(candidates(m, n, k, chip), key=lambda plan: _microseconds(plan, m, n, k, chip, in_place))
 
 
 def candidates(m: int, n: int, k: int, chip: Chip) -> Iterator[Plan]:
     """Plans that give a right result, with every compiled kernel among them."""
+    for plan in dict.fromkeys(_compiled(m, n, k, chip)):
+        by_rows = 1 if plan.kernel == Kernel.STREAMING else _ceil(n, plan.rows)
+        if max(by_rows, _ceil(m, plan.tokens)) <= MOST_BLOCKS:
+            yield plan
+
+
+def _compiled(m: int, n: int, k: int, chip: Chip) -> Iterator[Plan]:
     steps = _ceil(k, BLOCK)
-    for rows, tokens, warps in STREAMING:
-        if m <= LARGEST_FUSED and (warps < 32 or chip.built_for >= (9, 0)):
-            yield Plan(Kernel.STREAMING, rows, tokens, warps)
-    for splits in (1, 2, 4, 6, 8) if chip.wgmma else (1, 2, 3, 4, 6, 8, 12, 16, 24, 32):
-        if splits > 1 and (2 * splits > steps or 4 * splits * m * n > PIECE_BYTES):
+    yield from (Plan(Kernel.STREAMING, *block) for block in STREAMING)
+    yield from EARLY_STREAMING if chip.built_for >= (9, 0) else ()
+    for splits in (1, 2, 3, 4, 6, 8) if chip.wgmma else (1, 2, 3, 4, 6, 8, 12, 16, 24, 32):
+        if splits > 1 and (2 * splits > steps or 4 * splits * m * n > PIECE_BYTES or m > MOST_BLOCKS):
             return
         if chip.wgmma:
-            yield from _wgmma_plans(splits, _ceil(steps, splits))
+            yield from _wgmma_plans(splits, steps)
         else:
             warps = 4 if chip.built_for >= (8, 0) else 8
             yield from (Plan(Kernel.TILED, BLOCK, tokens, warps, splits) for tokens in TILED_TOKENS)
@@ -102,7 +127,7 @@ def _most_fused(n: int, k: int, chip: Chip) -> int:
 
     def cublas_over_fused(m: int) -> float:
         through_cublas = 4.5 + k / 4096 + (0.85 + max(0.6, 0.0027 * m)) * megabytes
-        return through_cublas / _microseconds(plan(m, n, k, chip), m, n, k, chip)
+        return through_cublas / _microseconds(plan(m, n, k, chip), m, n, k, chip, False)
 
     first = ALWAYS_FUSED if chip.wgmma else TILED_LIMITS.get(chip.capability, OTHER_TILED_LIMIT)
     if (
@@ -121,59 +146,92 @@ def piece_rows(n: int, k: int) -> int:
     return most and _ceil(blocks, _ceil(blocks, most)) * BLOCK
 
 
-def _one_tile(m: int, n: int, k: int, chip: Chip) -> Plan:
+def _one_tile(n: int, k: int, chip: Chip) -> Plan:
     """Aims at about 4,096 warps: enough loads in flight to fill the memory bus, and few enough to run as one wave.
 
-    The warps alone fix the order of summation, so they must not depend on m.
+    It does not depend on the batch, so neither does a token's result.
     """
-    steps = _ceil(k, BLOCK)  # more warps than this would idle
-    if n <= 2048 and steps >= 32 and chip.built_for >= (9, 0):
+    steps, early = _ceil(k, BLOCK), chip.built_for >= (9, 0)  # more warps than steps would idle
+    if early and n <= 2112 and steps >= 24:
         # Fewer, larger blocks leave SMs free for the next kernel to load its weights on.
-        rows, warps = 8 if n <= (1024 if m <= 4 else 512) else 16, 32
-    elif n <= 4096 and steps > 8:
-        rows, warps = 8 if n <= 2048 else 16, 16
-    else:
-        rows, warps = 16, 8 if steps > 4 else 4
-    return Plan(Kernel.STREAMING, rows, TILE_TOKENS, warps)
+        return Plan(Kernel.STREAMING, 8 if n <= 512 else 16, TILE_TOKENS, 32)
+    warps = 8 if steps > 8 else 4
+    if early and 4 < steps <= 16 and 3072 < n * warps // 8 <= 4224:
+        # The whole layer is in flight at once, in two thirds of the registers. The rest are for the next kernel.
+        return Plan(Kernel.STREAMING, 16, TILE_TOKENS, warps, stages=2, lean=True)
+    if n <= 4224 and steps > 8:
+        return Plan(Kernel.STREAMING, 8 if n <= (512 if early else 2048) else 16, TILE_TOKENS, 16)
+    return Plan(Kernel.STREAMING, 16, TILE_TOKENS, 4 if steps <= 4 or (early and n > 8448) else 8)
 
 
 def _wgmma_plans(splits: int, steps: int) -> Iterator[Plan]:
-    for warps, shared_kib in ((4, 75), (8, 113)):  # which fits three blocks on an SM, or two
-        for tokens in WGMMA_TOKENS[warps]:
-            stages = max(3, shared_kib // _stage_kib(warps * 16, tokens))
-            yield Plan(Kernel.WGMMA, warps * 16, tokens, warps, splits, min(stages, steps))
+    for (rows, teams), batches in WGMMA_TOKENS.items():
+        warps, each = teams * rows // 16, _ceil(steps, splits * teams)
+        for tokens in batches if splits * teams <= steps else ():
+            for shared_kib in {4: (55, 75), 8: (112,), 16: (112, 226)}[
+                warps
+            ]:  # for each number of blocks on an SM
+                room = shared_kib - _inbox_kib(rows, tokens, teams, splits)
+                stages = max(2 if tokens <= ROOMY_TOKENS else 3, room // (teams * _stage_kib(rows, tokens)))
+                yield Plan(Kernel.WGMMA, rows, tokens, warps, splits, min(stages, each))
+
+
+def _inbox_kib(rows: int, tokens: int, teams: int, splits: int) -> int:
+    if tokens > ROOMY_TOKENS or splits * teams == 1:
+        return 0
+    return _ceil(_ceil(rows * tokens // 128, splits) * splits * teams, 2)
 
 
 def _stage_kib(rows: int, tokens: int) -> int:
     return (rows + 2 * tokens) * BLOCK // 1024
 
 
-def _microseconds(plan: Plan, m: int, n: int, k: int, chip: Chip) -> float:
-    """An estimate, good for ranking plans. The constants are fitted to an H200's timings.
+def _microseconds(plan: Plan, m: int, n: int, k: int, chip: Chip, in_place: bool) -> float:
+    """An estimate, good for ranking plans. The constants are fitted to an H100's and an H200's timings.
 
-    The busiest SM sets the time. It pays for each of its blocks' work, and for latency once in each wave of blocks
-    that it can hold at once. A step is 128 columns.
+    The busiest SM sets the time, unless memory does. It pays for each of its blocks' work, and for latency once in each
+    wave of blocks that it can hold at once. A step is 128 columns, and a turn is a step of every warp.
+    Packed weights were timed back to back, and those in place with other kernels in between, as in a model.
     """
-    kernel, rows, tokens, warps, splits, stages = plan
+    kernel, rows, tokens, warps, splits, stages, lean = plan
     blocks, outputs = splits * _ceil(m, tokens) * _ceil(n, rows), rows * tokens
-    steps, each = _ceil(_ceil(k, BLOCK), splits), _ceil(blocks, chip.sms)
-    if kernel == Kernel.STREAMING:
-        registers = 64 if tokens == TILE_TOKENS else 96 if outputs == 16 * 16 else 128
-        waves = _ceil(each, 2048 // (registers * warps))
-        work = steps * (1.588e-3 * rows + 6.53e-4 * tokens) + 0.0242 * warps
-        latency = 0.701 + _ceil(steps, warps) * (0.246 + 1.105e-3 * outputs)
-        return 0.7 + each * work + waves * latency
+    steps, each, at_once = _ceil(_ceil(k, BLOCK), splits), _ceil(blocks, chip.sms), _blocks_per_sm(plan)
     if kernel == Kernel.TILED:
         work, latency = steps * (0.08 + 5e-3 * tokens), 2.5 + steps * (0.15 + 0.012 * tokens)
         adding = 1.5 + 2e-6 * splits * m * n if splits > 1 else 0
-        return 1.25 + each * work + _ceil(each, 8 // warps) * latency + adding
-    by_registers = (16 if tokens <= 64 else 12 if tokens <= 96 else 8) // warps
-    at_once = min(by_registers, 228 // (stages * _stage_kib(rows, tokens) + 2))
-    if splits > 2:  # a cluster must fit in one group of 16 or 18 SMs, which leaves some unused
-        each = _ceil(blocks, chip.sms * (6 if (splits, at_once) == (6, 1) else 7) // 8)
-    waves = _ceil(each, at_once)
-    work = steps * (1.98e-3 * rows + 8.48e-4 * tokens + 9.31e-6 * outputs) + 1.759e-4 * outputs
-    latency = 0.468 + steps * (0.162 + 1.83e-3 * tokens)
-    if splits > 1:
-        work, latency = work + 5.4e-5 * outputs, latency + 0.723
-    return 1.04 + each * work + waves * latency
+        return 1.25 + each * work + _ceil(each, at_once) * latency + adding
+
+    megabytes = n * k / 1e6
+    if kernel == Kernel.STREAMING:
+        turns = _ceil(steps, warps * stages)
+        fixed = 0.447 + 2.68 * in_place + 0.233 * lean * turns
+        work = steps * (0.00132 * rows + 0.000141 * tokens) + 0.0502 * warps
+        latency = 0.658 + turns * (0.253 + 0.00131 * outputs)
+    else:
+        if splits > 2:  # a cluster must fit in one group of 16 or 18 SMs, which leaves some unused
+            each = _ceil(blocks, chip.sms * (6 if (splits, at_once) == (6, 1) else 7) // 8)
+        teams = warps * 16 // rows
+        turns = _ceil(steps, teams)
+        # A grid that takes more than half of the chip keeps the next kernel from loading packed weights early.
+        crowding = (
+            0 if in_place else min(1, max(0, 2 * blocks / (chip.sms * at_once) - 1)) * min(megabytes, 8)
+        )
+        fixed = 0.106 + 3.53 * in_place + 0.118 * crowding + 0.832 * (megabytes < 3)
+        work = steps * (0.0024 * rows + 0.000468 * tokens) + outputs * (3.29e-5 + 0.000183 * (splits > 1))
+        latency = 0.788 + turns * (0.181 + 0.00274 * tokens + 0.109 * (turns > stages) / stages)
+        latency += 0.0138 * splits * teams + 0.788 * (teams == 4)
+        latency += (0.217 + 0.0876 * (tokens > ROOMY_TOKENS)) * (splits > 1)
+    busy = each * work + _ceil(each, at_once) * latency
+    return fixed + math.cbrt(busy**3 + (0.161 * megabytes) ** 3)
+
+
+def _blocks_per_sm(plan: Plan) -> int:
+    kernel, rows, tokens, warps, splits, stages, lean = plan
+    if kernel == Kernel.TILED:
+        return 8 // warps
+    if kernel == Kernel.STREAMING:
+        registers = 80 if lean else 64 if tokens == TILE_TOKENS else 96 if rows * tokens == 16 * 16 else 128
+        return 2048 // (registers * warps)
+    teams = warps * 16 // rows
+    shared_kib = teams * stages * _stage_kib(rows, tokens) + _inbox_kib(rows, tokens, teams, splits) + 2
+    return min((16 if tokens <= 64 else 12 if tokens <= 96 else 8) // warps, 228 // shared_kib)

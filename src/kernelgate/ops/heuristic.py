@@ -80,6 +80,15 @@ class Region(NamedTuple):
         yield sum(self.m) // 2, n, k
 
 
+# Alone, these wide layers gain too little for the rule. Among layers that look ahead, they gain far more.
+WIDE_IN_A_MODEL = Region((1, 8), (12680, 57344), (3072, 8192))
+
+
+def wide_launch(k: int) -> Launch:
+    """The most warps that all take the same number of turns."""
+    return Launch("n8_m8_w16" if k % 2048 == 0 else "n8_m8_w8" if k % 1024 == 0 else "n8_m8_w4", prefetch=0)
+
+
 class Entry(NamedTuple):
     launch: Launch
     admitted: bool
@@ -102,7 +111,10 @@ class Table(NamedTuple):
         rule = tuple(Region(*(tuple(row[axis]) for axis in Region._fields)) for row in stored.get("rule", ()))
         return cls(name, stored["measured"] and stored["measured"]["card"], entries, rule)
 
-    def entry(self, m: int, n: int, k: int) -> Entry:
+    def entry(self, m: int, n: int, k: int, linked: bool = False) -> Entry:
+        """`linked` is for a weight that `lookahead` knows, which it does only on the chip where that was measured."""
+        if linked and WIDE_IN_A_MODEL.holds(m, n, k):
+            return Entry(wide_launch(k), admitted=True)
         listed = self.entries.get((entry_rows(m), n, k))
         return listed or Entry(default_launch(m, n, k), any(region.holds(m, n, k) for region in self.rule))
 

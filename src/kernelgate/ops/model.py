@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from kernelgate.ops import adapters, bf16, wrappers
+from kernelgate.ops import adapters, bf16, lookahead, wrappers
 from kernelgate.ops import fp8 as fp8_op
 from kernelgate.ops.checkpoint import SCALE_NAMES, kernel_scales
 from kernelgate.ops.layers import BF16Linear, FP8Linear, check_pair, quantize_in_pieces, scales_in_pieces
@@ -45,6 +45,7 @@ def accelerate(model: nn.Module, *, fp8: bool = False, backend: str | None = Non
     keep_dense, activations = must_stay_dense(model), _activations(model)
     if getattr(getattr(model, "config", None), "quantization_config", None):
         keep_dense = dict.fromkeys(model.modules(), "its quantised checkpoint keeps it dense") | keep_dense
+    lookahead.link_layers(model)
     report = Report()
     changes: list[tuple[nn.Linear, _Conversion | None]] = []
 
@@ -73,6 +74,7 @@ def accelerate(model: nn.Module, *, fp8: bool = False, backend: str | None = Non
         wrappers.use_class_forward(layer)
         vars(layer)["backend"] = bf16_backend if conversion is None else fp8_backend
     wrappers.cancel_decompression(model)
+    lookahead.link_layers(model)  # again, for the weights that have been quantised
     if report.fp8 and "transformers.modeling_utils" in sys.modules:
         from kernelgate.ops.saving import save_as_fp8
 

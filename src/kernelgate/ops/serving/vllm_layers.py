@@ -24,7 +24,7 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.platforms import current_platform
 
-from kernelgate.ops import explain
+from kernelgate.ops import explain, lookahead
 from kernelgate.ops.serving import shared_weights
 from kernelgate.ops.serving.shared_weights import MOST_TOKENS
 from kernelgate.ops.weights import BLOCK, E4M3
@@ -110,6 +110,7 @@ def _route(model: nn.Module, config: Any) -> str:
     """Returns a line for the log."""
     served: Counter[str] = Counter()
     left: Counter[str] = Counter()
+    lookahead.link_layers(model)
     for name, layer in model.named_modules():
         if not isinstance(layer, LinearBase):
             continue
