@@ -1,6 +1,7 @@
 """A Llama-8B-shaped model with dummy weights in vLLM, with the plugin and without it."""
 
 import json
+import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -8,11 +9,12 @@ from collections.abc import Iterator
 import vllm_engine
 from report import OURS, Table
 
-BATCHES = (1, 8, 16, 32, 64, 256)
+BATCHES, ROUNDS = (1, 8, 16, 32, 64, 256), 3
 COMPARISONS = {
     "block FP8": {
         OURS: "blocks",
         "vLLM's default": "blocks-stock",
+        "DeepGEMM": "blocks-deepgemm",
         "CUTLASS": "blocks-cutlass",
         "Marlin": "blocks-marlin",
     },
@@ -23,31 +25,41 @@ COMPARISONS = {
 
 def decode(peers: list[str]) -> Iterator[Table]:
     for title, arms in COMPARISONS.items():
-        results = dict(zip(arms, _measure(list(arms.values())), strict=True))
-        if not results[OURS]["routes"].keys() - {"torch"}:
-            raise RuntimeError(f"No kernel of ours ran for {title}. The engine's log line says why.")
-        share = results[OURS]["weights"] / results["vLLM's default"]["weights"]
-        rows = {case: {name: results[name]["us"][case] for name in arms} for case in results[OURS]["us"]}
-        yield Table(f"vLLM, {title}, weights at {share:.1%} of its default's memory", rows)
+        yield compare(title, measure(list(arms.values())))
 
 
-def _measure(arms: list[str]) -> list[dict]:
-    """The engines load side by side, and take turns to measure."""
+def compare(title: str, by_arm: dict[str, list[dict]]) -> Table:
+    rounds = {name: by_arm[arm] for name, arm in COMPARISONS[title].items()}
+    ours, stock = rounds[OURS][0], rounds["vLLM's default"][0]
+    if not ours["routes"].keys() - {"torch"}:
+        raise RuntimeError(f"No kernel of ours ran for {title}. The engine's log line says why.")
+    rows = {
+        case: {name: statistics.median(one["us"][case] for one in each) for name, each in rounds.items()}
+        for case in ours["us"]
+    }
+    return Table(
+        f"vLLM, {title}, weights at {ours['weights'] / stock['weights']:.1%} of its default's memory", rows
+    )
+
+
+def measure(arms: list[str]) -> dict[str, list[dict]]:
+    """The engines load side by side, and then take turns to measure."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    engines = [
-        subprocess.Popen([sys.executable, vllm_engine.__file__, arm, *map(str, BATCHES)], **pipes)
+    engines = {
+        arm: subprocess.Popen([sys.executable, vllm_engine.__file__, arm, *map(str, BATCHES)], **pipes)
         for arm in arms
-    ]
+    }
     try:
-        for engine in engines:
+        for engine in engines.values():
             _wait_for(engine, vllm_engine.READY)
-        results = []
-        for engine in engines:
-            engine.stdin.close()
-            results.append(json.loads(_wait_for(engine, vllm_engine.RESULT)))
+        results = {arm: [] for arm in arms}
+        for _ in range(ROUNDS):
+            for arm, engine in engines.items():
+                print(file=engine.stdin, flush=True)
+                results[arm].append(json.loads(_wait_for(engine, vllm_engine.RESULT)))
         return results
     finally:
-        for engine in engines:
+        for engine in engines.values():
             engine.kill()
             engine.wait()
 

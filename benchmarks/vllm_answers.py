@@ -1,6 +1,6 @@
 """Checks vLLM's answers against transformers in FP32: vllm_answers.py LAYOUT [--model NAME] [--lora] [--eager].
 
-The model is saved in the layout by `save_pretrained`, served, and then reloaded with other weights.
+The model is saved in the layout by `save_pretrained`, and served. The default one is then reloaded with other weights.
 """
 
 import argparse
@@ -57,6 +57,24 @@ def saved(dense: torch.nn.Module, layout: str, folder: Path) -> torch.nn.Module:
     return twin
 
 
+def widened(model: torch.nn.Module) -> torch.nn.Module:
+    """The same function, padded with zeros to the multiples of 128 that vLLM wants for block scales."""
+    old, config = model.config, copy.deepcopy(model.config)
+    config.hidden_size += -old.hidden_size % 128
+    config.intermediate_size += -old.intermediate_size % 128
+    config.num_key_value_heads += -old.num_key_value_heads % max(1, 128 // old.head_dim)
+    config.num_attention_heads = (
+        config.num_key_value_heads * old.num_attention_heads // old.num_key_value_heads
+    )
+    share = old.hidden_size / config.hidden_size  # the zeros lower a norm's mean square by this
+    config.rms_norm_eps *= share
+    wide = AutoModelForCausalLM.from_config(config, dtype=model.dtype).eval()
+    for name, parameter in wide.named_parameters():
+        values = model.get_parameter(name) * (share**0.5 if "norm" in name else 1)
+        parameter.zero_()[tuple(map(slice, values.shape))] = values
+    return wide
+
+
 def perturbed(model: torch.nn.Module) -> torch.nn.Module:
     model = copy.deepcopy(model)
     for name, parameter in model.named_parameters():
@@ -108,16 +126,19 @@ def check(stage: str, engine, right, wrong, **options) -> bool:
 
 
 @torch.no_grad()
-def main(folder: Path) -> bool:
+def main(scratch: Path) -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("layout", choices=["blocks", "channels", "dense"])
     parser.add_argument("--model", help="a dense Llama. The default is a tiny one with random weights")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--eager", action="store_true")
+    parser.add_argument("--folder", type=Path, help="for the checkpoints. Name one to reuse a compile cache")
     arguments = parser.parse_args()
+    folder = arguments.folder or scratch
     torch.manual_seed(0)
     if arguments.model:
         dense = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
+        dense = widened(dense) if arguments.layout == "blocks" else dense
     else:
         dense = AutoModelForCausalLM.from_config(TINY, dtype=torch.bfloat16).eval()
     first = saved(dense, arguments.layout, folder / "first")
@@ -146,6 +167,8 @@ def main(folder: Path) -> bool:
     if arguments.lora:
         adapted, request = with_adapter(first, folder / "lora"), LoRARequest("lora", 1, str(folder / "lora"))
         return check("adapted", engine, adapted, first, lora_request=request) and passed
+    if arguments.model:  # its perturbed copy is too sensitive to rounding to be the right answer
+        return passed
     engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder / "second")})
     return check("reloaded", engine, second, first) and passed
 

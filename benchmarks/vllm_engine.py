@@ -1,14 +1,16 @@
-"""One arm of the vLLM suite: vllm_engine.py ARM BATCH... It loads, says so, waits for a line, and then measures."""
+"""One arm of the vLLM suite: vllm_engine.py ARM BATCH... It loads, says so, and measures once for each line."""
 
+import gc
+import itertools
 import json
 import os
 import statistics
 import sys
-import tempfile
 import time
-from pathlib import Path
 
-STEPS, REPEATS, PROMPT, BATCHED_TOKENS = 64, 3, 1024, 2048
+from kernelgate.files import cache_dir
+
+STEPS, SPARE_STEPS, PROMPT, BATCHED_TOKENS = 64, 8, 1024, 2048
 READY, RESULT = "ENGINE READY", "ENGINE RESULT "
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -45,6 +47,7 @@ ARMS = {
     "blocks": (BLOCKS, {}, {}),
     "blocks-over-cutlass": (BLOCKS, NO_DEEP_GEMM, {}),
     "blocks-stock": (BLOCKS, STOCK, {}),
+    "blocks-deepgemm": (BLOCKS, STOCK | {"VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0"}, {}),
     "blocks-cutlass": (BLOCKS, STOCK | NO_DEEP_GEMM, {}),
     "blocks-marlin": (
         BLOCKS,
@@ -66,14 +69,17 @@ OFFLINE = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_DEEP_GEMM_WARMUP": "skip",  # of batches that are not measured
 }
+_requests = itertools.count()
 
 
-def load(arm: str, batches: list[int], folder: Path):
+def load(arm: str, batches: list[int]):
     quantization, variables, options = ARMS[arm]
     os.environ.update(OFFLINE | variables)
     from vllm import LLM
 
     config = LLAMA_8B | ({"quantization_config": quantization} if quantization else {})
+    folder = cache_dir() / "bench" / arm  # its name is in the key of vLLM's compile cache
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return LLM(
         str(folder),
@@ -82,7 +88,7 @@ def load(arm: str, batches: list[int], folder: Path):
         max_model_len=BATCHED_TOKENS,
         max_num_seqs=max(batches),
         max_num_batched_tokens=BATCHED_TOKENS,
-        kv_cache_memory_bytes=(BATCHED_TOKENS + (max(batches) + 1) * (STEPS + 32)) * KV_BYTES_A_TOKEN,
+        kv_cache_memory_bytes=(BATCHED_TOKENS + (max(batches) + 1) * (STEPS + 16)) * KV_BYTES_A_TOKEN,
         gpu_memory_utilization=0.01,  # only checked against what is free
         enable_prefix_caching=False,
         compilation_config={"cudagraph_capture_sizes": batches},
@@ -90,41 +96,61 @@ def load(arm: str, batches: list[int], folder: Path):
     )
 
 
-def seconds(engine, batch: int, prompt: int, new: int, repeats: int = REPEATS) -> float:
-    from vllm import SamplingParams
+def _submit(core, batch: int, prompt: int, new: int) -> None:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-    prompts = [{"prompt_token_ids": [5 + i] * prompt} for i in range(batch)]
-    settings = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        engine.generate(prompts, settings, use_tqdm=False)
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+    settings = SamplingParams(
+        temperature=0, max_tokens=new, ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.DELTA
+    )
+    for i in range(batch):
+        core.add_request(str(next(_requests)), {"prompt_token_ids": [5 + i] * prompt}, settings)
+
+
+def _finish(core) -> None:
+    while core.has_unfinished_requests():
+        core.step()
+
+
+def step_seconds(core, batch: int) -> float:
+    """The mean of STEPS steps in a row, all of which decode the whole batch and nothing else."""
+    _submit(core, batch, min(PROMPT, BATCHED_TOKENS // batch), STEPS + SPARE_STEPS)
+    moments = []
+    while core.has_unfinished_requests():
+        if len(core.step()) == batch:
+            moments.append(time.perf_counter())
+    return (moments[-3] - moments[-3 - STEPS]) / STEPS
+
+
+def first_token_seconds(core) -> float:
+    started = time.perf_counter()
+    _submit(core, 1, PROMPT, 1)
+    _finish(core)
+    return time.perf_counter() - started
 
 
 def main(arm: str, batches: list[int]) -> None:
     from kernelgate.ops.routing import count_routes
 
-    prompts = {batch: min(PROMPT, BATCHED_TOKENS // batch) for batch in batches}
-    with tempfile.TemporaryDirectory() as folder, count_routes() as routes:
-        engine = load(arm, batches, Path(folder))
-        for batch, prompt in prompts.items():
-            seconds(engine, batch, prompt, 2, repeats=1)
-    print(READY, flush=True)
-    sys.stdin.readline()
-
-    times = {
-        f"a step at batch {batch}": (
-            seconds(engine, batch, prompt, STEPS + 1) - seconds(engine, batch, prompt, 1)
-        )
-        / STEPS
-        for batch, prompt in prompts.items()
-    }
-    times[f"the first token after {PROMPT}"] = seconds(engine, 1, PROMPT, 1, repeats=9)
+    with count_routes() as routes:
+        engine = load(arm, batches)
+        core = engine.llm_engine
+        for batch in batches:
+            _submit(core, batch, min(PROMPT, BATCHED_TOKENS // batch), 2)
+            _finish(core)
     (weights,) = engine.collective_rpc(lambda worker: worker.model_runner.model_memory_usage)
-    result = {"us": {name: time * 1e6 for name, time in times.items()}, "weights": weights, "routes": routes}
-    print(RESULT + json.dumps(result), flush=True)
+    gc.freeze()  # as vLLM's own server does
+    print(READY, flush=True)
+    for _ in sys.stdin:
+        times = {f"a step at batch {batch}": step_seconds(core, batch) for batch in batches}
+        times[f"the first token after {PROMPT}"] = statistics.median(
+            first_token_seconds(core) for _ in range(5)
+        )
+        result = {
+            "us": {name: time * 1e6 for name, time in times.items()},
+            "weights": weights,
+            "routes": routes,
+        }
+        print(RESULT + json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":
