@@ -1,6 +1,7 @@
 """Times the ops beside their peers, in one run: nox -s bench -- [SUITE ...] [--peer NAME ...]."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import batches
@@ -21,8 +22,10 @@ SUITES = {
     "host": gpu.host,
     "model": whole_model.decode,
     "vllm": served.decode,
+    "sglang": partial(served.decode, server=served.SGLANG),
     "cpu": cpu.fp8,
 }
+SERVERS = ("vllm", "sglang")  # these run only when named
 
 
 def main() -> None:
@@ -32,7 +35,9 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("dist/bench.png"))
     arguments = parser.parse_args()
     has_gpu = torch.cuda.is_available()
-    names = arguments.suites or [name for name in SUITES if (name == "cpu") != has_gpu and name != "vllm"]
+    names = arguments.suites or [
+        name for name in SUITES if (name == "cpu") != has_gpu and name not in SERVERS
+    ]
     for name in names:
         if name not in SUITES or not (has_gpu or name == "cpu"):
             parser.error(

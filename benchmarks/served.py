@@ -1,11 +1,13 @@
-"""A Llama-8B-shaped model with dummy weights in vLLM, with the plugin and without it."""
+"""A Llama-8B-shaped model with dummy weights in a server, with the plugin and without it."""
 
 import json
 import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
+import sglang_engine
 import vllm_engine
 from report import OURS, Table
 
@@ -23,30 +25,48 @@ COMPARISONS = {
 }
 
 
-def decode(peers: list[str]) -> Iterator[Table]:
-    for title, arms in COMPARISONS.items():
-        yield compare(title, measure(list(arms.values())))
+class Server(NamedTuple):
+    name: str
+    script: str
+    comparisons: dict[str, dict[str, str]]
+    batches: tuple[int, ...]
 
 
-def compare(title: str, by_arm: dict[str, list[dict]]) -> Table:
-    rounds = {name: by_arm[arm] for name, arm in COMPARISONS[title].items()}
-    ours, stock = rounds[OURS][0], rounds["vLLM's default"][0]
+VLLM = Server("vLLM", vllm_engine.__file__, COMPARISONS, BATCHES)
+SGLANG = Server(
+    "SGLang",
+    sglang_engine.__file__,
+    {
+        title: {OURS: arms[OURS], "SGLang's default": f"{arms[OURS]}-stock"}
+        for title, arms in COMPARISONS.items()
+    },
+    (1, 8, 16, 32, 64),
+)
+
+
+def decode(peers: list[str], server: Server = VLLM) -> Iterator[Table]:
+    for title, arms in server.comparisons.items():
+        yield compare(title, measure(list(arms.values()), server), server)
+
+
+def compare(title: str, by_arm: dict[str, list[dict]], server: Server = VLLM) -> Table:
+    rounds = {name: by_arm[arm] for name, arm in server.comparisons[title].items()}
+    ours, stock = rounds[OURS][0], rounds[f"{server.name}'s default"][0]
     if not ours["routes"].keys() - {"torch"}:
         raise RuntimeError(f"No kernel of ours ran for {title}. The engine's log line says why.")
     rows = {
         case: {name: statistics.median(one["us"][case] for one in each) for name, each in rounds.items()}
         for case in ours["us"]
     }
-    return Table(
-        f"vLLM, {title}, weights at {ours['weights'] / stock['weights']:.1%} of its default's memory", rows
-    )
+    share = ours["weights"] / stock["weights"]
+    return Table(f"{server.name}, {title}, weights at {share:.1%} of its default's memory", rows)
 
 
-def measure(arms: list[str]) -> dict[str, list[dict]]:
+def measure(arms: list[str], server: Server = VLLM) -> dict[str, list[dict]]:
     """The engines load side by side, and then take turns to measure."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     engines = {
-        arm: subprocess.Popen([sys.executable, vllm_engine.__file__, arm, *map(str, BATCHES)], **pipes)
+        arm: subprocess.Popen([sys.executable, server.script, arm, *map(str, server.batches)], **pipes)
         for arm in arms
     }
     try:

@@ -5,7 +5,7 @@ import torch
 
 from kernelgate import ops
 from kernelgate.ops.routing import count_routes
-from kernelgate.ops.serving import shared_weights, vllm_plugin
+from kernelgate.ops.serving import admission, shared_weights, vllm_plugin
 
 
 class ServerParameter(torch.nn.Parameter):
@@ -55,7 +55,7 @@ def test_a_compiled_graph_runs_one_kernel_and_drops_the_other(largest, device, r
     ],
 )
 def test_the_plugin_stands_aside_and_says_why(installed, backend, reason, monkeypatch, caplog):
-    monkeypatch.setattr(vllm_plugin, "version", {"vllm": installed}.get)
+    monkeypatch.setattr(admission, "version", {"vllm": installed}.get)
     monkeypatch.setenv("KERNELGATE_FP8_BACKEND", backend)
     monkeypatch.setenv("KERNELGATE_BF16_BACKEND", backend)
     with caplog.at_level("INFO"):

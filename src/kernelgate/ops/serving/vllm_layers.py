@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import Counter
 from functools import cache, wraps
 from importlib.metadata import version
 from typing import Any
@@ -24,8 +23,8 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.platforms import current_platform
 
-from kernelgate.ops import explain, lookahead
-from kernelgate.ops.serving import shared_weights
+from kernelgate.ops import lookahead
+from kernelgate.ops.serving import admission, shared_weights
 from kernelgate.ops.serving.shared_weights import MOST_TOKENS
 from kernelgate.ops.weights import BLOCK, E4M3
 
@@ -108,23 +107,18 @@ def _engine_obstacle(config: Any) -> str:
 
 def _route(model: nn.Module, config: Any) -> str:
     """Returns a line for the log."""
-    served: Counter[str] = Counter()
-    left: Counter[str] = Counter()
+    obstacles: dict[nn.Module, str] = {}
     lookahead.link_layers(model)
     for name, layer in model.named_modules():
         if not isinstance(layer, LinearBase):
             continue
-        if reason := _layer_obstacle(layer, config.model_config.dtype):
-            left[reason] += 1
-            continue
-        layer.quant_method.__class__ = _METHODS[type(layer.quant_method)]
-        served["FP8" if layer.weight.dtype == E4M3 else "BF16"] += 1
-        _routed_names.append(name)
-    if served:
+        obstacles[layer] = _layer_obstacle(layer, config.model_config.dtype)
+        if not obstacles[layer]:
+            layer.quant_method.__class__ = _METHODS[type(layer.quant_method)]
+            _routed_names.append(name)
+    if not all(obstacles.values()):
         _compile_small_batches_apart(config.compilation_config)
-    parts = [f"serves {count} {kind} layers up to {MOST_TOKENS} tokens" for kind, count in served.items()]
-    parts += [f"leaves {count} to vLLM, as {reason}" for reason, count in left.items()]
-    return "; ".join(parts) or "the model has no linear layers"
+    return admission.summary("vLLM", obstacles)
 
 
 def _compile_small_batches_apart(compilation: Any) -> None:
@@ -149,15 +143,7 @@ def _layer_obstacle(layer: Any, activations: torch.dtype) -> str:
         return f"they use {type(method).__name__}"
     if type(method) is not UnquantizedLinearMethod and (reason := _fp8_obstacle(layer)):
         return reason
-    weight, scales = _weight_and_scales(layer)
-    try:
-        w = shared_weights.borrowed(weight, scales)
-    except ValueError:
-        return "vLLM keeps their scales or rows in another form"
-    if len(w.shape) != 2:
-        return "their weights are not matrices"
-    decision = explain(torch.zeros(1, w.shape[1], dtype=activations, device=w.device), w)
-    return decision.reason if decision.route == "torch" else ""
+    return admission.weight_obstacle("vLLM", *_weight_and_scales(layer), activations)
 
 
 def _fp8_obstacle(layer: Any) -> str:
