@@ -1,8 +1,11 @@
 """Whatever becomes of the child, only a gate that ran to its end passes."""
 
+import os
+
 import pytest
 
 from kernelgate.evidence import keys
+from kernelgate.gates.run.child import show_triton_the_driver
 
 from ..toy import is_alive
 
@@ -33,6 +36,17 @@ def test_a_hang_is_stopped_with_all_that_it_started(toy):
     assert code == 3
     assert "stopped after 0.1 minutes" in result.reason
     assert not is_alive(int((toy.root / "pid").read_text()))
+
+
+def test_triton_is_shown_the_first_folder_that_has_the_driver(tmp_path, monkeypatch):
+    for path in ("env/libz.so", "debian/libcuda.so.1", "fedora/libcuda.so.1"):
+        (tmp_path / path).parent.mkdir()
+        (tmp_path / path).touch()
+    monkeypatch.setattr(
+        os, "environ", {"LD_LIBRARY_PATH": f"{tmp_path}/env:{tmp_path}/debian:{tmp_path}/fedora"}
+    )
+    show_triton_the_driver()
+    assert os.environ["TRITON_LIBCUDA_PATH"] == f"{tmp_path}/debian"
 
 
 def test_the_child_gets_the_policys_variables_but_not_the_key_or_the_callers_switches(

@@ -1,6 +1,7 @@
 """The process in which one gate meets the installed wheels: `python -m kernelgate.gates.run.child JOB.json`."""
 
 import faulthandler
+import os
 import sys
 import traceback
 from contextlib import suppress
@@ -18,6 +19,7 @@ from kernelgate.gates.measure.job import ChildReport, Job
 from kernelgate.gates.measure.kinds import module_of
 from kernelgate.gates.measure.trouble import blame
 from kernelgate.gates.measure.witness import Witness
+from kernelgate.sandbox.engines import ENGINES
 from kernelgate.text import make_output_visible
 
 
@@ -25,6 +27,8 @@ def main(job: Job) -> None:
     faulthandler.enable()
     make_output_visible()
     provenance.hide_rival_plugins(job.site)
+    if ENGINES[job.engine].contained:
+        show_triton_the_driver()
     try:
         machine = describe_machine(job.device, job.engine)
         write_atomic(job.report_path, ChildReport(machine=machine).model_dump_json().encode())
@@ -36,6 +40,13 @@ def main(job: Job) -> None:
     except (BadInput, CannotRun, ModuleNotFoundError) as error:
         report = ChildReport(error=str(error), bad_input=isinstance(error, BadInput))
     write_atomic(job.report_path, report.model_dump_json().encode())
+
+
+def show_triton_the_driver() -> None:
+    """It would ask ldconfig, which fails in a container that CDI has set up."""
+    for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep):
+        if Path(folder, "libcuda.so.1").exists():
+            os.environ.setdefault("TRITON_LIBCUDA_PATH", folder)
 
 
 def run_gate(job: Job) -> Result:
