@@ -12,7 +12,7 @@ from kernelgate.extension import arms
 from kernelgate.gates.model.decoder import Decoder
 from kernelgate.timing.clock import elapsed
 
-PROMPT, STEPS, REPEATS = 1024, 255, 3
+PROMPT, STEPS, REPEATS = 1024, 64, 3
 LLAMA_8B = LlamaConfig(
     hidden_size=4096,
     intermediate_size=14336,

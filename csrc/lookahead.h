@@ -7,6 +7,13 @@
 
 namespace kernelgate {
 
+#ifdef __CUDACC__
+// In the order in which blocks start.
+__device__ __forceinline__ unsigned block_index() {
+  return (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+}
+#endif
+
 struct Lookahead {
   const uint8_t* address = nullptr;
   unsigned bytes = 0, first_block = 0;  // once it is shared out, the bytes for each block from that one on
@@ -21,7 +28,7 @@ struct Lookahead {
 
 #ifdef __CUDACC__
   __device__ void prefetch() const {
-    const unsigned block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    const unsigned block = block_index();
     if (block < first_block) return;
 #pragma unroll 1
     for (unsigned offset = threadIdx.x * kLineBytes; offset < bytes; offset += blockDim.x * kLineBytes) {

@@ -35,6 +35,7 @@ struct Problem {
   int stride;                 // from one row of W to the next, a multiple of 16. For a packed W, its padded width.
   bool prescaled;             // the block scales hold the 256
   bool in_place;              // and so the previous kernel may still be writing W and its scales
+  unsigned early_blocks = 0;  // in place, the first so many blocks ask their own weights into L2 while they wait
   Lookahead lookahead = {};   // only in place, on a GPU
 };
 

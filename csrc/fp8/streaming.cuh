@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(Warps * 32, blocks_per_sm<Core>(RowTiles * Tok
   };
 
   if constexpr (kMustWait) {
-    if (!p.lookahead.address) {  // among layers that look ahead, the last one has asked already
+    if (block_index() < p.early_blocks) {
       if (threadIdx.x < kRows && first_row + threadIdx.x < p.n) {
         prefetch(code_at(p, true, first_row + threadIdx.x, 0), min(k, Stages * kStride));
       }

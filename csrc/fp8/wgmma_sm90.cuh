@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(Teams * Warps * 32, WgmmaTile<Tokens, Warps, T
       expect(stage);
       if (!p.in_place) {
         copy_weights(begin + stage, stage);
-      } else if (!p.lookahead.address) {  // among layers that look ahead, the last one has asked already
+      } else if (block_index() < p.early_blocks) {
         sm90::prefetch_box(weight_map, weight_box(begin + stage));
       }
     }

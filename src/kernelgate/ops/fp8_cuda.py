@@ -60,15 +60,17 @@ def launch(
     problem = operands(x, w, bias, y, prescaled and plan.tokens == fp8_plans.TILE_TOKENS)
     workspace = 0 if partial_sums is None else partial_sums.data_ptr()
     native(device).fp8_cuda(
-        problem,
-        plan,
-        workspace,
-        lookahead.after(w.packed),
-        x.dtype == torch.bfloat16,
-        device.index,
-        _stream(device),
+        problem, plan, workspace, *_hints(w, plan), x.dtype == torch.bfloat16, device.index, _stream(device)
     )
     return y
+
+
+def _hints(w: FP8Weight, plan: Plan) -> tuple[int, tuple[int, int]]:
+    """How many blocks ask their own weights into L2 as they start, and what the last ones ask for as they end."""
+    if not w.in_place:
+        return 0, lookahead.NOTHING
+    first_wave = chip(w.device).sms * fp8_plans.blocks_per_sm(plan)
+    return first_wave if lookahead.may_start_early(w.packed) else 0, lookahead.after(w.packed)
 
 
 def _through_cublas(

@@ -8,7 +8,7 @@ Every shape named here is compiled in csrc/fp8/launch.cu or launch_sm90.cu.
 import math
 from collections.abc import Iterator
 from enum import IntEnum
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from kernelgate.ops.plugins import Capability
@@ -195,7 +195,7 @@ def _microseconds(plan: Plan, m: int, n: int, k: int, chip: Chip, in_place: bool
     """
     kernel, rows, tokens, warps, splits, stages, lean = plan
     blocks, outputs = splits * _ceil(m, tokens) * _ceil(n, rows), rows * tokens
-    steps, each, at_once = _ceil(_ceil(k, BLOCK), splits), _ceil(blocks, chip.sms), _blocks_per_sm(plan)
+    steps, each, at_once = _ceil(_ceil(k, BLOCK), splits), _ceil(blocks, chip.sms), blocks_per_sm(plan)
     if kernel == Kernel.TILED:
         work, latency = steps * (0.08 + 5e-3 * tokens), 2.5 + steps * (0.15 + 0.012 * tokens)
         adding = 1.5 + 2e-6 * splits * m * n if splits > 1 else 0
@@ -225,7 +225,8 @@ def _microseconds(plan: Plan, m: int, n: int, k: int, chip: Chip, in_place: bool
     return fixed + math.cbrt(busy**3 + (0.161 * megabytes) ** 3)
 
 
-def _blocks_per_sm(plan: Plan) -> int:
+@cache
+def blocks_per_sm(plan: Plan) -> int:
     kernel, rows, tokens, warps, splits, stages, lean = plan
     if kernel == Kernel.TILED:
         return 8 // warps

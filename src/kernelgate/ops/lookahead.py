@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -11,14 +12,23 @@ BYTES = 2 << 20  # any more is still on its way when the small kernels in betwee
 MEASURED_CHIP = (9, 0)
 NOTHING = (0, 0)
 
-_Reference = weakref.ref[torch.Tensor]
-_links: dict[int, tuple[_Reference, _Reference | None]] = {}  # a weight and the next, by the first's address
+
+class _Link(NamedTuple):
+    weight: weakref.ref[torch.Tensor]
+    following: weakref.ref[torch.Tensor] | None
+    early: bool
 
 
-def link_layers(model: nn.Module) -> None:
-    """Takes the order in which the model lists its linear layers for the order in which it calls them."""
+_links: dict[int, _Link] = {}  # by the weight's address
+
+
+def link_layers(model: nn.Module, early: bool = False) -> None:
+    """Takes the order in which the model lists its linear layers for the order in which it calls them.
+
+    `early` says that the model's other kernels let ours start before they end.
+    """
     for weights in runs(model):
-        link(weights)
+        link(weights, early)
 
 
 def runs(model: nn.Module) -> Iterator[list[torch.Tensor]]:
@@ -35,14 +45,12 @@ def runs(model: nn.Module) -> Iterator[list[torch.Tensor]]:
         yield run
 
 
-def link(weights: Sequence[torch.Tensor]) -> None:
+def link(weights: Sequence[torch.Tensor], early: bool = False) -> None:
     """For weights that are used in this order. A wrong order costs only time."""
     for weight, following in zip_longest(weights, weights[1:]):
         if _is_plain(weight) and torch.cuda.get_device_capability(weight.device) == MEASURED_CHIP:
-            _links[weight.data_ptr()] = (
-                weakref.ref(weight),
-                weakref.ref(following) if _is_plain(following) else None,
-            )
+            reference = weakref.ref(following) if _is_plain(following) else None
+            _links[weight.data_ptr()] = _Link(weakref.ref(weight), reference, early)
 
 
 def _is_plain(weight: torch.Tensor | None) -> bool:
@@ -58,12 +66,19 @@ def _is_plain(weight: torch.Tensor | None) -> bool:
 def is_linked(weight: torch.Tensor) -> bool:
     """For any view of the same memory. A weight that has moved since is not."""
     address = weight.data_ptr()
-    return address in _links and (owner := _links[address][0]()) is not None and owner.data_ptr() == address
+    return (
+        address in _links and (owner := _links[address].weight()) is not None and owner.data_ptr() == address
+    )
+
+
+def may_start_early(weight: torch.Tensor) -> bool:
+    """If it cannot, a kernel only loses time by asking for its weights before it loads them."""
+    return not is_linked(weight) or _links[weight.data_ptr()].early
 
 
 def after(weight: torch.Tensor) -> tuple[int, int]:
     """An address, and a number of bytes."""
-    reference = _links[weight.data_ptr()][1] if is_linked(weight) else None
+    reference = _links[weight.data_ptr()].following if is_linked(weight) else None
     following = None if reference is None else reference()
     if following is None or following.device != weight.device:
         return NOTHING

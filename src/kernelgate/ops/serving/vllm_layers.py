@@ -24,7 +24,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.platforms import current_platform
 
 from kernelgate.ops import lookahead
-from kernelgate.ops.serving import admission, shared_weights
+from kernelgate.ops.serving import admission, early_start, shared_weights
 from kernelgate.ops.serving.shared_weights import MOST_TOKENS
 from kernelgate.ops.weights import BLOCK, E4M3
 
@@ -87,6 +87,7 @@ def route_after_loading() -> None:
         return model
 
     BaseModelLoader.load_model = load_and_route
+    early_start.rewrite_kernels(when=lambda: bool(_routed_names) and _largest_batch() <= MOST_TOKENS)
 
 
 def _engine_obstacle(config: Any) -> str:
@@ -108,7 +109,7 @@ def _engine_obstacle(config: Any) -> str:
 def _route(model: nn.Module, config: Any) -> str:
     """Returns a line for the log."""
     obstacles: dict[nn.Module, str] = {}
-    lookahead.link_layers(model)
+    lookahead.link_layers(model, early=config.compilation_config.mode == CompilationMode.VLLM_COMPILE)
     for name, layer in model.named_modules():
         if not isinstance(layer, LinearBase):
             continue
