@@ -53,15 +53,7 @@ __device__ __forceinline__ uint4 load_codes(const uint8_t* address) {
   return v;
 }
 
-// For weights in place, from sm_90 on. In a model, those that are read only once leave L2 first. Then the small things
-// that every token needs, such as scales and the weights of norms, are still there for the next one.
-__device__ __forceinline__ uint64_t weight_policy(const Problem& p) {
-  uint64_t first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return p.lookahead.address && gridDim.y == 1 ? first : normal;
-}
-
+// The same, with a policy for L2. From sm_90 on.
 __device__ __forceinline__ uint4 load_codes(const uint8_t* address, uint64_t policy) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"

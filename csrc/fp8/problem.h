@@ -37,6 +37,15 @@ struct Problem {
   bool in_place;              // and so the previous kernel may still be writing W and its scales
   unsigned early_blocks = 0;  // in place, the first so many blocks ask their own weights into L2 while they wait
   Lookahead lookahead = {};   // only in place, on a GPU
+  uint64_t l2_policy = 0;     // for the weights
+
+  // In a model, weights that are read only once leave L2 first. Then the small things that every token needs, such as
+  // scales and the weights of norms, are still there for the next one.
+  void fit_to_grid(unsigned blocks, bool reads_weights_once) {
+    constexpr uint64_t kEvictFirst = 0x12f0000000000000, kEvictNormal = 0x1000000000000000;  // as createpolicy gives
+    l2_policy = lookahead.address && reads_weights_once ? kEvictFirst : kEvictNormal;
+    lookahead = lookahead.shared_out(blocks);
+  }
 };
 
 #ifdef __CUDACC__

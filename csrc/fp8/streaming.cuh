@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(Warps * 32, blocks_per_sm<Core>(RowTiles * Tok
   // Packed weights are private, and finished before their first use, so they can be read early.
   constexpr bool kMustWait = kStartsEarly && InPlace;
   const auto load = [&](const uint8_t* from) {
-    if constexpr (kMustWait) return load_codes(from, weight_policy(p));
+    if constexpr (kMustWait) return load_codes(from, p.l2_policy);
     else return InPlace ? load_codes(from) : load_constant_codes(from);
   };
 
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(Warps * 32, blocks_per_sm<Core>(RowTiles * Tok
   };
 
   if constexpr (kMustWait) {
-    if (block_index() < p.early_blocks) {
+    if (blockIdx.x < p.early_blocks) {
       if (threadIdx.x < kRows && first_row + threadIdx.x < p.n) {
         prefetch(code_at(p, true, first_row + threadIdx.x, 0), min(k, Stages * kStride));
       }
@@ -157,7 +157,7 @@ void launch_streaming(Problem p, Queue queue) {
     if (p.prescaled) kernel = streaming_kernel<Core, RowTiles, 1, Warps, Stages, Lean, Factor::kInScales>(p.in_place);
   }
   const dim3 grid(ceil_div(p.n, RowTiles * Core::kGroups * kGroupRows), ceil_div(p.m, TokenTiles * kTileTokens));
-  p.lookahead = p.lookahead.shared_out(grid.x * grid.y);
+  p.fit_to_grid(grid.x * grid.y, grid.y == 1);
   void* arguments[] = {&p};
   launch(reinterpret_cast<const void*>(kernel), {grid, Warps, 0, kStartsEarly}, arguments, queue.device, queue.stream);
 }

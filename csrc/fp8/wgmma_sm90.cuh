@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(Teams * Warps * 32, WgmmaTile<Tokens, Warps, T
     has_x(stage).arrive_and_expect(2 * Tile::kHalfBytes);
   };
   const auto copy_weights = [&](unsigned block, unsigned stage) {
-    sm90::copy_box(base + stage_offset(stage), weight_map, weight_box(block), has_weights(stage), weight_policy(p));
+    sm90::copy_box(base + stage_offset(stage), weight_map, weight_box(block), has_weights(stage), p.l2_policy);
   };
   const bool whole_lines = p.k % kChunkColumns == 0;
   const auto copy_x = [&](unsigned block, unsigned stage) {
@@ -263,7 +263,7 @@ void launch_wgmma(Problem p, Plan plan, Queue queue) {
   const unsigned inbox_bytes = Outputs<T, Tokens, Warps, Teams>::inbox_bytes(plan.splits);
   unsigned barriers_offset = Tile::kRoomy ? stage_bytes + inbox_bytes : std::max(stage_bytes, inbox_bytes);
   const dim3 grid(plan.splits, ceil_div(p.m, Tokens), ceil_div(p.n, Tile::kRows));
-  p.lookahead = p.lookahead.shared_out(grid.x * grid.y * grid.z);
+  p.fit_to_grid(grid.x * grid.y * grid.z, grid.y == 1);
   void* arguments[] = {&weight_map, &x_map, &p, &plan.stages, &barriers_offset};
   launch(kernel, {grid, Teams * Warps, barriers_offset + Tile::kBarrierBytes, true, plan.splits}, arguments,
          queue.device, queue.stream);
