@@ -52,7 +52,7 @@ def test_looking_ahead_changes_no_fp8_result(m, dtype, device, fp8_case, measure
     w, _ = fp8_case(4100, 2048, copy=False)
     x, following = torch.randn(m, 2048, device=device).to(dtype), torch.zeros(300_001, device=device)
     alone = ops.fp8_linear(x, w)
-    lookahead.link([w.packed, following], early=m > 16)
+    lookahead.link([w.packed, following])
     assert lookahead.after(w.packed) != lookahead.NOTHING
     assert torch.equal(ops.fp8_linear(x, w), alone)
 

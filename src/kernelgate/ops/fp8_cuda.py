@@ -69,8 +69,9 @@ def _hints(w: FP8Weight, plan: Plan) -> tuple[int, tuple[int, int]]:
     """How many blocks ask their own weights into L2 as they start, and what the last ones ask for as they end."""
     if not w.in_place:
         return 0, lookahead.NOTHING
-    first_wave = chip(w.device).sms * fp8_plans.blocks_per_sm(plan)
-    return first_wave if lookahead.may_start_early(w.packed) else 0, lookahead.after(w.packed)
+    if lookahead.is_linked(w.packed):  # the layer before has asked already, and asking again costs 4%
+        return 0, lookahead.after(w.packed)
+    return chip(w.device).sms * fp8_plans.blocks_per_sm(plan), lookahead.NOTHING
 
 
 def _through_cublas(

@@ -16,19 +16,15 @@ NOTHING = (0, 0)
 class _Link(NamedTuple):
     weight: weakref.ref[torch.Tensor]
     following: weakref.ref[torch.Tensor] | None
-    early: bool
 
 
 _links: dict[int, _Link] = {}  # by the weight's address
 
 
-def link_layers(model: nn.Module, early: bool = False) -> None:
-    """Takes the order in which the model lists its linear layers for the order in which it calls them.
-
-    `early` says that the model's other kernels let ours start before they end.
-    """
+def link_layers(model: nn.Module) -> None:
+    """Takes the order in which the model lists its linear layers for the order in which it calls them."""
     for weights in runs(model):
-        link(weights, early)
+        link(weights)
 
 
 def runs(model: nn.Module) -> Iterator[list[torch.Tensor]]:
@@ -45,12 +41,12 @@ def runs(model: nn.Module) -> Iterator[list[torch.Tensor]]:
         yield run
 
 
-def link(weights: Sequence[torch.Tensor], early: bool = False) -> None:
+def link(weights: Sequence[torch.Tensor]) -> None:
     """For weights that are used in this order. A wrong order costs only time."""
     for weight, following in zip_longest(weights, weights[1:]):
         if _is_plain(weight) and torch.cuda.get_device_capability(weight.device) == MEASURED_CHIP:
             reference = weakref.ref(following) if _is_plain(following) else None
-            _links[weight.data_ptr()] = _Link(weakref.ref(weight), reference, early)
+            _links[weight.data_ptr()] = _Link(weakref.ref(weight), reference)
 
 
 def _is_plain(weight: torch.Tensor | None) -> bool:
@@ -69,11 +65,6 @@ def is_linked(weight: torch.Tensor) -> bool:
     return (
         address in _links and (owner := _links[address].weight()) is not None and owner.data_ptr() == address
     )
-
-
-def may_start_early(weight: torch.Tensor) -> bool:
-    """If it cannot, a kernel only loses time by asking for its weights before it loads them."""
-    return not is_linked(weight) or _links[weight.data_ptr()].early
 
 
 def after(weight: torch.Tensor) -> tuple[int, int]:

@@ -1,8 +1,8 @@
 """Lets the small kernels that Inductor writes overlap with ours, by Hopper's programmatic dependent launch.
 
 Each is launched while the kernel before it runs, waits for that one to end, and then lets the next be launched. So no
-launch is on the critical path, and ours can fetch weights during a norm. No arithmetic changes. Inductor's own
-`enable_pdl` will not do: it waits only before reading what the very last kernel wrote, and ours start before that.
+launch is on the critical path, and no arithmetic changes. Inductor's own `enable_pdl` will not do: it waits only before
+reading what the very last kernel wrote, and ours let the next start while the one before them still runs.
 """
 
 import re

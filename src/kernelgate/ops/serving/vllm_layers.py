@@ -109,7 +109,7 @@ def _engine_obstacle(config: Any) -> str:
 def _route(model: nn.Module, config: Any) -> str:
     """Returns a line for the log."""
     obstacles: dict[nn.Module, str] = {}
-    lookahead.link_layers(model, early=config.compilation_config.mode == CompilationMode.VLLM_COMPILE)
+    lookahead.link_layers(model)
     for name, layer in model.named_modules():
         if not isinstance(layer, LinearBase):
             continue
