@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -65,12 +66,12 @@ def saved(dense: torch.nn.Module, layout: str, folder: Path) -> torch.nn.Module:
 def widened(model: torch.nn.Module) -> torch.nn.Module:
     """The same function, padded with zeros to the multiples of 128 that servers want for block scales."""
     old, config = model.config, copy.deepcopy(model.config)
-    config.hidden_size += -old.hidden_size % 128
     config.intermediate_size += -old.intermediate_size % 128
     config.num_key_value_heads += -old.num_key_value_heads % max(1, 128 // old.head_dim)
     config.num_attention_heads = (
         config.num_key_value_heads * old.num_attention_heads // old.num_key_value_heads
     )
+    config.hidden_size += -old.hidden_size % math.lcm(128, config.num_attention_heads)
     share = old.hidden_size / config.hidden_size  # the zeros lower a norm's mean square by this
     config.rms_norm_eps *= share
     wide = AutoModelForCausalLM.from_config(config, dtype=model.dtype).eval()

@@ -13,6 +13,7 @@ from kernelgate.gates.screen import Case
 from kernelgate.ops import lookahead
 from kernelgate.ops.fitting import MAX_EDGE_WEIGHTS
 from kernelgate.ops.heuristic import WIDE_IN_A_MODEL, admitted_shapes
+from kernelgate.ops.weights import BLOCK
 
 # M, N, K: each width of batch, and edges that fill no tile.
 SHAPES = (
@@ -60,7 +61,7 @@ def cases(device: torch.device, untimed_shapes: int = len(SHAPES)) -> Iterator[C
     if device.type != "cuda" or torch.cuda.get_device_capability(device) != lookahead.MEASURED_CHIP:
         return
     for m, n, k in WIDE_IN_A_MODEL.samples():
-        n = min(n, MAX_EDGE_WEIGHTS // k)
+        n = min(n, MAX_EDGE_WEIGHTS // k // BLOCK * BLOCK)  # an odd N would slow cuBLAS, and flatter ours
         expect_route(partial(_linked, normal(m, k), normal(n, k)), "cutedsl")
         yield Case(
             claim="admitted in a model",
