@@ -46,6 +46,12 @@ def test_no_grid_passes_the_limit_of_its_second_and_third_axes(m, n, k, chip):
 
 
 @each_chip
+def test_a_batch_that_no_grid_holds_is_refused_with_the_fix(chip):
+    with pytest.raises(ValueError, match="Split x"):
+        fp8_plans.plan(13_000_000, 16, 128, chip)
+
+
+@each_chip
 def test_up_to_eight_tokens_are_summed_in_one_order(chip):
     for _, n, k in sizes(200):
         assert len({fp8_plans.plan(m, n, k, chip).warps for m in range(1, 9)}) == 1

@@ -91,7 +91,9 @@ def plan(m: int, n: int, k: int, chip: Chip, in_place: bool = False) -> Plan:
         return _one_tile(n, k, chip)
     if m % TILE_TOKENS:
         return plan(m + -m % TILE_TOKENS, n, k, chip, in_place)
-    return min(candidates(m, n, k, chip), key=lambda plan: _microseconds(plan, m, n, k, chip, in_place))
+    if not (plans := list(candidates(m, n, k, chip))):
+        raise ValueError(f"About {m:,} rows of x are too many for one launch. Split x into smaller batches.")
+    return min(plans, key=lambda plan: _microseconds(plan, m, n, k, chip, in_place))
 
 
 def candidates(m: int, n: int, k: int, chip: Chip) -> Iterator[Plan]:
