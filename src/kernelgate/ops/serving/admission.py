@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from kernelgate.ops import explain
+from kernelgate.ops import explain, plugins
 from kernelgate.ops.routing import BF16, FP8
 from kernelgate.ops.serving import shared_weights
 from kernelgate.ops.serving.shared_weights import MOST_TOKENS
 from kernelgate.ops.weights import E4M3
+
+MEASURED_CHIP = (9, 0)
 
 
 def server_obstacle(server: str, known_versions: tuple[str, ...]) -> str:
@@ -20,6 +22,14 @@ def server_obstacle(server: str, known_versions: tuple[str, ...]) -> str:
     if (installed := version(server.lower())).partition("+")[0] not in known_versions:
         return f"it knows {server} {', '.join(known_versions)}, and this is {installed}"
     return ""
+
+
+def wheel_obstacle() -> str:
+    """An older GPU's wheel runs on Hopper too, but without the kernels that were measured against a server's."""
+    support = plugins.select(*plugins.installed(), MEASURED_CHIP)
+    if support.plugin is not None and support.plugin.built_for != MEASURED_CHIP:
+        return f"kernelgate-{support.plugin.name} is for an older GPU, so install kernelgate-sm90"
+    return support.fp8_obstacle
 
 
 def weight_obstacle(

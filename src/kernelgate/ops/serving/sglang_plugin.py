@@ -9,8 +9,6 @@ from kernelgate.ops.serving import admission, sglang_layers
 
 KNOWN_VERSIONS = ("0.5.17",)  # the plugin reaches into SGLang, so each one is listed only after it has run
 
-_MEASURED_CHIP = (9, 0)
-
 logger = logging.getLogger("sglang.kernelgate")
 
 
@@ -54,7 +52,7 @@ def engine_obstacle(arguments: Any) -> str:
     if (
         arguments.device != "cuda"
         or torch.version.hip
-        or torch.cuda.get_device_capability() != _MEASURED_CHIP
+        or torch.cuda.get_device_capability() != admission.MEASURED_CHIP
     ):
         return "its kernels have been measured against SGLang's only on Hopper"
-    return ""
+    return admission.wheel_obstacle()

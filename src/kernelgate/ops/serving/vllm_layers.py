@@ -1,9 +1,10 @@
 """Routes the linear layers of a model that vLLM has loaded. Importing this needs a vLLM that the plugin knows."""
 
+import hashlib
 import logging
 import math
 from functools import cache, wraps
-from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ _ROW_MAJOR_KERNELS = (
     CutlassFP8ScaledMMLinearKernel,
 )  # the others repack weights
 _routed_names: list[str] = []  # of every model in this process, since a draft model shares its cache key
+_starts_early: list[bool] = []  # for each of those models
 
 
 def _largest_batch() -> float:
@@ -48,8 +50,10 @@ _choice = shared_weights.define_choice(_largest_batch)
 
 
 def _apply(method: Any, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    if x.dtype != layer.params_dtype:  # MLA may pass activations that are FP8 already
+        return method.apply_theirs(layer, x, bias)
     compiling = torch.compiler.is_compiling()
-    if not compiling and x.numel() <= MOST_TOKENS * x.shape[-1]:
+    if not compiling and 0 < x.numel() <= MOST_TOKENS * x.shape[-1]:
         return shared_weights.linear(x, *_weight_and_scales(layer), bias)
     theirs = method.apply_theirs(layer, x, bias)
     if compiling and x.dim() == 2:
@@ -87,7 +91,24 @@ def route_after_loading() -> None:
         return model
 
     BaseModelLoader.load_model = load_and_route
-    early_start.rewrite_kernels(when=lambda: bool(_routed_names) and _largest_batch() <= MOST_TOKENS)
+    early_start.rewrite_kernels(when=_graph_starts_early)
+
+
+def _graph_starts_early() -> bool:
+    return bool(_routed_names) and all(_starts_early) and _largest_batch() <= MOST_TOKENS
+
+
+def _may_start_early(config: Any) -> bool:
+    """Only where no other kernel is launched early and then reads before it waits.
+
+    FlashInfer's fused all-reduce does that with a residual that Inductor's kernel may still be writing. Models with
+    experts bring many more kernels that are launched early, and none has been run behind ours.
+    """
+    return (
+        config.compilation_config.mode == CompilationMode.VLLM_COMPILE
+        and config.parallel_config.tensor_parallel_size == 1
+        and not config.model_config.is_moe
+    )
 
 
 def _engine_obstacle(config: Any) -> str:
@@ -103,12 +124,13 @@ def _engine_obstacle(config: Any) -> str:
         return "weights are offloaded"
     if compilation.mode != CompilationMode.NONE and (not by_range or compilation.compile_mm_encoder):
         return "this compilation config cannot have a graph of its own for small batches"
-    return ""
+    return admission.wheel_obstacle()
 
 
 def _route(model: nn.Module, config: Any) -> str:
     """Returns a line for the log."""
     obstacles: dict[nn.Module, str] = {}
+    _starts_early.append(_may_start_early(config))
     lookahead.link_layers(model)
     for name, layer in model.named_modules():
         if not isinstance(layer, LinearBase):
@@ -125,9 +147,17 @@ def _route(model: nn.Module, config: Any) -> str:
 def _compile_small_batches_apart(compilation: Any) -> None:
     if max(compilation.compile_ranges_endpoints) > MOST_TOKENS:
         compilation.compile_ranges_endpoints = sorted({MOST_TOKENS, *compilation.compile_ranges_endpoints})
-    # vLLM keys its compile cache by every entry of this table.
-    key = " ".join([version("kernelgate"), *_routed_names])
+    # vLLM keys its compile cache by every entry of this table, unless the user has named the cache's folder.
+    key = _cache_key()
     envs.environment_variables["KERNELGATE_ROUTED_LAYERS"] = lambda: key
+    if compilation.cache_dir:
+        compilation.cache_dir = str(Path(compilation.cache_dir, f"kernelgate-{key}"))
+
+
+def _cache_key() -> str:
+    """vLLM notices a change only in the files that it traces, and the others here shape its graphs too."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return hashlib.sha256(repr((sources, _routed_names, _starts_early)).encode()).hexdigest()[:16]
 
 
 def _weight_and_scales(layer: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -156,7 +186,11 @@ def _fp8_obstacle(layer: Any) -> str:
         return "their activations have static scales"
     if list(layer.weight_block_size or (BLOCK, BLOCK)) != [BLOCK, BLOCK]:
         return f"their blocks are not {BLOCK}×{BLOCK}"
-    shape = (layer.output_size_per_partition, layer.input_size_per_partition)
+    # A replicated layer may have no sizes for a partition.
+    shape = (
+        getattr(layer, "output_size_per_partition", layer.output_size),
+        getattr(layer, "input_size_per_partition", layer.input_size),
+    )
     if layer.weight.dim() != 2 or _weight_and_scales(layer)[0].shape != shape:
         return "vLLM has padded or reshaped their weights"
     return ""
