@@ -13,7 +13,7 @@ from pydantic import Field, PositiveInt, TypeAdapter, model_validator
 
 from kernelgate.config.architecture import TargetName
 from kernelgate.config.inputs import GSM8K_COMMIT, Endpoints, Function, Model, Options
-from kernelgate.config.reader import Settings
+from kernelgate.config.reader import Mistake, Settings
 
 GSM8K_QUESTIONS = 1319
 
@@ -277,6 +277,10 @@ class ModelGate(ProcessGate):
             raise ValueError("`routes` and the endpoints' `counter` go together: give both, or neither")
         if served and served.environment and not self.model and "{model}" in served.model_dump_json():
             raise ValueError("the endpoints use {model}, and the gate has no `model`. Add one")
+        for arm, server in served.arms.items() if served and self.model else ():
+            if "{model}" not in server.model_dump_json():
+                problem = "the evidence would name the gate's `model`, which this server is not given."
+                raise Mistake(f"{problem} Write {{model}} for its folder.", "endpoints", arm, "command")
         return self
 
     def pins(self) -> dict[str, str]:

@@ -1,9 +1,10 @@
 """What the model gates of ci/policy.yaml run on: a pinned model, or two servers."""
 
+from contextlib import suppress
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, JsonValue, PositiveFloat, PositiveInt, model_validator
 
 from kernelgate.config.matrix import EnvironmentName
 from kernelgate.config.reader import Mistake, Settings
@@ -53,8 +54,15 @@ class Contract(Settings):
     """GSM8K requests in flight at once. The decode gate sends its `batch`."""
 
 
+def _has_an_address(url: str) -> str:
+    with suppress(ValueError):
+        if (parts := urlsplit(url)).hostname and parts.port != 0:
+            return url
+    raise ValueError(f"{url} has no valid host and port. Write them out, as in http://127.0.0.1:8000/v1.")
+
+
 class Server(Settings):
-    url: str = Field(pattern=r"^https?://[^\s@?#]+$")
+    url: Annotated[str, Field(pattern=r"^https?://[^\s@?#]+$"), AfterValidator(_has_an_address)]
     """The API's root, usually ending in /v1. It may hold no password or query: use `api_key_variable`."""
     contract: Contract
     command: tuple[str, ...] = ()
@@ -101,8 +109,10 @@ class Endpoints(Settings):
         shared = self.control.url.rstrip("/") == self.candidate.url.rstrip("/")
         if shared and not (self.control.command and self.candidate.command):
             raise ValueError("both arms have one URL, which would compare a server with itself")
-        if shared and self.start_together:
-            raise Mistake("servers with one URL take turns. Give each its own port.", "start_together")
+        urls = (urlsplit(server.url) for server in self.arms.values())
+        addresses = {(url.hostname in LOOPBACK or url.hostname, url.port) for url in urls}
+        if len(addresses) == 1 and self.start_together:
+            raise Mistake("two servers cannot listen on one port. Give each its own port.", "start_together")
         return self
 
     @model_validator(mode="after")
@@ -120,7 +130,7 @@ class Endpoints(Settings):
 
     @model_validator(mode="after")
     def _binding_is_consistent(self) -> Self:
-        for key in ("environment", "wheels_in_control", "min_calls"):
+        for key in ("environment", "start_together", "wheels_in_control", "min_calls"):
             if key in self.model_fields_set and getattr(self, key) and not self.counter:
                 raise Mistake("needs a `counter`, to show which server ran the kernel. Add one.", key)
         if self.counter and self.allow_unbound:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from kernelgate.errors import CannotRun
-from kernelgate.gates.endpoints import decode
-from kernelgate.gates.endpoints.calls import Calls
+from kernelgate.gates.endpoints import answers, decode
+from kernelgate.gates.endpoints.calls import Calls, least_steps
 from kernelgate.gates.measure.conditions import require_gpus
 from kernelgate.gates.run.install import install_wheels
 
@@ -102,9 +103,65 @@ def test_a_mapped_library_alone_binds_nothing(gate, control, candidate, settings
 
 def test_calls_to_another_copy_of_the_package_bind_nothing(gate, toy):
     other = install_wheels(toy.wheel.parent, toy.root / "other", Path(sys.executable))
-    binding, _ = gate(arm(), arm(OURS, f"sys.path.insert(0, {str(other)!r}); import toy"))
+    swap = f"sys.path.insert(0, {str(other)!r}); import toy"
+    problem = f"loaded {other}/toy/__init__.py in place of the wheels' copy"
+    with pytest.raises(CannotRun, match=re.escape(problem)):
+        gate(arm(), arm(OURS, swap))
+    binding, _ = gate(arm(), arm(OURS, f"import toy as ours; del sys.modules['toy']; {swap}; toy = ours"))
     assert binding.outcome == "inconclusive"
-    assert f"loaded {other}/toy/__init__.py in place of the wheels' copy" in binding.reason
+    assert problem in binding.reason
+
+
+def test_servers_on_each_others_ports_bind_nothing(gate):
+    control, candidate = arm(), arm(OURS)
+    control["url"], candidate["url"] = candidate["url"], control["url"]
+    binding, _ = gate(control, candidate)
+    assert binding.outcome == "inconclusive"
+    assert f"{TOKENS} of the candidate's calls took ours while the control's URL was asked" in binding.reason
+
+
+def test_a_servers_own_pythonpath_comes_after_the_wheels(gate, toy):
+    toy.write("own/helper.py", "")
+    toy.write("own/toy.py", "raise SystemExit('the sources were imported')")
+    own = {"env": {"PYTHONPATH": str(toy.root / "own")}}
+    binding, _ = gate(arm() | own, arm(OURS, "import helper, toy") | own)
+    assert binding.outcome == "pass"
+
+
+@pytest.fixture
+def exam(toy, site, gsm8k):
+    def run(candidate):
+        endpoints = {"counter": "counting:listen", "control": arm(start=""), "candidate": candidate}
+        settings = {
+            "kind": "gsm8k",
+            "questions": 2,
+            "kl_tokens": 32,
+            "routes": ["ours"],
+            "endpoints": endpoints,
+        }
+        job = job_for(settings, toy.root, dataset=gsm8k)
+        return answers.run(job, job.gate)
+
+    return run
+
+
+def test_a_candidate_without_the_wheels_cannot_fail_them(exam):
+    with pytest.raises(CannotRun, match="never imported the wheels"):
+        exam(arm(start="Scripted.confidence = 0.5"))
+
+
+def test_replies_without_usage_do_not_excuse_the_calls(exam):
+    start = f"import toy; Scripted.text = property(lambda _: {OURS} or 'It is 18.')"
+    result = exam(arm(start=start))
+    assert result.outcome == "inconclusive"
+    assert "no `usage`" in result.reason
+
+
+@pytest.mark.parametrize(
+    ("lengths", "at_once", "steps"), [([11] * 8, 4, 20), ([11, 21], 256, 20), ([], 1, 0)]
+)
+def test_no_batch_is_quicker_than_its_longest_reply(lengths, at_once, steps):
+    assert least_steps(lengths, at_once) == steps
 
 
 def test_calls_bind_nothing_unless_the_wheels_native_code_was_loaded(gate, site):

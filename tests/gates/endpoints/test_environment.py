@@ -54,6 +54,17 @@ def declare(staged, gate, environment="{}"):
         (served() | {"routes": []}, "give both, or neither"),
         (served(allow_unbound=True), "must be bound"),
         (served(candidate=CONTROL, start_together=True), "Give each its own port"),
+        (
+            served(candidate=CONTROL | {"url": "http://localhost:8000/v1"}, start_together=True),
+            "Give each its own port",
+        ),
+        (served(environment=None, counter=None, start_together=True), "start_together: needs a `counter`"),
+        (served(control=CONTROL | {"url": "http://127.0.0.1:{port}/v1"}), "control.url: .*no valid host"),
+        (served(environment=None, control=CONTROL | {"url": "http://localhost:80O0"}), "no valid host"),
+        (
+            served(control=CONTROL | {"command": ["serve", "{model}"]}) | {"model": SMALL_MODEL},
+            "candidate.command: .*this server is not given",
+        ),
         (served(environment=None) | {"model": SMALL_MODEL}, "unless the endpoints name an `environment`"),
     ],
 )

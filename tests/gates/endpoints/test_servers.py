@@ -9,6 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from kernelgate.errors import CannotRun
 from kernelgate.gates.endpoints import answers, decode
 from kernelgate.gates.endpoints.client import Client
 from kernelgate.gates.endpoints.servers import Servers
@@ -94,6 +95,19 @@ def test_a_port_that_already_answers_is_not_taken_for_our_server(toy, serve):
         **DECODE, endpoints={"control": arm(serve().server_port), "candidate": arm(free_port())}
     )
     assert "something already answers" in result.reason
+
+
+def test_a_server_that_has_lost_its_port_to_another_answers_for_nothing(tmp_path, serve):
+    port = free_port()
+    control = arm(port) | {"command": [sys.executable, SCRIPTED, str(port)]}
+    candidate = {"url": serve().url, "contract": {"model": "m"}}
+    job = job_for(DECODE | {"endpoints": {"control": control, "candidate": candidate}}, tmp_path)
+    with pytest.raises(CannotRun, match="another may have"), Servers(job, job.gate.endpoints) as servers:
+        servers.use("control")
+        servers.running["control"].kill()
+        servers.running["control"].wait()
+        serve(port=port)
+        servers.use("candidate")
 
 
 def test_killing_kernelgate_stops_the_servers(toy):

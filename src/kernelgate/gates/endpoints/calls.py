@@ -12,6 +12,7 @@ from kernelgate.config.gates import ModelGate
 from kernelgate.gates.measure.provenance import rival_plugins, top_level_names
 
 INSIDE = Path(__file__).with_name("inside")
+MOST_OUT_OF_TURN = 0.5  # of the calls in its turn. A server may run on for a step, or warm up once it answers
 
 
 class Event(BaseModel):
@@ -20,6 +21,7 @@ class Event(BaseModel):
     pid: int
     route: str | None = None
     file: str | None = None  # which holds that route's count
+    imported: bool = False  # a module of the wheels
     foreign: str | None = None  # a module that bears the wheels' name, from somewhere else
     error: str | None = None  # of the policy's `counter`
 
@@ -30,7 +32,9 @@ class Calls:
     def __init__(self, folder: Path, site: Path, counter: str) -> None:
         self.folder = folder
         self.in_requests: Counter[str] = Counter()
-        self._at_start: Counter[str] | None = None
+        self.out_of_turn: Counter[str] = Counter()  # while the requests went to the other arm's URL
+        self._booking: Counter[str] | None = None
+        self._booked: Counter[str] = Counter()
         orders = {
             "counter": counter,
             "site": str(site.resolve()),
@@ -55,32 +59,47 @@ class Calls:
                 counts[event.route] += int.from_bytes((self.folder / event.file).read_bytes(), sys.byteorder)
         return counts
 
-    def requests_begin(self) -> None:
-        """What a server does to warm up serves nobody."""
-        self._at_start = self.total()
+    def book_to(self, account: Counter[str] | None) -> None:
+        """The calls from now on. None is for a server that starts or stops, which serves nobody."""
+        total = self.total()
+        if self._booking is not None:
+            self._booking.update(total - self._booked)
+        self._booking, self._booked = account, total
 
-    def requests_end(self) -> None:
-        if self._at_start is not None:
-            self.in_requests += self.total() - self._at_start
-        self._at_start = None
+    def foreign(self) -> str | None:
+        return next((event.foreign for event in self.events() if event.foreign), None)
+
+
+def least_steps(lengths: list[int], at_once: int) -> int:
+    """The decode steps that replies of these lengths need. A reply's first token comes from its prompt's step."""
+    decoded = [max(0, length - 1) for length in lengths]
+    return max([sum(decoded) // at_once, *decoded])
 
 
 def judge_calls(gate: ModelGate, control: Calls, candidate: Calls, steps: int) -> tuple[bool, str]:
-    """Whether the kernel served the candidate and never the control, and why. `steps` is the least decoded."""
+    """Whether the kernel served the candidate and never the control, and why."""
     assert gate.endpoints
     for arm, calls in (("control", control), ("candidate", candidate)):
         if not (events := calls.events()):
             return False, f"the {arm}'s calls could not be counted. Run it in a Python that reads PYTHONPATH"
         if error := next((event.error for event in events if event.error), None):
             return False, f"{gate.endpoints.counter} failed in the {arm} server: {error}. Correct `counter`"
-    if foreign := next((event.foreign for event in candidate.events() if event.foreign), None):
+    if foreign := candidate.foreign():
         return False, f"the candidate server loaded {foreign} in place of the wheels' copy"
     kernel = " or ".join(gate.routes)
     if leaked := _taking(gate, control.total()):
         return False, f"{leaked:,} of the control's calls took {kernel}. Turn the kernel off in that server"
     taken, made = _taking(gate, candidate.in_requests), candidate.in_requests.total()
+    if (stray := _taking(gate, candidate.out_of_turn)) > taken * MOST_OUT_OF_TURN:
+        problem = f"{stray:,} of the candidate's calls took {kernel} while the control's URL was asked"
+        return (
+            False,
+            f"{problem}, and {taken:,} while its own was. Start each server on the port of its `url`",
+        )
+    if not steps:
+        return False, "the candidate's replies have no `usage` that shows a decode step. Make it report that"
     seen = f"{taken:,} of the candidate's {made:,} calls took {kernel}, in at least {steps:,} decode steps"
-    if taken < max(1, gate.endpoints.min_calls * steps):
+    if taken < gate.endpoints.min_calls * steps:
         return False, f"{seen}, and `min_calls` asks for {gate.endpoints.min_calls:g} a step"
     if taken < gate.min_share * made:
         return False, f"{seen}, and `min_share` asks for {gate.min_share:.0%}"

@@ -16,7 +16,7 @@ from kernelgate.config.gates import ModelGate
 from kernelgate.config.inputs import Endpoints, Server
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.records import Result
-from kernelgate.gates.endpoints.calls import Calls, judge_calls
+from kernelgate.gates.endpoints.calls import Calls, judge_calls, least_steps
 from kernelgate.gates.endpoints.client import Client
 from kernelgate.gates.endpoints.replies import Observed
 from kernelgate.gates.measure.checks import precondition, with_checks
@@ -47,6 +47,7 @@ class Servers:
             if settings.counter:
                 self.calls[arm] = Calls(self.folder / arm / "calls", job.site, settings.counter)
         self.running: dict[str, subprocess.Popen[bytes]] = {}
+        self.asked: str | None = None  # the arm whose turn it is
         self.starting: dict[str, float] = {}  # when each was started that has not answered yet
         self.served: dict[str, Observed] = {}
         self.loaded_wheels: list[bool] = []  # for each of the candidate's lives
@@ -56,21 +57,31 @@ class Servers:
             require_gpus(self.settings.gpus)
         return self
 
-    def __exit__(self, *error: object) -> None:
-        for arm, client in self.clients.items():
-            if client.gave_up:
-                self._show_log(arm)
-        self._stop(*self.running)
-        for client in self.clients.values():
-            client.http.close()
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        try:
+            for arm, client in self.clients.items():
+                if client.gave_up:
+                    self._show_log(arm)
+            if error is None:
+                self._require_own_answers()
+        finally:
+            self._stop(*self.running)
+            for client in self.clients.values():
+                client.http.close()
+        if error is None and self.calls:
+            self._require_wheels()
 
     def use(self, arm: str) -> Client:
-        client = self.clients[arm]
+        self._require_own_answers()
+        self.asked, client = arm, self.clients[arm]
         if client.server.command and arm not in self.running:
             self._stop(*(it for it in self.running if self.clients[it].http.base_url == client.http.base_url))
             for one in self.clients if self.settings.start_together else [arm]:
                 self._start(one)
             self._await_answers()
+        for one in self.calls.keys() & self.running.keys():
+            calls = self.calls[one]
+            calls.book_to(calls.in_requests if one == arm else calls.out_of_turn)
         if arm not in self.served:
             self.served[arm] = client.observe()
             if any(other != self.served[arm] for other in self.served.values()):
@@ -97,12 +108,32 @@ class Servers:
             **(counted if self.calls else {}),
         )
 
+    def _require_own_answers(self) -> None:
+        """A server that lost the race for its port has ended, and the winner has answered in its place."""
+        if (arm := self.asked) and arm in self.running and (code := self.running[arm].poll()):
+            self._show_log(arm)
+            raise CannotRun(
+                f"the {arm} server ended (exit code {code}), so another may have answered at "
+                f"{self.clients[arm].server.url}. See its log above, and give it a port of its own"
+            )
+
+    def _require_wheels(self) -> None:
+        """Before anything is judged: a wrong result would stand against wheels that took no part."""
+        calls = self.calls["candidate"]
+        if any(self.loaded_wheels) or any(event.imported for event in calls.events()):
+            return
+        self._show_log("candidate")
+        other = calls.foreign()
+        problem = f"loaded {other} in place of the wheels' copy" if other else "never imported the wheels"
+        raise CannotRun(
+            f"unbound: the candidate server {problem}. Make its `command` import them from PYTHONPATH"
+        )
+
     def _binding(self, at_once: int) -> tuple[bool, str]:
         reason = "the candidate server had loaded the native code of the wheels under test"
         if self.calls:
             assert isinstance(self.job.gate, ModelGate)
-            # A reply's first token comes from its prompt's step.
-            steps = sum(max(0, length - 1) for length in self.clients["candidate"].lengths) // at_once
+            steps = least_steps(self.clients["candidate"].lengths, at_once)
             served, reason = judge_calls(self.job.gate, self.calls["control"], self.calls["candidate"], steps)
             if not served:
                 return False, f"unbound: {reason}"
@@ -134,7 +165,7 @@ class Servers:
         server = self.clients[arm].server
         if self.clients[arm].is_up():
             raise CannotRun(f"something already answers at {server.url}. Stop it, or choose another port")
-        say(f"  starting the {arm} server")
+        say(f"  starting the {arm} server, for {server.url}")
         try:
             with (self.folder / arm / "log").open("wb") as output:
                 self.running[arm] = subprocess.Popen(
@@ -145,9 +176,8 @@ class Servers:
                     process_group=0,
                 )
         except OSError as error:
-            raise BadInput(
-                f"Cannot start {server.command[0]!r}: {error.strerror}. Correct `command`."
-            ) from None
+            fix = "Correct `command`" + ", in which each word is an item" * (" " in server.command[0])
+            raise BadInput(f"Cannot start {server.command[0]!r}: {error.strerror}. {fix}.") from None
         self.starting[arm] = time.monotonic()
 
     def _await_answers(self) -> None:
@@ -158,12 +188,20 @@ class Servers:
                 if self.clients[arm].is_up():
                     say(f"  the {arm} server answers, after {seconds:.0f} s")
                     del self.starting[arm]
-                    if arm in self.calls:
-                        self.calls[arm].requests_begin()
                 elif code is not None or seconds > self.settings.start_seconds:
                     self._show_log(arm)
-                    problem = "in `start_seconds`" if code is None else f"(exit code {code})"
-                    raise CannotRun(f"the {arm} server did not come up {problem}")
+                    raise CannotRun(f"the {arm} server did not come up {self._why_not(arm, code)}")
+
+    def _why_not(self, arm: str, code: int | None) -> str:
+        server = self.clients[arm].server
+        if code is None:
+            problem = f"in `start_seconds`. Make it listen at {server.url}, or allow it longer"
+        else:
+            fix = "See its log above" if code else "Its `command` must stay in the foreground"
+            problem = f"(exit code {code}). {fix}"
+        if any(word in " ".join([*server.command, *server.env.values()]) for word in ("{port}", "{model}")):
+            problem += ". {port} and {model} are filled in only with an `environment`"
+        return problem
 
     def _show_log(self, arm: str) -> None:
         if (log := self.folder / arm / "log").exists():
@@ -180,12 +218,17 @@ class Servers:
         variables["PATH"] = self._path(server, variables["PATH"])
         if self.settings.environment:
             variables["HOME"] = str(self.folder / arm / "home")  # so that no arm reads the other's caches
-        if arm == "control" and not self.settings.wheels_in_control:
+        has_wheels = arm == "candidate" or self.settings.wheels_in_control
+        if not has_wheels:
             for name in ("PATH", "PYTHONPATH"):
                 entries = variables.get(name, "").split(os.pathsep)
                 kept = (entry for entry in entries if not Path(entry).is_relative_to(self.job.site.parent))
                 variables[name] = os.pathsep.join(kept)
+        inherited = variables.get("PYTHONPATH")
         variables |= server.env
+        if "PYTHONPATH" in server.env and (has_wheels or self.calls):  # it adds to the wheels and to ci/
+            entries = [*[str(self.job.site)] * has_wheels, server.env["PYTHONPATH"], inherited or ""]
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, entries))
         return self.calls[arm].watching(variables) if self.calls else variables
 
     def _path(self, server: Server, callers: str) -> str:
@@ -201,7 +244,7 @@ class Servers:
         for arm, process in zip(arms, processes, strict=True):
             workers = set()
             if arm in self.calls:
-                self.calls[arm].requests_end()
+                self.calls[arm].book_to(None)
                 workers = {event.pid for event in self.calls[arm].events()}
             if arm == "candidate":
                 self.loaded_wheels.append(

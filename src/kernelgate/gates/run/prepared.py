@@ -4,7 +4,7 @@ import hashlib
 import os
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -28,7 +28,7 @@ from kernelgate.gates.run.install import install_wheels
 from kernelgate.gates.run.launch import choose_environment, run_child
 from kernelgate.gates.run.wanted_torch import wanted_torch
 from kernelgate.gpu import MIG_REFUSAL, first_gpu
-from kernelgate.project import Project
+from kernelgate.project import POLICY, Project
 from kernelgate.release.previous import EarlierBuild, earlier_build
 from kernelgate.sandbox.engines import HOST, Engine
 from kernelgate.sandbox.environments import InstalledEnvironment
@@ -155,6 +155,8 @@ class PreparedBuild:
             given.notes.append(
                 f"the servers ran in the host's own Python, and not in the lock of {needs.environment}"
             )
+        if needs.environment and gate.mounts:
+            given.notes.append(f"the servers could read {', '.join(gate.mounts)}, which nothing pins")
         if needs.gsm8k:
             self._stage_dataset(private / "gsm8k", given)
         if needs.model:
@@ -198,18 +200,30 @@ class PreparedBuild:
         given.inputs["earlier wheels"] = ",".join(sorted(wheel_digests(earlier.wheels).values()))
 
     def _journal(self, gate: ProcessGate, environment: InstalledEnvironment) -> Path:
-        """Answers are reused only with the same wheels, settings, project code and environment."""
+        """Answers are reused only with the same wheels, settings, project files, mounts and environment."""
         root = self.files.root if self.files else self.project.root
         code = [(os.path.relpath(path, root), sha256_file(path)) for path in self._project_code(gate, root)]
         settings = digest_of(gate.model_copy(update={"minutes": 1}))  # a run that timed out needs more
-        facts = (wheel_digests(self.wheels), settings, code, environment, platform.node())
+        # A checkpoint is too large to read for this.
+        mounted = [
+            (path, path.stat().st_size, path.stat().st_mtime_ns)
+            for path in _files_at(self.project.root / mount for mount in gate.mounts)
+        ]
+        facts = (wheel_digests(self.wheels), settings, code, mounted, environment, platform.node())
         folder = cache_dir() / "resume" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
     def _project_code(self, gate: ProcessGate, root: Path) -> list[Path]:
-        """ci/, which is on the child's path, and the files that the servers' commands name."""
-        servers = gate.needs.servers
-        words = [*servers.control.command, *servers.candidate.command] if servers else []
-        paths = {*(root / "ci").rglob("*.py"), *(root / word for word in words)}
-        return sorted(filter(os.path.isfile, paths))  # Path.is_file raises on a word too long for a name
+        """ci/ is on the child's path. A server may read any file, but the project's own folder holds outputs too."""
+        if not (servers := gate.needs.servers):
+            return _files_at((root / "ci").rglob("*.py"))
+        words = (word.rpartition("=")[2] for server in servers.arms.values() for word in server.command)
+        named = filter(os.path.isfile, (root / word for word in words))
+        read = _files_at([root / "ci" if root == self.project.root else root, *named])
+        return [path for path in read if path != root / POLICY]  # in which `minutes` may have been raised
+
+
+def _files_at(paths: Iterable[Path]) -> list[Path]:
+    found = {file for path in paths for file in (path, *(path.rglob("*") if path.is_dir() else ()))}
+    return sorted(filter(os.path.isfile, found))

@@ -93,7 +93,7 @@ class Imports:
     """Finds nothing itself, but acts when torch's graphs or the extension have been imported."""
 
     def __init__(self, tally: Tally) -> None:
-        self.tally, self.listening = tally, False
+        self.tally, self.listening, self.imported = tally, False, False
 
     def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
         if name != GRAPHS and name.partition(".")[0] not in ORDERS["packages"]:
@@ -112,6 +112,9 @@ class Imports:
     def load_extension(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
         if not Path(str(module.__file__)).resolve().is_relative_to(ORDERS["site"]):
             note(foreign=module.__file__)
+        elif not self.imported:
+            self.imported = True
+            note(imported=True)
         first, self.listening = not self.listening, True
         try:
             execute(module)
