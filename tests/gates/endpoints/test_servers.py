@@ -44,9 +44,9 @@ def pids(toy):
 def test_servers_with_one_url_take_turns_and_only_the_candidate_finds_the_wheels(toy):
     port = free_port()
     absent = "import importlib.util; assert not importlib.util.find_spec('toy')"
-    _, result = toy.gate(
-        **DECODE, endpoints={"control": arm(port, absent), "candidate": arm(port, "import toy")}
-    )
+    candidate = arm(port, "os.setsid(); import toy")  # as a launcher's worker does
+    candidate["command"][:0] = ["bash", "-c", '"$@" & wait', "launcher"]
+    _, result = toy.gate(**DECODE, endpoints={"control": arm(port, absent), "candidate": candidate})
     assert outcomes(result)["binding"] == "pass"
     assert len(pids(toy)) == 4  # A, B B, A A, B
     assert not any(map(is_alive, pids(toy)))

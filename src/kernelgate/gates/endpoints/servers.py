@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
@@ -241,29 +242,45 @@ class Servers:
 
     def _stop(self, *arms: str) -> None:
         processes = [self.running.pop(arm) for arm in arms]
-        for arm, process in zip(arms, processes, strict=True):
+        groups = [_groups(process.pid) for process in processes]
+        for arm, own in zip(arms, groups, strict=True):
             workers = set()
             if arm in self.calls:
                 self.calls[arm].book_to(None)
                 workers = {event.pid for event in self.calls[arm].events()}
             if arm == "candidate":
-                self.loaded_wheels.append(
-                    bool(native_libraries(self.job.site) & _mapped(process.pid, workers))
-                )
+                self.loaded_wheels.append(bool(native_libraries(self.job.site) & _mapped(own, workers)))
         for number in (signal.SIGTERM, signal.SIGKILL):
-            for process in processes:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, number)
+            for group in chain(*groups):
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(group, number)
             for process in processes:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(STOP_SECONDS)
 
 
-def _mapped(group: int, workers: set[int]) -> set[Path]:
-    """By the processes of that group, and by workers that may have left it."""
+def _pids() -> list[int]:
+    return [int(process.name) for process in Path("/proc").glob("[0-9]*")]
+
+
+def _groups(leader: int) -> set[int]:
+    """A server's process group, and those of its descendants, which would keep the port and the GPU's memory."""
+    children: dict[int, list[tuple[int, int]]] = {}
+    for pid in _pids():
+        with suppress(OSError, ValueError):
+            _, parent, group, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            children.setdefault(int(parent), []).append((pid, int(group)))
+    family = [(leader, leader)]
+    for pid, _ in family:
+        family += children.pop(pid, [])
+    return {group for _, group in family}
+
+
+def _mapped(groups: set[int], workers: set[int]) -> set[Path]:
+    """By the processes of those groups, and by workers that may have left them."""
     files: set[Path] = set()
-    for pid in (int(process.name) for process in Path("/proc").glob("[0-9]*")):
+    for pid in _pids():
         with suppress(OSError):
-            if pid in workers or os.getpgid(pid) == group:
+            if pid in workers or os.getpgid(pid) in groups:
                 files |= mapped_files(pid)
     return files
