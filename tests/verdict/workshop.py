@@ -205,7 +205,7 @@ class Workshop(Extension):
         return machine, checks.only(check)
 
 
-def _environment(project, variant_or_lock, engine):
+def _environment(project, variant_or_lock, engine, server_environment=None):
     """Its digest is the version of its Python."""
     return InstalledEnvironment(engine, Path(sys.prefix), image=None, digest=variant_or_lock.python, locks={})
 
