@@ -1,6 +1,7 @@
 """FP8 from one token to prefill, with BF16 activations and scales that are not powers of two."""
 
 from collections.abc import Iterator
+from itertools import count
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +10,14 @@ from gpu import GPU, Contender, race
 from report import OURS, Table
 
 from kernelgate import ops
-from kernelgate.ops import fp8_cuda, fp8_plans
+from kernelgate.ops import fp8_cuda, fp8_division, fp8_plans
 from kernelgate.timing import calls
 
 LAYERS = {
     "a Llama-8B layer": (LLAMA_SHAPES, (1, 8, 16, 32, 64, 128, 256, 1024, 4096)),
     "the DeepSeek shapes": (FP8_SHAPES, (1, 8, 16, 32, 64, 128, 256, 1024)),
 }
-# The plans' cost model was fitted to none of these.
+# From tiny to very wide. The plans' estimates were fitted to other shapes.
 CLIFF_SHAPES = (
     (64, 2048),
     (320, 960),
@@ -25,6 +26,7 @@ CLIFF_SHAPES = (
     (2304, 9216),
     (7168, 256),
     (13824, 5120),
+    (17920, 1536),
     (49152, 576),
 )
 
@@ -76,14 +78,19 @@ def cliffs(peers: list[str]) -> Iterator[Table]:
 
 
 def _changes_of_plan(n: int, k: int, in_place: bool) -> Iterator[int]:
-    """Each batch after which the plan changes, or, up to 1,024 tokens, the number of blocks."""
+    """Each batch after which the plans change, or, up to 1,024 tokens, the number of blocks."""
     chip = fp8_cuda.chip(GPU)
-    for m in range(1, fp8_plans.LARGEST_FUSED + 1):
-        if fp8_plans.dequantizes(m + 1, n, k, chip):
+
+    def plans(m: int) -> list[fp8_plans.Plan]:
+        return [
+            fp8_plans.plan(tokens, n, k, chip, in_place) for tokens in fp8_division.launches(m, n, k, chip)
+        ]
+
+    for m in count(1):
+        if fp8_division.dequantizes(m + 1, n, k, chip):
             yield m
             return
-        plan = fp8_plans.plan(m, n, k, chip, in_place)
-        if (m % plan.tokens == 0 and m <= 1024) or plan != fp8_plans.plan(m + 1, n, k, chip, in_place):
+        if (m % plans(m)[0].tokens == 0 and m <= 1024) or plans(m) != plans(m + 1):
             yield m
 
 

@@ -1,10 +1,12 @@
 """More than 8 tokens, weights that are served in place, and a scale for each row."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from kernelgate import ops
-from kernelgate.ops import fp8_cuda, fp8_plans
+from kernelgate.ops import fp8_cuda, fp8_division, fp8_plans
 
 LAYOUTS = {
     "packed": {},
@@ -53,6 +55,44 @@ def test_a_weight_in_place_is_shared_and_may_be_rewritten(m, per_row, dtype, dev
         assert_linear(ops.fp8_linear(x, w), x, dense(codes, scales))
 
 
+@pytest.fixture
+def gpu_route(monkeypatch, device):
+    """The GPU's side of the op. Without a GPU, the CPU's kernel is handed each launch's addresses."""
+    if device.type == "cpu":
+        kernel, hopper = fp8_cuda.native(device).fp8_cpu, fp8_plans.Chip((9, 0), 132, (9, 0), True)
+        native = SimpleNamespace(fp8_cuda=lambda operands, *_: kernel(operands, 0, 1, 0))
+        monkeypatch.setattr(fp8_cuda, "native", lambda _: native)
+        monkeypatch.setattr(fp8_cuda, "chip", lambda _: hopper)
+        monkeypatch.setattr(fp8_cuda, "_stream", lambda _: 0)
+    return fp8_cuda.linear, torch.float32 if device.type == "cpu" else torch.float16
+
+
+@pytest.mark.parametrize("batches", [(64, 2), (128, 70)])
+def test_a_batch_that_is_cut_in_two_is_right(
+    batches, layout, gpu_route, monkeypatch, device, fp8_case, assert_linear
+):
+    monkeypatch.setattr(fp8_division, "launches", lambda *_: batches)
+    (linear, dtype), m, k = gpu_route, sum(batches), 208 if "copy" in layout else 203
+    w, true = fp8_case(131, k, 1.37, **layout)
+    x = torch.randn(m // 2, 2, k, device=device).to(dtype).transpose(0, 1)
+    bias = torch.randn(131, device=device).to(dtype)
+    out = torch.full((2, m // 2, 131), torch.nan, dtype=dtype, device=device)
+    assert linear(x, w, bias, "plain", out) is out
+    assert_linear(out, x, true, bias)
+    assert torch.equal(linear(x, w, bias, "plain", None), out)
+
+
+def test_a_batch_that_is_cut_in_two_may_be_its_own_output(
+    gpu_route, monkeypatch, device, fp8_case, assert_linear
+):
+    monkeypatch.setattr(fp8_division, "launches", lambda *_: (64, 6))
+    (linear, dtype), (w, true) = gpu_route, fp8_case(144, 144)
+    memory = torch.randn(80, 144, device=device).to(dtype)
+    x = memory[:70].clone()
+    # The first launch's results would land on the second's inputs.
+    assert_linear(linear(memory[:70], w, None, "prescaled", memory[10:]), x, true)
+
+
 def test_every_layout_compiles_whole(layout, device, fp8_case):
     w, _ = fp8_case(40, 144, **layout)
     x = torch.randn(20, 144, dtype=torch.float16, device=device)
@@ -71,11 +111,11 @@ def test_every_plan_is_right(m, n, k, layout, dtype, device, fp8_case, assert_li
 
 
 @pytest.mark.on("cuda")
-@pytest.mark.parametrize("piece_bytes", [1 << 18, fp8_plans.PIECE_BYTES])
+@pytest.mark.parametrize("piece_bytes", [1 << 18, fp8_division.PIECE_BYTES])
 def test_prefill_is_the_product_with_rounded_weights(
     piece_bytes, layout, monkeypatch, dtype, device, fp8_case, assert_linear
 ):
-    monkeypatch.setattr(fp8_plans, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(fp8_division, "PIECE_BYTES", piece_bytes)
     k = 528 if "copy" in layout else 523
     w, true = fp8_case(300, k, 1.37, **layout)
     x, bias = (

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kernelgate.ops import fp8_plans
+from kernelgate.ops import fp8_division, fp8_plans
 from kernelgate.ops.fp8_plans import Chip, Kernel
 
 CHIPS = {
@@ -33,7 +33,7 @@ def test_a_plan_fits_the_chip_and_the_memory_limit(chip):
         assert warps < 32 or chip.built_for >= (9, 0)
         assert teams * stages * (rows + 2 * tokens) * 128 < 227 << 10
         assert splits == 1 or 4 * splits * m * n <= 256 << 20
-        assert 2 * fp8_plans.piece_rows(n, k) * k <= 256 << 20
+        assert 2 * fp8_division.piece_rows(n, k) * k <= 256 << 20
 
 
 @each_chip
@@ -60,5 +60,31 @@ def test_up_to_eight_tokens_are_summed_in_one_order(chip):
 @each_chip
 def test_a_decode_batch_is_never_dequantized_and_a_long_prompt_always_is(chip):
     for _, n, k in sizes(40):
-        assert not fp8_plans.dequantizes(128, n, k, chip)
-        assert fp8_plans.dequantizes(4097, n, k, chip)
+        assert not fp8_division.dequantizes(128, n, k, chip)
+        assert fp8_division.dequantizes(4097 if n * k >= 1 << 18 else 1 << 16, n, k, chip)
+
+
+def test_a_tiny_layer_stays_fused_while_writing_it_out_would_double_its_time():
+    assert not fp8_division.dequantizes(4097, 64, 64, CHIPS["H100"])
+
+
+@each_chip
+def test_the_launches_hold_every_token_and_only_hopper_cuts_a_batch(chip):
+    for m, n, k in sizes(60):
+        *first, last = fp8_division.launches(m, n, k, chip)
+        assert sum(first) + last == m
+        assert last > 0
+        assert len(first) <= (chip.wgmma and m > 64)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(192, 13824, 5120), (192, 28672, 4096), (768, 4096, 4096)])
+def test_one_token_past_a_full_wave_gets_a_launch_of_its_own(m, n, k):
+    assert fp8_division.launches(m, n, k, CHIPS["H100"]) == (m,)
+    assert fp8_division.launches(m + 1, n, k, CHIPS["H100"]) == (m, 1)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_clusters_of_six_are_not_counted_on_to_get_an_sm_for_each_block(in_place):
+    """Only about 16 fit on 132 SMs that way. With 18, some SMs run two blocks, which nearly doubles the time."""
+    plan = fp8_plans.plan(33, 2304, 9216, CHIPS["H100"], in_place)
+    assert (plan.splits, 2304 // plan.rows) != (6, 18)

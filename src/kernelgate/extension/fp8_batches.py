@@ -11,7 +11,7 @@ import torch
 from kernelgate import ops
 from kernelgate.extension.fp8_cases import activation_dtypes, activations, against_float64, synthetic
 from kernelgate.gates.screen import Case
-from kernelgate.ops import fp8_cuda, fp8_plans
+from kernelgate.ops import fp8_cuda, fp8_division, fp8_plans
 from kernelgate.ops.weights import EXPONENT_BIAS
 
 # The most tokens of each range, which the policy gives a floor of its own.
@@ -31,6 +31,7 @@ EDGES = (
     (139, 264, 2064, "row", True),
 )
 PREFILL = (4100, 136, 523)  # which every GPU dequantises
+CUT = (771, 3900, 1168)  # which takes two launches on a Hopper with 132 SMs
 
 
 def cases(device: torch.device) -> Iterator[Case]:
@@ -54,6 +55,10 @@ def cases(device: torch.device) -> Iterator[Case]:
         name = f"{scales} scales{', in place' * in_place}"
         yield against_float64(name, weight, dense, "plain", m, dtype, torch.randn(n, device=device).to(dtype))
     if device.type == "cuda":
+        m, n, k = CUT  # in place and in FP16, no GPU dequantises it
+        weight, dense = synthetic(n, k, device, scales="row", in_place=True)
+        bias = torch.randn(n, device=device).half()
+        yield against_float64("row scales, in place", weight, dense, "plain", m, torch.float16, bias)
         m, n, k = PREFILL
         for scales, dtype in zip(("block", "row"), (dtypes[0], dtypes[-1]), strict=True):
             yield against_float64(
@@ -62,15 +67,16 @@ def cases(device: torch.device) -> Iterator[Case]:
 
 
 def _changes_of_route(n: int, k: int, device: torch.device) -> list[int]:
-    """Each batch after which another kernel takes over, or the streaming kernel needs a second block."""
+    """Each batch after which another kernel takes over, or a call needs a second block or a second launch."""
     if device.type == "cpu":
         return list(CPU_CHANGES)
     chip, changes = fp8_cuda.chip(device), [fp8_plans.TILE_TOKENS]
     for m in range(changes[0] + 1, max(RANGES)):
-        if fp8_plans.dequantizes(m + 1, n, k, chip):
+        if fp8_division.dequantizes(m + 1, n, k, chip):
             return [*changes, m]
         before, after = (fp8_plans.plan(tokens, n, k, chip) for tokens in (m, m + 1))
-        if before.kernel != after.kernel or m == 2 * fp8_plans.TILE_TOKENS:
+        launches, next_launches = (len(fp8_division.launches(tokens, n, k, chip)) for tokens in (m, m + 1))
+        if before.kernel != after.kernel or m == 2 * fp8_plans.TILE_TOKENS or launches != next_launches:
             changes.append(m)
     return changes
 

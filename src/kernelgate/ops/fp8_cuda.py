@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from kernelgate.ops import fp8_plans, lookahead, plugins
+from kernelgate.ops import fp8_division, fp8_plans, lookahead, plugins
 from kernelgate.ops.fp8_native import native, operands, padded, padded_width
 from kernelgate.ops.fp8_plans import Chip, Kernel, Plan
 from kernelgate.ops.operands import destination
@@ -26,9 +26,9 @@ def chip(device: torch.device) -> Chip:
 
 def dequantizes(x: torch.Tensor, w: FP8Weight) -> bool:
     n, k = w.shape
-    if (m := x.numel() // k) <= fp8_plans.ALWAYS_FUSED or (x.dtype == torch.float16 and not w.fits_fp16):
+    if (m := x.numel() // k) <= fp8_division.ALWAYS_FUSED or (x.dtype == torch.float16 and not w.fits_fp16):
         return False
-    return fp8_plans.dequantizes(m, n, k, chip(x.device))
+    return fp8_division.dequantizes(m, n, k, chip(x.device))
 
 
 def linear(
@@ -38,9 +38,15 @@ def linear(
         bias = bias.to(x.dtype).contiguous()
     if route == "dequantized":
         return _through_cublas(x, w, bias, out)
-    n, k = w.shape
-    plan = fp8_plans.plan(x.numel() // k, n, k, chip(x.device), w.in_place)
-    return launch(x, w, bias, plan, route == "prescaled", out)
+    (n, k), gpu, prescaled = w.shape, chip(x.device), route == "prescaled"
+    batches = fp8_division.launches(x.numel() // k, n, k, gpu)
+    if len(batches) == 1:
+        return launch(x, w, bias, fp8_plans.plan(batches[0], n, k, gpu, w.in_place), prescaled, out)
+    x = padded(x)
+    y = destination(x, n, out)
+    for inputs, outputs in zip(x.flatten(0, -2).split(batches), y.view(-1, n).split(batches), strict=True):
+        launch(inputs, w, bias, fp8_plans.plan(len(inputs), n, k, gpu, w.in_place), prescaled, outputs)
+    return y
 
 
 def launch(
@@ -78,7 +84,7 @@ def _through_cublas(
     x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None, out: torch.Tensor | None
 ) -> torch.Tensor:
     (n, k), x = w.shape, x.contiguous()
-    rows, y = fp8_plans.piece_rows(n, k), destination(x, n, out)
+    rows, y = fp8_division.piece_rows(n, k), destination(x, n, out)
     inputs, outputs, buffer = x.view(-1, k), y.view(-1, n), x.new_empty(min(rows, n), padded_width(w))
     with _sums_in_fp32(x.dtype):
         if rows >= n:  # as nearly every layer is, and each view costs the host a few microseconds

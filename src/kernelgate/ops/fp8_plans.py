@@ -15,8 +15,7 @@ from kernelgate.ops.plugins import Capability
 from kernelgate.ops.weights import BLOCK
 
 TILE_TOKENS = 8
-ALWAYS_FUSED, LARGEST_FUSED = 128, 4096  # somewhere between these batches, dequantising for cuBLAS takes over
-PIECE_BYTES = 224 << 20  # of dequantised weights at a time, which leaves cuBLAS 32 MiB of a call's 256
+MOST_SUMS_BYTES = 224 << 20  # of partial sums, within a call's 256 MiB
 MOST_BLOCKS = (1 << 16) - 1  # along a grid's second or third axis
 # The streaming kernel's blocks, as rows, tokens and warps.
 STREAMING = (
@@ -40,10 +39,6 @@ WGMMA_TOKENS = {
 }
 ROOMY_TOKENS = 32  # up to here its blocks have an inbox for their partial sums, apart from the stages
 TILED_TOKENS = (32, 48, 64)
-# The most tokens that the tiled kernel serves on a large layer. It is where a chip's arithmetic, at the rate that the
-# kernel can reach, takes as long as a pass over the weights and then cuBLAS. Only Hopper's is measured.
-TILED_LIMITS = {(7, 0): 256, (8, 0): 384, (9, 0): 256, (10, 0): 128, (10, 3): 128}
-OTHER_TILED_LIMIT = 1024  # consumer cards have less arithmetic for their memory
 
 
 class Kernel(IntEnum):
@@ -96,6 +91,11 @@ def plan(m: int, n: int, k: int, chip: Chip, in_place: bool = False) -> Plan:
     return min(plans, key=lambda plan: _microseconds(plan, m, n, k, chip, in_place))
 
 
+def microseconds(m: int, n: int, k: int, chip: Chip) -> float:
+    """The estimate for one launch on packed weights, right after another."""
+    return _microseconds(plan(m, n, k, chip), m, n, k, chip, False)
+
+
 def candidates(m: int, n: int, k: int, chip: Chip) -> Iterator[Plan]:
     """Plans that give a right result, with every compiled kernel among them."""
     for plan in dict.fromkeys(_compiled(m, n, k, chip)):
@@ -109,43 +109,13 @@ def _compiled(m: int, n: int, k: int, chip: Chip) -> Iterator[Plan]:
     yield from (Plan(Kernel.STREAMING, *block) for block in STREAMING)
     yield from EARLY_STREAMING if chip.built_for >= (9, 0) else ()
     for splits in (1, 2, 3, 4, 6, 8) if chip.wgmma else (1, 2, 3, 4, 6, 8, 12, 16, 24, 32):
-        if splits > 1 and (2 * splits > steps or 4 * splits * m * n > PIECE_BYTES or m > MOST_BLOCKS):
+        if splits > 1 and (2 * splits > steps or 4 * splits * m * n > MOST_SUMS_BYTES or m > MOST_BLOCKS):
             return
         if chip.wgmma:
             yield from _wgmma_plans(splits, steps)
         else:
             warps = 4 if chip.built_for >= (8, 0) else 8
             yield from (Plan(Kernel.TILED, BLOCK, tokens, warps, splits) for tokens in TILED_TOKENS)
-
-
-def dequantizes(m: int, n: int, k: int, chip: Chip) -> bool:
-    return m > _most_fused(n, k, chip) and piece_rows(n, k) > 0
-
-
-@lru_cache(maxsize=1 << 12)
-def _most_fused(n: int, k: int, chip: Chip) -> int:
-    """The last batch for our own kernels: cuBLAS wins on the next ones, and the change is no cliff."""
-    megabytes = n * k / 1e6
-
-    def cublas_over_fused(m: int) -> float:
-        through_cublas = 4.5 + k / 4096 + (0.85 + max(0.6, 0.0027 * m)) * megabytes
-        return through_cublas / _microseconds(plan(m, n, k, chip), m, n, k, chip, False)
-
-    first = ALWAYS_FUSED if chip.wgmma else TILED_LIMITS.get(chip.capability, OTHER_TILED_LIMIT)
-    if (
-        not chip.wgmma and megabytes > 8
-    ):  # on smaller layers fixed costs decide, and chips differ less in those
-        return first
-    for m in range(first, LARGEST_FUSED, 128):
-        if cublas_over_fused(m + 64) < 1 and cublas_over_fused(m) < 1.3:
-            return m
-    return LARGEST_FUSED
-
-
-def piece_rows(n: int, k: int) -> int:
-    """Pieces of about equal size. It is 0 where not even one block of rows fits."""
-    blocks, most = _ceil(n, BLOCK), PIECE_BYTES // (2 * BLOCK * BLOCK * _ceil(k, BLOCK))
-    return most and _ceil(blocks, _ceil(blocks, most)) * BLOCK
 
 
 def _one_tile(n: int, k: int, chip: Chip) -> Plan:
@@ -211,7 +181,8 @@ def _microseconds(plan: Plan, m: int, n: int, k: int, chip: Chip, in_place: bool
         latency = 0.658 + turns * (0.253 + 0.00131 * outputs)
     else:
         if splits > 2:  # a cluster must fit in one group of 16 or 18 SMs, which leaves some unused
-            each = _ceil(blocks, chip.sms * (6 if (splits, at_once) == (6, 1) else 7) // 8)
+            one_to_an_sm = at_once == 1 or blocks <= chip.sms
+            each = _ceil(blocks, chip.sms * (6 if splits == 6 and one_to_an_sm else 7) // 8)
         teams = warps * 16 // rows
         turns = _ceil(steps, teams)
         # A grid that takes more than half of the chip keeps the next kernel from loading packed weights early.
