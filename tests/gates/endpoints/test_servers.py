@@ -12,6 +12,7 @@ import pytest
 from kernelgate.errors import CannotRun
 from kernelgate.gates.endpoints import answers, decode
 from kernelgate.gates.endpoints.client import Client
+from kernelgate.gates.endpoints.processes import listeners
 from kernelgate.gates.endpoints.servers import Servers
 from kernelgate.gates.run import launch
 from kernelgate.sandbox.engines import HOST
@@ -97,15 +98,19 @@ def test_a_port_that_already_answers_is_not_taken_for_our_server(toy, serve):
     assert "something already answers" in result.reason
 
 
-def test_a_server_that_has_lost_its_port_to_another_answers_for_nothing(tmp_path, serve):
-    port = free_port()
-    control = arm(port) | {"command": [sys.executable, SCRIPTED, str(port)]}
+@pytest.mark.parametrize("launcher", ['exec "$@"', '"$@"; exit 0', '"$@"; sleep 600'])
+def test_a_server_that_has_lost_its_port_to_another_answers_for_nothing(
+    tmp_path, serve, monkeypatch, launcher
+):
+    monkeypatch.chdir(tmp_path)
+    control = arm(port := free_port())
+    control["command"][:1] = ["bash", "-c", launcher, "launcher", sys.executable]
     candidate = {"url": serve().url, "contract": {"model": "m"}}
     job = job_for(DECODE | {"endpoints": {"control": control, "candidate": candidate}}, tmp_path)
     with pytest.raises(CannotRun, match="another may have"), Servers(job, job.gate.endpoints) as servers:
         servers.use("control")
-        servers.running["control"].kill()
-        servers.running["control"].wait()
+        os.kill(int((tmp_path / "pids").read_text()), signal.SIGKILL)
+        wait_for(lambda: not listeners(port))
         serve(port=port)
         servers.use("candidate")
 
@@ -145,7 +150,8 @@ def test_both_gates_against_transformers_serve(small_model, gsm8k, tmp_path, cap
     decode_job, gsm8k_job = (
         job_for(gate | {"endpoints": endpoints}, tmp_path, dataset=gsm8k) for gate in (DECODE, exam)
     )
-    with tethered([*command, "--host=127.0.0.1", f"--port={port}"], os.environ, tmp_path):
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}  # several take minutes on a busy machine
+    with tethered([*command, "--host=127.0.0.1", f"--port={port}"], one_thread, tmp_path):
         wait_for(Client("control", decode_job.gate.endpoints.control, decode_job.gate.endpoints).is_up)
         timed, answered = decode.run(decode_job, decode_job.gate), answers.run(gsm8k_job, gsm8k_job.gate)
     assert "210 × FP8, prescaled" in capfd.readouterr().out

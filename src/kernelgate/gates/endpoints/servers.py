@@ -19,11 +19,12 @@ from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.records import Result
 from kernelgate.gates.endpoints.calls import Calls, judge_calls, least_steps
 from kernelgate.gates.endpoints.client import Client
+from kernelgate.gates.endpoints.processes import groups_of, listeners, mapped_by
 from kernelgate.gates.endpoints.replies import Observed
 from kernelgate.gates.measure.checks import precondition, with_checks
 from kernelgate.gates.measure.conditions import require_gpus
 from kernelgate.gates.measure.job import SERVER_VARIABLES, Job
-from kernelgate.gates.measure.provenance import mapped_files, native_libraries
+from kernelgate.gates.measure.provenance import native_libraries
 from kernelgate.sandbox.messages import say
 
 STOP_SECONDS = 30
@@ -50,6 +51,7 @@ class Servers:
         self.running: dict[str, subprocess.Popen[bytes]] = {}
         self.asked: str | None = None  # the arm whose turn it is
         self.starting: dict[str, float] = {}  # when each was started that has not answered yet
+        self.sockets: dict[str, set[str]] = {}  # on which each listened when it first answered
         self.served: dict[str, Observed] = {}
         self.loaded_wheels: list[bool] = []  # for each of the candidate's lives
 
@@ -110,13 +112,24 @@ class Servers:
         )
 
     def _require_own_answers(self) -> None:
-        """A server that lost the race for its port has ended, and the winner has answered in its place."""
-        if (arm := self.asked) and arm in self.running and (code := self.running[arm].poll()):
-            self._show_log(arm)
-            raise CannotRun(
-                f"the {arm} server ended (exit code {code}), so another may have answered at "
-                f"{self.clients[arm].server.url}. See its log above, and give it a port of its own"
-            )
+        """A server may lose the race for its port, or end and leave the port to another."""
+        if (arm := self.asked) is None or arm not in self.running:
+            return
+        if code := self.running[arm].poll():
+            problem = f"ended (exit code {code})"
+        elif self.sockets[arm] and not self.sockets[arm] & self._listeners(arm):
+            problem = "ended or was started anew"
+        else:
+            return
+        self._show_log(arm)
+        raise CannotRun(
+            f"the {arm} server {problem}, so another may have answered at "
+            f"{self.clients[arm].server.url}. See its log above, and give it a port of its own"
+        )
+
+    def _listeners(self, arm: str) -> set[str]:
+        url = urlsplit(self.clients[arm].server.url)
+        return listeners(url.port or (443 if url.scheme == "https" else 80))
 
     def _require_wheels(self) -> None:
         """Before anything is judged: a wrong result would stand against wheels that took no part."""
@@ -189,6 +202,7 @@ class Servers:
                 if self.clients[arm].is_up():
                     say(f"  the {arm} server answers, after {seconds:.0f} s")
                     del self.starting[arm]
+                    self.sockets[arm] = self._listeners(arm)
                 elif code is not None or seconds > self.settings.start_seconds:
                     self._show_log(arm)
                     raise CannotRun(f"the {arm} server did not come up {self._why_not(arm, code)}")
@@ -242,14 +256,14 @@ class Servers:
 
     def _stop(self, *arms: str) -> None:
         processes = [self.running.pop(arm) for arm in arms]
-        groups = [_groups(process.pid) for process in processes]
+        groups = [groups_of(process.pid) for process in processes]
         for arm, own in zip(arms, groups, strict=True):
             workers = set()
             if arm in self.calls:
                 self.calls[arm].book_to(None)
                 workers = {event.pid for event in self.calls[arm].events()}
             if arm == "candidate":
-                self.loaded_wheels.append(bool(native_libraries(self.job.site) & _mapped(own, workers)))
+                self.loaded_wheels.append(bool(native_libraries(self.job.site) & mapped_by(own, workers)))
         for number in (signal.SIGTERM, signal.SIGKILL):
             for group in chain(*groups):
                 with suppress(ProcessLookupError, PermissionError):
@@ -257,30 +271,3 @@ class Servers:
             for process in processes:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(STOP_SECONDS)
-
-
-def _pids() -> list[int]:
-    return [int(process.name) for process in Path("/proc").glob("[0-9]*")]
-
-
-def _groups(leader: int) -> set[int]:
-    """A server's process group, and those of its descendants, which would keep the port and the GPU's memory."""
-    children: dict[int, list[tuple[int, int]]] = {}
-    for pid in _pids():
-        with suppress(OSError, ValueError):
-            _, parent, group, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            children.setdefault(int(parent), []).append((pid, int(group)))
-    family = [(leader, leader)]
-    for pid, _ in family:
-        family += children.pop(pid, [])
-    return {group for _, group in family}
-
-
-def _mapped(groups: set[int], workers: set[int]) -> set[Path]:
-    """By the processes of those groups, and by workers that may have left them."""
-    files: set[Path] = set()
-    for pid in _pids():
-        with suppress(OSError):
-            if pid in workers or os.getpgid(pid) in groups:
-                files |= mapped_files(pid)
-    return files
