@@ -26,6 +26,9 @@ class Scripted(ThreadingHTTPServer):
     def step(self):
         """Called for each token that is streamed."""
 
+    def reply(self, tokens):
+        """Called for each reply that is not streamed. It may return the reply's `usage`."""
+
     def __init__(self, port=0, **behaviour):
         super().__init__(("127.0.0.1", port), _Handler)
         self.mishaps, self.requests = [], []  # each mishap meets one POST: a status, "stall" or "cut"
@@ -59,7 +62,10 @@ class _Handler(BaseHTTPRequestHandler):
                 "message": {"content": server.text.split(request.get("stop", ["\0"])[0])[0]},
                 "logprobs": logprobs if "logprobs" in request else None,
             }
-            self._send(200, {"model": server.model, "choices": [choice]})
+            self._send(
+                200,
+                {"model": server.model, "choices": [choice], "usage": server.reply(request["max_tokens"])},
+            )
 
     def _send(self, status, body):
         self.send_response(status)

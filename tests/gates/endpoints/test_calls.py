@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -130,8 +131,12 @@ def test_a_servers_own_pythonpath_comes_after_the_wheels(gate, toy):
 
 @pytest.fixture
 def exam(toy, site, gsm8k):
-    def run(candidate):
-        endpoints = {"counter": "counting:listen", "control": arm(start=""), "candidate": candidate}
+    def run(candidate, control=None, **changes):
+        endpoints = {
+            "counter": "counting:listen",
+            "control": control or arm(start=""),
+            "candidate": candidate,
+        }
         settings = {
             "kind": "gsm8k",
             "questions": 2,
@@ -139,7 +144,7 @@ def exam(toy, site, gsm8k):
             "routes": ["ours"],
             "endpoints": endpoints,
         }
-        job = job_for(settings, toy.root, dataset=gsm8k)
+        job = job_for(settings | changes, toy.root, dataset=gsm8k)
         return answers.run(job, job.gate)
 
     return run
@@ -148,6 +153,26 @@ def exam(toy, site, gsm8k):
 def test_a_candidate_without_the_wheels_cannot_fail_them(exam):
     with pytest.raises(CannotRun, match="never imported the wheels"):
         exam(arm(start="Scripted.confidence = 0.5"))
+
+
+def answering(route, text="It is 18."):
+    usage = "{'prompt_tokens': 9, 'completion_tokens': 2}"
+    reply = f"lambda *_: toy.call({route!r}) or {usage}" if route else f"lambda *_: {usage}"
+    return arm(start=f"{'import toy' if route else ''}\nScripted.reply, Scripted.text = {reply}, {text!r}")
+
+
+@pytest.mark.parametrize(("route", "resumed"), [(None, 2), ("torch", 2), ("ours", 4)])
+def test_only_answers_that_the_kernel_served_are_resumed(exam, route, resumed):
+    with suppress(CannotRun):
+        exam(answering(route, "It was 18."))
+    result = exam(answering("ours"), kl_tokens=0)
+    assert (result.details["resumed"], result.details["bound"]) == (resumed, True)
+    assert result.answers[0].candidate_text == ("It was 18." if route == "ours" else "It is 18.")
+
+
+def test_the_answers_of_a_control_that_ran_the_kernel_are_not_resumed(exam, site):
+    exam(answering("ours"), answering("ours") | {"env": {"PYTHONPATH": str(site)}})
+    assert exam(answering("ours")).details["resumed"] == 0
 
 
 def test_replies_without_usage_do_not_excuse_the_calls(exam):

@@ -27,21 +27,25 @@ def run(job: Job, gate: Gsm8kGate) -> Result:
     prompts: dict[int, Prompt] = {row: write(exam.shots, problem) for row, problem in exam.problems.items()}
     # Twice what is needed, because a text is only comparable up to where the arms part.
     contexts = list(prompts.values())[: 2 * math.ceil(gate.kl_tokens / CONTEXT_TOKENS)]
-    answers, texts = [], []
+    answers, texts, at_once = [], [], gate.endpoints.candidate.contract.concurrency
     with Servers(job, gate.endpoints) as servers:
         for arm in ("control", "candidate"):
             client = servers.use(arm)
             texts.append([_with_distributions(client, prompt) for prompt in contexts])
-            answers.append(journal.answers(arm, prompts, partial(_answer, client, gate, prompts)))
+            answer, vouched = (
+                partial(_answer, client, gate, prompts),
+                partial(servers.vouches_so_far, arm, at_once),
+            )
+            answers.append(journal.answers(arm, prompts, answer, vouched))
     result = judge(gate, exam.mark(*answers), diverge(*texts))
-    return servers.vouch(
-        with_checks(result, resumed=journal.resumed), gate.endpoints.candidate.contract.concurrency
-    )
+    return servers.vouch(with_checks(result, resumed=journal.resumed), at_once)
 
 
 def _answer(
     client: Client, gate: Gsm8kGate, prompts: dict[int, Prompt], rows: list[int]
 ) -> Iterator[tuple[int, str]]:
+    if not rows:  # all were resumed, and a server that was asked nothing cannot be bound
+        _reply(client, next(iter(prompts.values())), gate.new_tokens)
     with ThreadPoolExecutor(client.server.contract.concurrency) as pool:
         yield from pool.map(lambda row: (row, _reply(client, prompts[row], gate.new_tokens)), rows)
 

@@ -87,10 +87,10 @@ def judge_calls(gate: ModelGate, control: Calls, candidate: Calls, steps: int) -
     if foreign := candidate.foreign():
         return False, f"the candidate server loaded {foreign} in place of the wheels' copy"
     kernel = " or ".join(gate.routes)
-    if leaked := _taking(gate, control.total()):
+    if leaked := taking(gate, control.total()):
         return False, f"{leaked:,} of the control's calls took {kernel}. Turn the kernel off in that server"
-    taken, made = _taking(gate, candidate.in_requests), candidate.in_requests.total()
-    if (stray := _taking(gate, candidate.out_of_turn)) > taken * MOST_OUT_OF_TURN:
+    taken, made = taking(gate, candidate.in_requests), candidate.in_requests.total()
+    if (stray := taking(gate, candidate.out_of_turn)) > taken * MOST_OUT_OF_TURN:
         problem = f"{stray:,} of the candidate's calls took {kernel} while the control's URL was asked"
         return (
             False,
@@ -106,5 +106,5 @@ def judge_calls(gate: ModelGate, control: Calls, candidate: Calls, steps: int) -
     return True, f"{seen}, and none of the control's"
 
 
-def _taking(gate: ModelGate, counts: Counter[str]) -> int:
+def taking(gate: ModelGate, counts: Counter[str]) -> int:
     return sum(count for route, count in counts.items() if route in gate.routes)

@@ -17,7 +17,7 @@ from kernelgate.config.gates import ModelGate
 from kernelgate.config.inputs import Endpoints, Server
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.evidence.records import Result
-from kernelgate.gates.endpoints.calls import Calls, judge_calls, least_steps
+from kernelgate.gates.endpoints.calls import Calls, judge_calls, least_steps, taking
 from kernelgate.gates.endpoints.client import Client
 from kernelgate.gates.endpoints.processes import groups_of, listeners, mapped_by
 from kernelgate.gates.endpoints.replies import Observed
@@ -38,7 +38,8 @@ class Servers:
     """
 
     def __init__(self, job: Job, settings: Endpoints) -> None:
-        self.job, self.settings = job, settings
+        assert isinstance(job.gate, ModelGate)
+        self.job, self.gate, self.settings = job, job.gate, settings
         self.folder = Path(tempfile.mkdtemp(dir=job.work))
         self.clients: dict[str, Client] = {}
         self.calls: dict[str, Calls] = {}
@@ -54,6 +55,7 @@ class Servers:
         self.sockets: dict[str, set[str]] = {}  # on which each listened when it first answered
         self.served: dict[str, Observed] = {}
         self.loaded_wheels: list[bool] = []  # for each of the candidate's lives
+        self.seen_with_wheels = False  # their native code, in any of those lives
 
     def __enter__(self) -> Self:
         if self.job.device == "cuda" and self.settings.gpus > 1:
@@ -92,12 +94,20 @@ class Servers:
                 raise CannotRun(f"the servers differ: {differences}. Serve both alike")
         return client
 
+    def vouches_so_far(self, arm: str, at_once: int) -> bool:
+        """Whether a later run may take what the arm has answered up to now for that arm's answers."""
+        if not self.use(arm).server.command or self.settings.allow_unbound:
+            return True
+        if arm == "control":
+            return not (self.calls and taking(self.gate, self.calls[arm].total()))
+        return self._binding(at_once, self._has_loaded_wheels())[0]
+
     def vouch(self, result: Result, at_once: int) -> Result:
         """Adds the serving contract and the binding, once the servers have been stopped.
 
         No more than `at_once` requests were in flight together.
         """
-        bound, reason = self._binding(at_once)
+        bound, reason = self._binding(at_once, bool(self.loaded_wheels) and all(self.loaded_wheels))
         if not (bound or self.settings.allow_unbound):
             self._show_log("candidate")
         counted = {"calls": {arm: dict(calls.in_requests) for arm, calls in self.calls.items()}}
@@ -143,17 +153,26 @@ class Servers:
             f"unbound: the candidate server {problem}. Make its `command` import them from PYTHONPATH"
         )
 
-    def _binding(self, at_once: int) -> tuple[bool, str]:
+    def _has_loaded_wheels(self) -> bool:
+        self.seen_with_wheels = self.seen_with_wheels or self._maps_wheels()
+        return self.seen_with_wheels
+
+    def _maps_wheels(self) -> bool:
+        """Whether the running candidate has their native code in memory."""
+        workers = {event.pid for event in self.calls["candidate"].events()} if self.calls else set()
+        libraries = native_libraries(self.job.site)
+        return bool(libraries and libraries & mapped_by(groups_of(self.running["candidate"].pid), workers))
+
+    def _binding(self, at_once: int, loaded: bool) -> tuple[bool, str]:
         reason = "the candidate server had loaded the native code of the wheels under test"
         if self.calls:
-            assert isinstance(self.job.gate, ModelGate)
             steps = least_steps(self.clients["candidate"].lengths, at_once)
-            served, reason = judge_calls(self.job.gate, self.calls["control"], self.calls["candidate"], steps)
+            served, reason = judge_calls(self.gate, self.calls["control"], self.calls["candidate"], steps)
             if not served:
                 return False, f"unbound: {reason}"
             if not native_libraries(self.job.site):  # as with Triton's kernels
                 return True, reason
-        if self.loaded_wheels and all(self.loaded_wheels):
+        if loaded:
             return True, reason
         if self.settings.allow_unbound:
             return False, "unbound: nothing shows which wheel answered, and the policy allows that"
@@ -255,15 +274,12 @@ class Servers:
         return os.pathsep.join([*map(str, folders), callers])
 
     def _stop(self, *arms: str) -> None:
+        for arm in self.calls.keys() & arms:
+            self.calls[arm].book_to(None)
+        if "candidate" in arms:
+            self.loaded_wheels.append(self._maps_wheels())
         processes = [self.running.pop(arm) for arm in arms]
         groups = [groups_of(process.pid) for process in processes]
-        for arm, own in zip(arms, groups, strict=True):
-            workers = set()
-            if arm in self.calls:
-                self.calls[arm].book_to(None)
-                workers = {event.pid for event in self.calls[arm].events()}
-            if arm == "candidate":
-                self.loaded_wheels.append(bool(native_libraries(self.job.site) & mapped_by(own, workers)))
         for number in (signal.SIGTERM, signal.SIGKILL):
             for group in chain(*groups):
                 with suppress(ProcessLookupError, PermissionError):
