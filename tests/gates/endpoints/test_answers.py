@@ -20,6 +20,12 @@ def run(tmp_path, gsm8k, serve):
     return run
 
 
+def test_a_pass_shows_that_the_candidate_was_asked_again(run):
+    result = run(mishaps=[500])
+    assert result.outcome == "pass"
+    assert result.notes == ("1 of the requests to the candidate failed, and were sent again",)
+
+
 def test_bare_urls_count_only_if_the_policy_says_so(run):
     allowed = run()
     assert (allowed.outcome, allowed.details["bound"]) == ("pass", False)

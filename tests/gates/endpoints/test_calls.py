@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelgate.errors import CannotRun
+from kernelgate.errors import CannotRun, Failed
 from kernelgate.gates.endpoints import answers, decode
 from kernelgate.gates.endpoints.calls import Calls, least_steps
 from kernelgate.gates.measure.conditions import require_gpus
@@ -173,6 +173,40 @@ def test_only_answers_that_the_kernel_served_are_resumed(exam, route, resumed):
 def test_the_answers_of_a_control_that_ran_the_kernel_are_not_resumed(exam, site):
     exam(answering("ours"), answering("ours") | {"env": {"PYTHONPATH": str(site)}})
     assert exam(answering("ours")).details["resumed"] == 0
+
+
+SEGFAULT = "ctypes.string_at(0)"
+ILLEGAL_ACCESS = "exec('raise RuntimeError(\"CUDA error: an illegal memory access was encountered\")')"
+
+
+def troubled_once(toy, trouble, start="import toy"):
+    """Its first stream meets the trouble, and its launcher starts it again."""
+    once = str(toy.root / "once")
+    step = f"os.path.exists({once!r}) or (os.mkdir({once!r}), {trouble}), {OURS}"
+    server = arm(
+        f"({step})", f"import ctypes, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); {start}"
+    )
+    server["command"][:0] = ["bash", "-c", '"$@" || "$@"', "launcher"]
+    return server
+
+
+@pytest.mark.parametrize(
+    ("trouble", "crash"), [(SEGFAULT, "Segmentation fault"), (ILLEGAL_ACCESS, "illegal memory")]
+)
+def test_a_crash_of_the_candidate_fails_though_the_next_try_is_answered(gate, toy, trouble, crash):
+    with pytest.raises(Failed, match=f"the candidate server crashed.*{crash}"):
+        gate(arm(), troubled_once(toy, trouble))
+
+
+def test_a_broken_stream_is_no_crash_whatever_the_server_printed_as_it_started(gate, toy):
+    start = "import toy; print('Fatal Python error: Aborted', flush=True)"
+    binding, details = gate(arm(), troubled_once(toy, "1 / 0", start))
+    assert (binding.outcome, details["retries"]) == ("pass", {"control": 0, "candidate": 1})
+
+
+def test_a_crash_without_the_wheels_is_not_theirs(gate, toy):
+    with pytest.raises(CannotRun, match="failed 1 times"):
+        gate(arm(), troubled_once(toy, SEGFAULT, start=""), retries=0)
 
 
 def test_replies_without_usage_do_not_excuse_the_calls(exam):

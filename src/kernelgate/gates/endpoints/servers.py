@@ -15,20 +15,20 @@ from urllib.parse import urlsplit
 
 from kernelgate.config.gates import ModelGate
 from kernelgate.config.inputs import Endpoints, Server
-from kernelgate.errors import BadInput, CannotRun
+from kernelgate.errors import BadInput, CannotRun, Failed
 from kernelgate.evidence.records import Result
 from kernelgate.gates.endpoints.calls import Calls, judge_calls, least_steps, taking
 from kernelgate.gates.endpoints.client import Client
+from kernelgate.gates.endpoints.logs import Log
 from kernelgate.gates.endpoints.processes import groups_of, listeners, mapped_by
 from kernelgate.gates.endpoints.replies import Observed
-from kernelgate.gates.measure.checks import precondition, with_checks
+from kernelgate.gates.measure.checks import precondition, with_checks, with_notes
 from kernelgate.gates.measure.conditions import require_gpus
 from kernelgate.gates.measure.job import SERVER_VARIABLES, Job
 from kernelgate.gates.measure.provenance import native_libraries
 from kernelgate.sandbox.messages import say
 
 STOP_SECONDS = 30
-LOG_LINES = 200  # the cause may be in a worker's traceback, which its parent's follows
 
 
 class Servers:
@@ -50,6 +50,7 @@ class Servers:
             if settings.counter:
                 self.calls[arm] = Calls(self.folder / arm / "calls", job.site, settings.counter)
         self.running: dict[str, subprocess.Popen[bytes]] = {}
+        self.logs: dict[str, Log] = {}
         self.asked: str | None = None  # the arm whose turn it is
         self.starting: dict[str, float] = {}  # when each was started that has not answered yet
         self.sockets: dict[str, set[str]] = {}  # on which each listened when it first answered
@@ -64,6 +65,8 @@ class Servers:
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         try:
+            if error is not Failed:
+                self._require_no_crash()
             for arm, client in self.clients.items():
                 if client.gave_up:
                     self._show_log(arm)
@@ -77,6 +80,7 @@ class Servers:
             self._require_wheels()
 
     def use(self, arm: str) -> Client:
+        self._require_no_crash()
         self._require_own_answers()
         self.asked, client = arm, self.clients[arm]
         if client.server.command and arm not in self.running:
@@ -87,6 +91,8 @@ class Servers:
         for one in self.calls.keys() & self.running.keys():
             calls = self.calls[one]
             calls.book_to(calls.in_requests if one == arm else calls.out_of_turn)
+        if arm == "candidate" and arm in self.running and not self.seen_with_wheels:
+            self.seen_with_wheels = self._maps_wheels()
         if arm not in self.served:
             self.served[arm] = client.observe()
             if any(other != self.served[arm] for other in self.served.values()):
@@ -100,7 +106,7 @@ class Servers:
             return True
         if arm == "control":
             return not (self.calls and taking(self.gate, self.calls[arm].total()))
-        return self._binding(at_once, self._has_loaded_wheels())[0]
+        return self._binding(at_once, self.seen_with_wheels)[0]
 
     def vouch(self, result: Result, at_once: int) -> Result:
         """Adds the serving contract and the binding, once the servers have been stopped.
@@ -110,6 +116,10 @@ class Servers:
         bound, reason = self._binding(at_once, bool(self.loaded_wheels) and all(self.loaded_wheels))
         if not (bound or self.settings.allow_unbound):
             self._show_log("candidate")
+        if again := self.clients["candidate"].retried:
+            result = with_notes(
+                result, f"{again} of the requests to the candidate failed, and were sent again"
+            )
         counted = {"calls": {arm: dict(calls.in_requests) for arm, calls in self.calls.items()}}
         return with_checks(
             result.model_copy(update={"summary": result.summary + ("" if bound else "; unbound")}),
@@ -120,6 +130,15 @@ class Servers:
             retries={arm: client.retried for arm, client in self.clients.items()},
             **(counted if self.calls else {}),
         )
+
+    def _require_no_crash(self) -> None:
+        """A crash is a wrong result, which a retry, a restart or the next run must not hide."""
+        client = self.clients["candidate"]
+        if "candidate" not in self.running or not (client.retried or client.gave_up):
+            return
+        if (crash := self.logs["candidate"].crash()) and self._wheels_took_part():
+            self._show_log("candidate")
+            raise Failed(f"the candidate server crashed with the wheels loaded ({crash})")
 
     def _require_own_answers(self) -> None:
         """A server may lose the race for its port, or end and leave the port to another."""
@@ -143,19 +162,18 @@ class Servers:
 
     def _require_wheels(self) -> None:
         """Before anything is judged: a wrong result would stand against wheels that took no part."""
-        calls = self.calls["candidate"]
-        if any(self.loaded_wheels) or any(event.imported for event in calls.events()):
+        if self._wheels_took_part():
             return
         self._show_log("candidate")
-        other = calls.foreign()
+        other = self.calls["candidate"].foreign()
         problem = f"loaded {other} in place of the wheels' copy" if other else "never imported the wheels"
         raise CannotRun(
             f"unbound: the candidate server {problem}. Make its `command` import them from PYTHONPATH"
         )
 
-    def _has_loaded_wheels(self) -> bool:
-        self.seen_with_wheels = self.seen_with_wheels or self._maps_wheels()
-        return self.seen_with_wheels
+    def _wheels_took_part(self) -> bool:
+        events = self.calls["candidate"].events() if self.calls else []
+        return self.seen_with_wheels or any(self.loaded_wheels) or any(event.imported for event in events)
 
     def _maps_wheels(self) -> bool:
         """Whether the running candidate has their native code in memory."""
@@ -199,8 +217,9 @@ class Servers:
         if self.clients[arm].is_up():
             raise CannotRun(f"something already answers at {server.url}. Stop it, or choose another port")
         say(f"  starting the {arm} server, for {server.url}")
+        self.logs[arm] = Log(self.folder / arm / "log")
         try:
-            with (self.folder / arm / "log").open("wb") as output:
+            with self.logs[arm].path.open("wb") as output:
                 self.running[arm] = subprocess.Popen(
                     server.command,
                     env=self._variables(arm, server),
@@ -222,6 +241,7 @@ class Servers:
                     say(f"  the {arm} server answers, after {seconds:.0f} s")
                     del self.starting[arm]
                     self.sockets[arm] = self._listeners(arm)
+                    self.logs[arm].note_first_answer()
                 elif code is not None or seconds > self.settings.start_seconds:
                     self._show_log(arm)
                     raise CannotRun(f"the {arm} server did not come up {self._why_not(arm, code)}")
@@ -238,9 +258,8 @@ class Servers:
         return problem
 
     def _show_log(self, arm: str) -> None:
-        if (log := self.folder / arm / "log").exists():
-            lines = self.clients[arm].redact(log.read_text(errors="replace")).splitlines()
-            say("\n".join([f"  the end of the {arm} server's log:", *lines[-LOG_LINES:]]))
+        if arm in self.logs and (end := self.logs[arm].end()):
+            say(f"  the end of the {arm} server's log:\n{self.clients[arm].redact(end)}")
 
     def _variables(self, arm: str, server: Server) -> dict[str, str]:
         """The control finds the wheels only if the policy says so, and each server sees only its own key."""
@@ -249,6 +268,7 @@ class Servers:
         }
         variables = {name: value for name, value in os.environ.items() if name not in keys}
         variables |= json.loads(variables.pop(SERVER_VARIABLES, "{}"))
+        variables["PYTHONFAULTHANDLER"] = "1"  # so that the log shows a crash
         variables["PATH"] = self._path(server, variables["PATH"])
         if self.settings.environment:
             variables["HOME"] = str(self.folder / arm / "home")  # so that no arm reads the other's caches
