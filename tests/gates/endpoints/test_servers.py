@@ -73,6 +73,19 @@ def test_a_server_finds_its_own_python_before_the_locked_one(tmp_path, monkeypat
     assert [variables["LD_LIBRARY_PATH"] for variables in seen] == ["callers/lib"] * 2
 
 
+def test_no_server_finds_what_the_other_has_compiled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    compiles = "import tempfile; os.mkdir(tempfile.gettempdir() + '/torchinductor')"
+    arms = {name: arm(free_port(), compiles) for name in ("control", "candidate")}
+    job = job_for(DECODE | {"endpoints": arms}, tmp_path)
+    with Servers(job, job.gate.endpoints) as servers:
+        for name in arms:
+            servers.use(name)
+        assert len(list(tmp_path.glob("*/torchinductor"))) == 2
+
+
 def test_a_started_candidate_that_ignores_the_wheels_is_unbound(toy):
     _, result = toy.gate(**DECODE, endpoints={"control": arm(free_port()), "candidate": arm(free_port())})
     assert outcomes(result)["binding"] == "inconclusive"

@@ -41,6 +41,8 @@ class Servers:
         assert isinstance(job.gate, ModelGate)
         self.job, self.gate, self.settings = job, job.gate, settings
         self.folder = Path(tempfile.mkdtemp(dir=job.work))
+        # Inductor keeps its cache in TMPDIR. These lie in ours, whose name is short enough for sockets.
+        self.temporary = {arm: tempfile.mkdtemp(prefix="") for arm in settings.arms}
         self.clients: dict[str, Client] = {}
         self.calls: dict[str, Calls] = {}
         for arm, server in settings.arms.items():
@@ -76,6 +78,8 @@ class Servers:
             self._stop(*self.running)
             for client in self.clients.values():
                 client.http.close()
+            for folder in self.temporary.values():
+                shutil.rmtree(folder, ignore_errors=True)
         if error is None and self.calls:
             self._require_wheels()
 
@@ -269,6 +273,7 @@ class Servers:
         variables = {name: value for name, value in os.environ.items() if name not in keys}
         variables |= json.loads(variables.pop(SERVER_VARIABLES, "{}"))
         variables["PYTHONFAULTHANDLER"] = "1"  # so that the log shows a crash
+        variables["TMPDIR"] = self.temporary[arm]
         variables["PATH"] = self._path(server, variables["PATH"])
         if self.settings.environment:
             variables["HOME"] = str(self.folder / arm / "home")  # so that no arm reads the other's caches
