@@ -80,9 +80,9 @@ def test_the_calls_during_requests_are_counted_in_every_process(gate, step):
 @pytest.mark.parametrize(
     ("control", "candidate", "settings", "reason"),
     [
-        ({}, {}, {}, "0 of the candidate's 0 calls took ours"),
-        ({}, {"start": f"import toy; [{OURS} for _ in range(99)]"}, {}, "0 of the candidate's 0 calls"),
-        ({}, {"step": "toy.call('torch')"}, {}, f"0 of the candidate's {TOKENS} calls"),
+        ({}, {}, {}, "counting:listen reported no call"),
+        ({}, {"start": f"import toy; [{OURS} for _ in range(99)]"}, {}, "reported no call"),
+        ({}, {"step": "toy.call('torch')"}, {}, f"The other calls took torch ({TOKENS})"),
         ({}, {"step": OURS}, {"min_calls": 2}, "`min_calls` asks for 2 a step"),
         ({}, {"step": f"({OURS}, toy.call('torch'))"}, {}, "`min_share` asks for 100%"),
         ({"step": OURS}, {"step": OURS}, {}, f"{TOKENS} of the control's calls took ours"),

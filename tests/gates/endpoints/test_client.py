@@ -1,3 +1,4 @@
+import httpx
 import pytest
 
 from kernelgate.config.inputs import Endpoints
@@ -49,6 +50,22 @@ def test_what_cannot_be_timed_is_not_timed(serve, behaviour, message, requests):
     with pytest.raises(CannotRun, match=message):
         client_of(server).stream("p", 8)
     assert len(server.requests) == requests
+
+
+@pytest.mark.parametrize(
+    ("status", "text", "fix"),
+    [
+        (404, "Not Found", "`url` is the API's root"),
+        (401, "Unauthorized", "`api_key_variable`"),
+        (422, "Unexpected fields in the request: {'ignore_eos'}", "Set `ignore_eos: false`"),
+    ],
+)
+def test_a_refusal_names_the_setting_to_mend(serve, status, text, fix):
+    client = client_of(serve())
+    transport = httpx.MockTransport(lambda _: httpx.Response(status, text=text))
+    client.http = httpx.Client(base_url=client.server.url, transport=transport)
+    with pytest.raises(CannotRun, match=f"it answered {status}: .*{fix}"):
+        client.stream("p", 8)
 
 
 def test_a_key_that_the_server_echoes_reaches_no_message(serve, monkeypatch, capsys):

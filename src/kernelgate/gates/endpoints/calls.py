@@ -99,10 +99,19 @@ def judge_calls(gate: ModelGate, control: Calls, candidate: Calls, steps: int) -
     if not steps:
         return False, "the candidate's replies have no `usage` that shows a decode step. Make it report that"
     seen = f"{taken:,} of the candidate's {made:,} calls took {kernel}, in at least {steps:,} decode steps"
+    if not made:
+        problem = f"{gate.endpoints.counter} reported no call while the candidate was asked"
+        return False, f"{problem}. Turn the kernel on in that server, or count in the function that it calls"
+    others = [
+        f"{route} ({count:,})"
+        for route, count in candidate.in_requests.most_common()
+        if route not in gate.routes
+    ]
+    rest = f". The other calls took {', '.join(others)}" * bool(others)
     if taken < gate.endpoints.min_calls * steps:
-        return False, f"{seen}, and `min_calls` asks for {gate.endpoints.min_calls:g} a step"
+        return False, f"{seen}, and `min_calls` asks for {gate.endpoints.min_calls:g} a step{rest}"
     if taken < gate.min_share * made:
-        return False, f"{seen}, and `min_share` asks for {gate.min_share:.0%}"
+        return False, f"{seen}, and `min_share` asks for {gate.min_share:.0%}{rest}"
     return True, f"{seen}, and none of the control's"
 
 

@@ -156,7 +156,9 @@ class Client:
         if response.status_code == httpx.codes.TOO_MANY_REQUESTS or response.is_server_error:
             wait = response.headers.get("Retry-After", "")
             raise _Transient(problem, float(wait) if wait.isdecimal() else None)
-        raise CannotRun(f"the {self.arm} server refused a request: {problem}")
+        raise CannotRun(
+            f"the {self.arm} server refused a request: {problem}{_fix_for(response.status_code, text)}"
+        )
 
     def _retrying(self, request: Callable[[], T]) -> T:
         for attempt in range(self.settings.retries + 1):
@@ -185,6 +187,16 @@ def _chunks(events: list[tuple[float, bytes]]) -> Chunks:
     if not finished or any(chunk.error for _, chunk in chunks):
         raise _Transient("its stream broke off")
     return chunks
+
+
+def _fix_for(status: int, text: str) -> str:
+    if "ignore_eos" in text:
+        return ". Set `ignore_eos: false` in the gate's `endpoints`"
+    if status == httpx.codes.NOT_FOUND:
+        return ". Check that `url` is the API's root, which usually ends in /v1, and the contract's `model`"
+    if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+        return ". Check the key in the variable that the server's `api_key_variable` names"
+    return ""
 
 
 def _describe(error: Exception) -> str:
