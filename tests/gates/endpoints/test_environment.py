@@ -91,12 +91,17 @@ def test_a_targets_own_environment_keeps_the_oldest_glibc(staged):
 
 
 def test_the_hosts_python_stands_in_only_if_it_has_the_server(staged):
-    def chosen(requirement):
-        declare(staged, served(), f"{{pip: ['{requirement}']}}")
+    def chosen(environment):
+        declare(staged, served(), environment)
         return choose_environment(staged.project, Variant("cpu", PYTHON), HOST, "server")
 
-    assert isinstance(chosen("pytest>=8"), RunningInterpreter)
-    for lacking in ("pytest<8", "absent-server"):
+    assert isinstance(chosen("{conda: [gxx], pip: ['pytest>=8', 'transformers[torch]']}"), RunningInterpreter)
+    for lacking in (
+        "{pip: ['pytest<8']}",
+        "{pip: [absent-server]}",
+        "{pip: ['transformers[ja]']}",
+        "{conda: [vllm]}",
+    ):
         with pytest.raises(BadInput, match=f"server-py{PYTHON}.json"):  # so it turned to the lock
             chosen(lacking)
 

@@ -44,8 +44,8 @@ def choose_environment(
 ) -> InstalledEnvironment:
     """`name` is that of a gate which names its own."""
     running = f"{sys.version_info.major}.{sys.version_info.minor}"
-    wanted = project.matrix.environments.get(name or "", Environment()).pip
-    suits = variant.python == running and _has_torch(variant.torch) and all(map(_is_installed, wanted))
+    wanted = project.matrix.environments.get(name or "", Environment())
+    suits = variant.python == running and _has_torch(variant.torch) and _has_server(wanted)
     if not engine.contained and suits:
         return RunningInterpreter(
             engine, Path(sys.prefix), image=None, digest=metadata.version("torch"), locks={}
@@ -53,10 +53,24 @@ def choose_environment(
     return gate_environment(project, variant, engine, name)
 
 
-def _is_installed(text: str) -> bool:
-    wanted = Requirement(text)
-    if wanted.marker and not wanted.marker.evaluate():
-        return True
+def _has_server(wanted: Environment) -> bool:
+    """A server that comes from conda alone is in no Python's packages."""
+    if wanted.conda and not wanted.pip:
+        return False
+    requirements = [it for it in map(Requirement, wanted.pip) if not it.marker or it.marker.evaluate()]
+    return all(_is_installed(it) and all(map(_is_installed, _of_extras(it))) for it in requirements)
+
+
+def _of_extras(wanted: Requirement) -> list[Requirement]:
+    needed = map(Requirement, metadata.requires(wanted.name) or ())
+    return [
+        it
+        for it in needed
+        if it.marker and any(it.marker.evaluate({"extra": extra}) for extra in wanted.extras)
+    ]
+
+
+def _is_installed(wanted: Requirement) -> bool:
     try:
         return wanted.specifier.contains(metadata.version(wanted.name), prereleases=True)
     except metadata.PackageNotFoundError:
