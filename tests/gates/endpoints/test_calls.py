@@ -15,8 +15,10 @@ from kernelgate.gates.endpoints import answers, decode
 from kernelgate.gates.endpoints.calls import Calls, least_steps
 from kernelgate.gates.measure.conditions import require_gpus
 from kernelgate.gates.run.install import install_wheels
+from kernelgate.project import Project
+from tests.extensions import ROOT
 
-from ..toy import job_for
+from ..toy import job_for, outcomes
 from .scripted import free_port
 
 COUNTING = """
@@ -275,6 +277,35 @@ for _ in range(5):
 def test_a_captured_call_counts_at_each_replay_and_not_before(site, tmp_path):
     calls, _ = watched(site, tmp_path, GRAPHS)
     assert calls.total() == {"replayed": 10, "eager": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "layers", "steps", "shorter"),
+    [
+        ("decode-vllm", decode, 128, 3 * (15 + 8), {"repeats": 3}),
+        ("gsm8k-vllm", answers, 120, 16 * (32 + 7), {"questions": 16}),
+    ],
+)
+def test_our_vllm_gates_bind_an_engine_that_only_replays(
+    toy, site, gsm8k, name, kind, layers, steps, shorter
+):
+    methods = "capture_begin = capture_end = replay = lambda _: None"
+    toy.write("quick/torch/__init__.py", "")
+    toy.write("quick/torch/cuda/graphs.py", f"class CUDAGraph: {methods}")
+    settings = Project(ROOT).policy.gates[name].model_dump(exclude_unset=True, exclude={"model"})
+    settings["endpoints"] |= {"environment": None, "counter": "counting:listen"}
+    (route,) = settings["routes"]
+    for server in (settings["endpoints"]["control"], settings["endpoints"]["candidate"]):
+        port, script = free_port(), Path(__file__).with_name("replaying.py")
+        server["url"], server["command"] = (
+            f"http://127.0.0.1:{port}/v1",
+            [sys.executable, str(script), str(port), str(layers)],
+        )
+        server["env"] = server.get("env", {}) | {"PYTHONPATH": str(toy.root / "quick"), "ROUTE": route}
+    job = job_for(settings | shorter | {"new_tokens": 8}, toy.root, dataset=gsm8k)
+    result = kind.run(job, job.gate)
+    assert outcomes(result)["binding"] == "pass"
+    assert result.details["calls"] == {"control": {}, "candidate": {route: layers * steps}}
 
 
 def test_watching_imports_nothing_early_and_keeps_the_environments_own_sitecustomize(site, tmp_path):
