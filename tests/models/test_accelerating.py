@@ -133,6 +133,7 @@ def test_compressed_tensors_models_are_served(
     assert_same(ops.from_pretrained(tmp_path / "again"), twin)
     # compressed-tensors also rounds the activations to FP8.
     assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "again"), twin, atol=0.25)
+    assert_same(model.dequantize(), twin)
 
 
 def test_another_scheme_is_left_to_compressed_tensors(tiny, checkpoint, edit_config, logits):

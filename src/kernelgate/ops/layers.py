@@ -113,6 +113,7 @@ class FP8Linear(nn.Linear):
         if wrappers.is_offloaded(self):
             wrappers.offload(self, "weight", weight)
             weight = weight.to("meta")
+        del self._parameters["weight"]  # as in `hold`
         self._parameters["weight"] = nn.Parameter(weight, requires_grad=False)
         for name in [name for name in self._buffers if name.endswith(("scale", "scale_inv"))]:
             del self._buffers[name]
