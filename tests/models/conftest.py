@@ -122,13 +122,13 @@ def quantised(weight, sharing, dtype):
 def checkpoint(tmp_path, edit_config):
     """Saves a model in a layout. Returns the folder, and a dense model with the same values."""
 
-    def save(model, layout):
+    def save(model, layout, layers=PROJECTION):
         sharing, scale_name, dtype, description = LAYOUTS[layout]
         folder, twin = tmp_path / layout, tmp_path / "twin"
         for place in (folder, twin):
             model.save_pretrained(place)
         tensors, dense = (load_file(place / "model.safetensors") for place in (folder, twin))
-        for key in list(filter(PROJECTION.fullmatch, tensors)):
+        for key in list(filter(re.compile(layers).fullmatch, tensors)):
             tensors[key], scale, dense[key] = quantised(tensors[key].float(), sharing, dtype)
             name = key.removesuffix(".weight")
             tensors[f"{name}.{scale_name}"] = scale[:, None, :, None] if layout == "modelopt" else scale

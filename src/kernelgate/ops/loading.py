@@ -19,9 +19,10 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from kernelgate.ops import saving, wrappers
 from kernelgate.ops.checkpoint import SCALE_NAMES, kernel_scales, other_format
+from kernelgate.ops.dense_layers import must_stay_dense
 from kernelgate.ops.experts import SeparateExperts
 from kernelgate.ops.layers import quantize_in_pieces
-from kernelgate.ops.model import DEFAULT_SCALE_NAME, accelerate, must_stay_dense
+from kernelgate.ops.model import DEFAULT_SCALE_NAME, accelerate
 from kernelgate.ops.routing import CHOSEN_TORCH
 from kernelgate.ops.weights import E4M3, scale_shape
 
@@ -122,7 +123,8 @@ class LoadingQuantizer(saving.SavingQuantizer):
             if self.quantising and layer.weight.is_meta and wrappers.is_offloaded(layer):
                 _quantise_offloaded(layer)
         report = accelerate(model)
-        if left := sorted(self.fp8_names - report.fp8.keys()):
+        expanded = {name for name in self.fp8_names if model.get_submodule(name).weight.dtype != E4M3}
+        if left := sorted(self.fp8_names - report.fp8.keys() - expanded):
             raise ValueError(f"{left[0]} cannot be served: {report.skipped[left[0]]}. {_OTHER_WAY}")
         for reason in {d.reason for d in report.fp8.values() if d.route == "torch" and d != CHOSEN_TORCH}:
             warnings.warn(
@@ -130,9 +132,9 @@ class LoadingQuantizer(saving.SavingQuantizer):
                 "A V100 needs dtype=torch.float16, and any GPU a 16-bit dtype.",
                 stacklevel=1,
             )
-        if not self.fp8_names:
+        if not report.fp8:
             self.remove_quantization_config(model)
-        elif stored := self.options["stored"]:
+        elif (stored := self.options["stored"]) and not expanded:
             self.loaded_as = stored, saving.scale_shapes(model)
             model.config.quantization_config = stored
         else:

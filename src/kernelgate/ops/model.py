@@ -1,7 +1,6 @@
 """Routes a torch model's linear layers through the kernels."""
 
 import sys
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,11 +8,10 @@ from functools import partial
 import torch
 from torch import nn
 
-from kernelgate.ops import adapters, bf16, lookahead, wrappers
+from kernelgate.ops import bf16, dense_layers, lookahead, wrappers
 from kernelgate.ops import fp8 as fp8_op
 from kernelgate.ops.checkpoint import SCALE_NAMES, kernel_scales
 from kernelgate.ops.layers import BF16Linear, FP8Linear, check_pair, quantize_in_pieces, scales_in_pieces
-from kernelgate.ops.readers import directly_read
 from kernelgate.ops.report import Report
 from kernelgate.ops.routing import BF16, FP8, Decision, Switch
 from kernelgate.ops.weights import E4M3, FP8Weight, checked_scales, fits_fp16, prescaled_scales
@@ -39,15 +37,19 @@ class _Conversion:
 
 def accelerate(model: nn.Module, *, fp8: bool = False, backend: str | None = None) -> Report:
     """Changes the model in place, or not at all if it raises. `fp8=True` quantises its dense layers first."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"The model is a {type(model).__name__}. Pass a torch module, such as a pipeline's .model."
+        )
     if backend is not None:
         backend = Switch("backend", tuple(dict.fromkeys(FP8.choices + BF16.choices))).read(backend)
     fp8_backend, bf16_backend = (backend if backend in switch.choices else None for switch in (FP8, BF16))
-    keep_dense, activations = must_stay_dense(model), _activations(model)
-    if getattr(getattr(model, "config", None), "quantization_config", None):
-        keep_dense = dict.fromkeys(model.modules(), "its quantised checkpoint keeps it dense") | keep_dense
+    keep_dense = dense_layers.dense_by_checkpoint(model) | dense_layers.must_stay_dense(model)
+    needs_values, activations = dense_layers.must_hold_values(model), _activations(model)
     lookahead.link_layers(model)
     report = Report()
     changes: list[tuple[nn.Linear, _Conversion | None]] = []
+    expansions: dict[nn.Module, torch.dtype] = {}
 
     for name, layer in model.named_modules():
         if not isinstance(layer, nn.Linear):
@@ -55,7 +57,11 @@ def accelerate(model: nn.Module, *, fp8: bool = False, backend: str | None = Non
         if reason := _obstacle(layer):
             report.skipped[name] = reason
         elif conversion := _conversion(name, layer, quantise=fp8 and layer not in keep_dense):
-            report.fp8[name] = _fp8_route(layer, conversion.scale, activations, fp8_backend)
+            if layer in needs_values:
+                report.skipped[name] = needs_values[layer]
+                expansions[layer] = dense_layers.expanded_dtype(model, name, activations)
+            else:
+                report.fp8[name] = _fp8_route(layer, conversion.scale, activations, fp8_backend)
             changes.append((layer, conversion))
         elif layer.weight.dtype == torch.bfloat16 and not wrappers.scheme(layer):
             report.bf16[name] = _bf16_route(layer, bf16_backend)
@@ -73,6 +79,8 @@ def accelerate(model: nn.Module, *, fp8: bool = False, backend: str | None = Non
             _become_fp8(layer, conversion, activations)
         wrappers.use_class_forward(layer)
         vars(layer)["backend"] = bf16_backend if conversion is None else fp8_backend
+        if isinstance(layer, FP8Linear) and layer in expansions:
+            layer.become_dense(expansions[layer])
     wrappers.cancel_decompression(model)
     lookahead.link_layers(model)  # again, for the weights that have been quantised
     if report.fp8 and "transformers.modeling_utils" in sys.modules:
@@ -106,28 +114,6 @@ def _why_left(layer: nn.Linear) -> str:
     if layer.weight.dtype == E4M3:
         return "its scales are not one for each 128×128 block, row or tensor, and need another kernel"
     return f"the weight is {layer.weight.dtype}, not BF16 or E4M3"
-
-
-def must_stay_dense(model: nn.Module) -> dict[nn.Module, str]:
-    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-    reasons = dict.fromkeys(directly_read(model), "the model reads its weight directly")
-    for module in model.modules():
-        if owners[id(module._parameters.get("weight"))] > 1:
-            reasons[module] = "its weight is tied"
-        # transformers' own list, which also holds while the weights are offloaded or not yet loaded
-        for pair in getattr(module, "all_tied_weights_keys", {}).items():
-            names = {key.rpartition(".")[0] for key in pair}
-            reasons |= {part: "its weight is tied" for name, part in module.named_modules() if name in names}
-        if isinstance(base := getattr(module, "base_layer", None), nn.Module):  # as PEFT wraps a layer
-            reasons |= dict.fromkeys(set(module.modules()) - set(base.modules()), "it is part of an adapter")
-            if adapters.reads_base_weight(module):
-                reasons[base] = "its adapter reads its weight"
-    if (
-        callable(find_head := getattr(model, "get_output_embeddings", None))
-        and (head := find_head()) is not None
-    ):
-        reasons |= dict.fromkeys(head.modules(), "it is the output head")
-    return reasons
 
 
 def _scale_name(layer: nn.Linear) -> str | None:

@@ -1,0 +1,82 @@
+"""The layers that must not hold FP8 codes."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+from kernelgate import ops
+
+E4M3 = torch.float8_e4m3fn
+TOKENS = torch.arange(5, 17)[None]
+
+
+@pytest.mark.parametrize("how", ["ops", "offloaded", "transformers"])
+def test_a_stored_fp8_layer_whose_weight_is_read_is_expanded(how, tiny, checkpoint, assert_same, tmp_path):
+    folder, twin = checkpoint(tiny("mamba", num_hidden_layers=1), "dynamic")
+    if how == "transformers":
+        model = type(twin).from_pretrained(folder)
+        report = ops.accelerate(model)
+        assert report.skipped["backbone.layers.0.mixer.dt_proj"] == "the model reads its weight directly"
+    else:
+        model = ops.from_pretrained(folder, device_map={"": "disk" if how == "offloaded" else "cpu"})
+    mixer = model.backbone.layers[0].mixer
+    assert (mixer.in_proj.weight.dtype, mixer.dt_proj.weight.dtype) == (E4M3, torch.float32)
+    assert_same(model, twin)
+    if how != "offloaded":
+        model.save_pretrained(tmp_path / "again")
+        assert_same(ops.from_pretrained(tmp_path / "again"), twin)
+        assert "backbone.layers.0.mixer.dt_proj" in model.config.quantization_config["ignore"]
+
+
+def test_an_expanded_layer_that_would_overflow_fp16_is_fp32(checkpoint):
+    config = transformers.T5Config(d_model=32, d_ff=64, d_kv=8, num_layers=1, vocab_size=20)
+    source = transformers.T5EncoderModel(config)
+    source.encoder.block[0].layer[1].DenseReluDense.wo.weight.mul_(1e6)
+    folder, twin = checkpoint(source, "dynamic", r".*\.(q|k|v|o|wi|wo)\.weight")
+    model = ops.from_pretrained(folder, dtype=torch.float16)
+    torch.testing.assert_close(model(TOKENS)[0].float(), twin(TOKENS)[0], rtol=0, atol=0.05)
+
+
+def test_a_stored_fp8_layer_under_dora_is_expanded(tiny, checkpoint, assert_same):
+    folder, twin = checkpoint(tiny(), "dynamic")
+    model = type(twin).from_pretrained(folder)
+    model(TOKENS)  # compressed-tensors expands the weights, which DoRA needs
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], use_dora=True)).eval()
+    assert len(ops.accelerate(model).fp8) == 12
+    assert_same(model, twin)
+
+
+def test_a_model_that_starts_with_a_linear_layer_keeps_its_dtype(tmp_path):
+    model = transformers.TimeSeriesTransformerModel(
+        transformers.TimeSeriesTransformerConfig(prediction_length=2)
+    )
+    assert ops.accelerate(model, fp8=True).fp8
+    assert (model.dtype, model.encoder.dtype, model.decoder.dtype) == (torch.float32,) * 3
+    model.save_pretrained(tmp_path)
+    assert ops.from_pretrained(tmp_path).dtype == torch.float32
+
+
+def test_a_model_in_the_users_own_module_keeps_the_same_layers_dense(tiny, checkpoint):
+    partly = ops.from_pretrained(checkpoint(tiny(), "dynamic", r".*\.up_proj\.weight")[0])
+    report = ops.accelerate(torch.nn.ModuleDict({"dense": tiny(), "partly": partly}), fp8=True)
+    assert report.skipped["dense.lm_head"] == "it is the output head"
+    assert len(report.fp8) == 14 + 2
+
+
+def test_a_classifiers_head_stays_dense(tiny):
+    model = transformers.LlamaForSequenceClassification(tiny().config)
+    assert ops.accelerate(model, fp8=True).skipped == {"score": "it is the output head"}
+
+
+@pytest.mark.parametrize(("kind", "router"), [("qwen2_moe", "shared_expert_gate"), ("jamba", "router")])
+def test_a_router_stays_dense(kind, router, tiny):
+    model = tiny(kind, num_experts=2, moe_intermediate_size=32, shared_expert_intermediate_size=32)
+    skipped = ops.accelerate(model, fp8=True).skipped
+    routers = {name.rpartition(".")[2] for name in skipped if skipped[name] == "it weighs the experts"}
+    assert routers == {router}
+
+
+def test_what_is_not_a_module_is_refused():
+    with pytest.raises(TypeError, match="The model is a str"):
+        ops.accelerate("HuggingFaceTB/SmolLM2-135M-Instruct")
