@@ -245,13 +245,16 @@ def test_peak_memory_is_the_loaded_models_and_one_dense_layer(tiny, tmp_path):
     model.save_pretrained(tmp_path / "dense")
     ops.accelerate(model, fp8=True)
     model.save_pretrained(tmp_path / "fp8")
-    folders = [tmp_path / name for name in ("small", "fp8", "dense")]
+    mostly_embedding = tiny(vocab_size=100_000, tie_word_embeddings=True)
+    mostly_embedding.save_pretrained(tmp_path / "embedding")
+    ops.accelerate(mostly_embedding, fp8=True)
+    folders = [tmp_path / name for name in ("small", "embedding", "fp8", "dense")]
     printed = subprocess.run(
         [sys.executable, "-c", PEAK, *folders], capture_output=True, text=True, check=True
     )
     loads = [[int(word) for word in line.split()] for line in printed.stdout.splitlines()]
     assert [footprint for _, footprint, _ in loads] == [
-        pytest.approx(model.get_memory_footprint(), rel=1e-3)
-    ] * 2
+        pytest.approx(source.get_memory_footprint(), rel=1e-3) for source in (mostly_embedding, model, model)
+    ]
     for peak, footprint, layer in loads:
         assert 0.8 * footprint < peak <= 1.15 * footprint + layer

@@ -4,8 +4,6 @@ import ctypes
 import platform
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -267,18 +265,3 @@ def _separate(model: PreTrainedModel, conversions: list[Any]) -> bool:
     for name, module in merged.items():
         model.set_submodule(name, SeparateExperts(module, inward, outward[0]))
     return True
-
-
-@contextmanager
-def reading_without_mapping() -> Iterator[None]:
-    """transformers maps the files, so a tensor that was converted would still count as memory until the end.
-
-    It has no option for safetensors' other way of reading. A load on another thread meanwhile reads that way too.
-    """
-    vars(modeling_utils)["safe_open"] = lambda *given, **options: safe_open(
-        *given, **options | {"backend": "pread"}
-    )
-    try:
-        yield
-    finally:
-        vars(modeling_utils)["safe_open"] = safe_open

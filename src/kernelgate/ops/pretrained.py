@@ -28,7 +28,7 @@ _STOCK_OPTIONS = ("gguf_file", "ignore_mismatched_sizes", "quantization_config")
 def from_pretrained(name_or_folder: str | os.PathLike[str], *, fp8: bool = False, **options: Any) -> Any:
     """Takes the options of transformers' `from_pretrained`. FP8 stays FP8, and `fp8=True` quantises a dense model."""
     try:
-        from kernelgate.ops import loading, saving
+        from kernelgate.ops import loading, reading, saving  # noqa: F401 (loading registers the quantiser)
     except ImportError as error:
         raise ImportError(
             f"ops.from_pretrained needs transformers ({error}). Install kernelgate[transformers]."
@@ -59,7 +59,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, fp8: bool = False
     options["quantization_config"] = saving.QuantizerSettings(
         quantise=fp8, keep_dense=keep_dense, stored=stored, key_mapping=options.get("key_mapping")
     )
-    with loading.reading_without_mapping():
+    with reading.without_mapping():
         return load(name_or_folder, config=config, **options)
 
 
