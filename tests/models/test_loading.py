@@ -178,13 +178,34 @@ def test_other_spellings_of_a_layout_load(layout, changes, tiny, checkpoint, edi
 
 def test_scales_that_transformers_would_drop_are_an_error(tiny, checkpoint, edit_config, assert_same):
     folder, twin = checkpoint(tiny(), "modelopt")
-    with pytest.raises(ValueError, match=r"did not use .*weight_scale"):
-        ops.from_pretrained(folder, ignore_mismatched_sizes=True)
     edit_config(folder, quantization_config={"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"})
     with pytest.raises(ValueError, match="remove quantization_config"):
         ops.from_pretrained(folder)
     edit_config(folder, quantization_config=None)
+    with pytest.raises(ValueError, match=r"did not use .*weight_scale"):
+        ops.from_pretrained(folder, ignore_mismatched_sizes=True)
     assert_same(ops.from_pretrained(folder), twin)
+
+
+def test_ignore_mismatched_sizes_leaves_fp8_as_it_is(tiny, checkpoint, assert_same):
+    folder, twin = checkpoint(tiny(hidden_size=192), "deepseek-v3")
+    model = ops.from_pretrained(folder, ignore_mismatched_sizes=True)
+    assert fp8_count(model) == 14
+    assert_same(model, twin)
+    with pytest.raises(ValueError, match="ignore_mismatched_sizes needs a dense one"):
+        ops.from_pretrained(folder, ignore_mismatched_sizes=True, vocab_size=120)
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind"), [("deepseek-v3", "FineGrainedFP8Config"), ("dynamic", "CompressedTensorsConfig")]
+)
+def test_a_checkpoint_is_expanded_on_request(layout, kind, tiny, checkpoint, assert_same, tmp_path):
+    folder, twin = checkpoint(tiny(hidden_size=192), layout)
+    model = ops.from_pretrained(folder, quantization_config=getattr(transformers, kind)(dequantize=True))
+    assert fp8_count(model) == 0
+    assert_same(model, twin)
+    model.save_pretrained(tmp_path / "again")
+    assert_same(type(twin).from_pretrained(tmp_path / "again"), twin)
 
 
 def test_a_loaded_model_is_cast(tiny, checkpoint, assert_same):

@@ -218,7 +218,7 @@ def _by_place_in(
         if place in places and not converted_by and tensor.shape != places[place].shape:
             raise ValueError(
                 f"{key} has shape {tuple(tensor.shape)}, and the config asks for {tuple(places[place].shape)}. "
-                "Pass the config that belongs to this checkpoint."
+                "Pass the config that belongs to this checkpoint. ignore_mismatched_sizes needs a dense one."
             )
         placed[place] = tensor
     return placed

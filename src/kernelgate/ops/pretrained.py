@@ -34,12 +34,6 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, fp8: bool = False
             f"ops.from_pretrained needs transformers ({error}). Install kernelgate[transformers]."
         ) from error
 
-    keep_dense = None
-    if (asked := _as_dict(options.get("quantization_config"))).get("quant_method") == "fp8" and _is_servable(
-        asked
-    ):
-        fp8, keep_dense = True, asked.get("modules_to_not_convert")
-        del options["quantization_config"]
     config, options = _config(name_or_folder, options)
     holders = [
         part
@@ -49,18 +43,38 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, fp8: bool = False
     stored = next((_as_dict(part.quantization_config) for part in holders if part.quantization_config), {})
     load = _model_class(config, options).from_pretrained
 
+    asked = _as_dict(options.get("quantization_config"))
+    # compressed-tensors' config leaves `dequantize` out of its dict.
+    dequantize = getattr(options.get("quantization_config"), "dequantize", False) or any(
+        description.get("dequantize") for description in (asked, stored)
+    )
+
+    keep_dense = None
+    if stored and _is_servable(stored):
+        # transformers would expand it: wrongly where a last block is partial, and to a model that it saves wrongly.
+        options.pop("ignore_mismatched_sizes", None)
+        if asked.get("quant_method") in ("fp8", stored["quant_method"]):
+            del options["quantization_config"]
+    elif asked.get("quant_method") == "fp8" and _is_servable(asked) and not dequantize:
+        fp8, keep_dense = True, asked.get("modules_to_not_convert")
+        del options["quantization_config"]
+
+    wants_info, options["output_loading_info"] = options.get("output_loading_info"), True
     if any(options.get(name) for name in _STOCK_OPTIONS) or (stored and not _is_servable(stored)):
-        model, info = load(name_or_folder, config=config, **options | {"output_loading_info": True})
+        model, info = load(name_or_folder, config=config, **options)
         _check_scales_were_used(model, info["unexpected_keys"], stored)
         accelerate(model.requires_grad_(False), fp8=fp8)
-        return (model, info) if options.get("output_loading_info") else model
-    for part in holders:
-        vars(part).pop("quantization_config", None)
-    options["quantization_config"] = saving.QuantizerSettings(
-        quantise=fp8, keep_dense=keep_dense, stored=stored, key_mapping=options.get("key_mapping")
-    )
-    with reading.without_mapping():
-        return load(name_or_folder, config=config, **options)
+    else:
+        for part in holders:
+            vars(part).pop("quantization_config", None)
+        options["quantization_config"] = saving.QuantizerSettings(
+            quantise=fp8, keep_dense=keep_dense, stored=stored, key_mapping=options.get("key_mapping")
+        )
+        with reading.without_mapping():
+            model, info = load(name_or_folder, config=config, **options)
+        if dequantize and saving.fp8_layers(model):
+            accelerate(model.dequantize(), fp8=fp8)
+    return (model, info) if wants_info else model
 
 
 def _check_scales_were_used(model: Any, unexpected: Iterable[str], stored: dict[str, Any]) -> None:
@@ -128,11 +142,7 @@ def _is_servable(description: dict[str, Any]) -> bool:
         )
     if method == "modelopt":
         return str(description.get("quantization", description).get("quant_algo", "")).startswith("FP8")
-    return (
-        method in ("fp8", "fbgemm_fp8")
-        and not description.get("dequantize")
-        and _is_known_block(description.get("weight_block_size"))
-    )
+    return method in ("fp8", "fbgemm_fp8") and _is_known_block(description.get("weight_block_size"))
 
 
 def _is_known_block(block: Any) -> bool:
