@@ -70,10 +70,26 @@ def test_a_dense_checkpoint_is_quantised_as_it_loads(asking, tiny, assert_same, 
     assert_same(model, twin, atol=0)
 
 
+def keeping_dense(folder, names):
+    config = transformers.FineGrainedFP8Config(modules_to_not_convert=names)
+    return ops.from_pretrained(folder, quantization_config=config)
+
+
+@pytest.mark.filterwarnings("error")
 def test_layers_can_be_kept_dense(tiny, tmp_path):
     tiny().save_pretrained(tmp_path)
-    config = transformers.FineGrainedFP8Config(modules_to_not_convert=["down_proj"])
-    assert fp8_count(ops.from_pretrained(tmp_path, quantization_config=config)) == 12
+    for names, count in [(["down_proj"], 12), ("down_proj", 12), (["mlp"], 8), ([r".*\.0\..*_proj"], 7)]:
+        assert fp8_count(keeping_dense(tmp_path, names)) == count
+    with pytest.warns(UserWarning, match=r"keep nothing dense: \['re:.\*up_proj'\]"):
+        assert fp8_count(keeping_dense(tmp_path, ["re:.*up_proj", "down_proj"])) == 12
+    with pytest.raises(ValueError, match="not a regular expression"):
+        keeping_dense(tmp_path, ["*up_proj"])
+
+
+def test_a_module_is_kept_dense_by_its_name_in_the_file(tiny, tmp_path):
+    tiny("mixtral", **MIXTURES["mixtral"]).save_pretrained(tmp_path)
+    model = keeping_dense(tmp_path, ["model.layers.0.block_sparse_moe.experts"])
+    assert [fp8_count(layer.mlp) for layer in model.model.layers] == [0, 4 * 3]
 
 
 def test_a_dense_checkpoint_stays_dense_unless_asked(tiny, assert_same, tmp_path):

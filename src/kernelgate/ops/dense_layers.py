@@ -1,7 +1,8 @@
 """Which linear layers must stay dense, and why."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
 from typing import Any
 
@@ -55,6 +56,20 @@ def dense_by_checkpoint(model: nn.Module) -> dict[nn.Module, str]:
         if getattr(getattr(owner, "config", None), "quantization_config", None)
         for module in owner.modules()
     }
+
+
+def named_by(pattern: str, names: Collection[str]) -> set[str]:
+    """As transformers reads `modules_to_not_convert`: a regular expression for a name's start, or the name's end.
+
+    Its own function takes every pattern for each name, and a published list has more than `re` keeps compiled.
+    """
+    try:
+        start = re.compile(pattern)
+    except re.error as error:
+        raise ValueError(
+            f"{pattern!r} in modules_to_not_convert is not a regular expression ({error}). Write .* for *."
+        ) from None
+    return {name for name in names if name.endswith(pattern) or start.match(name)}
 
 
 def expanded_dtype(model: nn.Module, name: str, activations: torch.dtype) -> torch.dtype:

@@ -4,6 +4,7 @@ import ctypes
 import platform
 import re
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,11 +14,10 @@ from transformers import PreTrainedModel, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming, rename_source_key
 from transformers.quantizers.auto import register_quantizer
-from transformers.quantizers.quantizers_utils import should_convert_module
 
 from kernelgate.ops import saving, wrappers
 from kernelgate.ops.checkpoint import SCALE_NAMES, kernel_scales, other_format
-from kernelgate.ops.dense_layers import must_stay_dense
+from kernelgate.ops.dense_layers import must_stay_dense, named_by
 from kernelgate.ops.experts import SeparateExperts
 from kernelgate.ops.layers import quantize_in_pieces
 from kernelgate.ops.model import DEFAULT_SCALE_NAME, accelerate
@@ -48,13 +48,15 @@ class LoadingQuantizer(saving.SavingQuantizer):
         is_fp8 = any(tensor.dtype == E4M3 for tensor in stored.values())
         self.quantising = self.options["quantise"] and not is_fp8
         conversions = get_model_conversion_mapping(model, self.options["key_mapping"])
+        renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
+        # A pattern may name a module as the file does.
+        patterns = {p: rename_source_key(p, renamings, [])[0] for p in self.options["keep_dense"]}
         if is_fp8 or self.quantising:
-            self.separate_experts = self._has_fp8_experts(stored, conversions) and _separate(
-                model, conversions
-            )
+            has_fp8_experts = self._has_fp8_experts(stored, renamings, patterns)
+            self.separate_experts = has_fp8_experts and _separate(model, conversions)
         placed = _by_place_in(model, stored, self.update_weight_conversions(conversions))
         if self.quantising:
-            self._make_room_to_quantise(model, placed)
+            self._make_room_to_quantise(model, placed, patterns)
         else:
             self._make_room_for_fp8(model, placed)
         for name, layer in model.named_modules():
@@ -62,22 +64,28 @@ class LoadingQuantizer(saving.SavingQuantizer):
             if scaled and isinstance(layer, nn.Linear) and (self.quantising or name not in self.fp8_names):
                 raise ValueError(f"{name} has scales, but no FP8 weight. Fetch the checkpoint again.")
 
-    def _has_fp8_experts(self, stored: dict[str, torch.Tensor], conversions: list[Any]) -> bool:
-        renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
-        for key, tensor in stored.items():
-            found = _EXPERT_WEIGHT.fullmatch(rename_source_key(key, renamings, [])[0])
-            if found and (
-                tensor.dtype == E4M3
-                or (self.quantising and should_convert_module(found[1], self.options["keep_dense"]))
-            ):
-                return True
-        return False
+    def _has_fp8_experts(
+        self, stored: dict[str, torch.Tensor], renamings: list[WeightRenaming], patterns: dict[str, str]
+    ) -> bool:
+        mixtures = {
+            found[1]
+            for key, tensor in stored.items()
+            if (self.quantising or tensor.dtype == E4M3)
+            and (found := _EXPERT_WEIGHT.fullmatch(rename_source_key(key, renamings, [])[0]))
+        }
+        for pattern in (*patterns, *patterns.values()) if self.quantising else ():
+            mixtures -= named_by(pattern, mixtures)
+        return bool(mixtures)
 
-    def _make_room_to_quantise(self, model: PreTrainedModel, placed: dict[str, torch.Tensor]) -> None:
-        keep_dense = must_stay_dense(model)
-        patterns = [*(self.options["keep_dense"] or ()), *(model._keep_in_fp32_modules or ())]
-        for name, layer in model.named_modules():
-            wanted = layer not in keep_dense and should_convert_module(name, patterns)
+    def _make_room_to_quantise(
+        self, model: PreTrainedModel, placed: dict[str, torch.Tensor], patterns: dict[str, str]
+    ) -> None:
+        keep_dense, modules = must_stay_dense(model), dict(model.named_modules())
+        named = _asked_to_stay_dense(patterns, modules.keys())
+        for pattern in model._keep_in_fp32_modules or ():
+            named |= named_by(pattern, modules)
+        for name, layer in modules.items():
+            wanted = layer not in keep_dense and name not in named
             if wanted and type(layer) is nn.Linear and f"{name}.weight" in placed:
                 layer.register_buffer(
                     DEFAULT_SCALE_NAME, torch.empty(scale_shape(*layer.weight.shape), dtype=torch.float32)
@@ -158,6 +166,25 @@ class _ToFP8(ConversionOps):
             else:
                 tensors[key] = tensor.to(E4M3)  # transformers widens those that a model asks to keep in FP32
         return tensors
+
+
+def _asked_to_stay_dense(patterns: dict[str, str], names: Collection[str]) -> set[str]:
+    named: set[str] = set()
+    unused = []
+    for given, renamed in patterns.items():
+        found = set[str]().union(*(named_by(pattern, names) for pattern in {given, renamed}))
+        named |= found
+        if not found:
+            unused.append(given)
+    if unused:
+        warnings.warn(
+            f"These entries of modules_to_not_convert name no module, and keep nothing dense: {unused}. "
+            "Give the end of a layer's name, or a regular expression for its start.",
+            stacklevel=1,
+        )
+    # A module's name stands for all that is in it.
+    within = tuple(f"{name}." for name in named if name.rpartition(".")[0] not in named)
+    return named | {name for name in names if name.startswith(within)}
 
 
 def _return_freed_memory() -> None:

@@ -49,14 +49,15 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, fp8: bool = False
         description.get("dequantize") for description in (asked, stored)
     )
 
-    keep_dense = None
+    keep_dense: list[str] = []
     if stored and _is_servable(stored):
         # transformers would expand it: wrongly where a last block is partial, and to a model that it saves wrongly.
         options.pop("ignore_mismatched_sizes", None)
         if asked.get("quant_method") in ("fp8", stored["quant_method"]):
             del options["quantization_config"]
     elif asked.get("quant_method") == "fp8" and _is_servable(asked) and not dequantize:
-        fp8, keep_dense = True, asked.get("modules_to_not_convert")
+        names = asked.get("modules_to_not_convert") or []
+        fp8, keep_dense = True, [names] if isinstance(names, str) else list(names)
         del options["quantization_config"]
 
     wants_info, options["output_loading_info"] = options.get("output_loading_info"), True
