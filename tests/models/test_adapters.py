@@ -92,3 +92,12 @@ def test_training_keeps_no_dense_weights(adapted):
     gradients = [{name: p.grad for name, p in m.named_parameters() if p.requires_grad} for m in (model, twin)]
     assert len(gradients[0]) == 4
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_training_the_codes_themselves_is_warned_of(tiny, logits):
+    model = tiny().train()
+    ops.accelerate(model, fp8=True)
+    logits(model)
+    with pytest.warns(UserWarning, match="FP8 weights get no gradients"):
+        logits(model.requires_grad_(True))

@@ -224,6 +224,41 @@ def test_a_checkpoint_is_expanded_on_request(layout, kind, tiny, checkpoint, ass
     assert_same(type(twin).from_pretrained(tmp_path / "again"), twin)
 
 
+def test_quantising_warns_if_most_weights_stay_dense(tiny, tmp_path):
+    tiny("granitemoe", num_local_experts=4).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="stays dense: its weights are in GraniteMoeExperts"):
+        ops.from_pretrained(tmp_path, fp8=True)
+
+
+def test_fp8_is_refused_as_the_models_dtype(tiny, tmp_path):
+    tiny().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="fp8=True quantises"):
+        ops.from_pretrained(tmp_path, dtype=E4M3)
+
+
+def test_an_fp8_head_loads_under_a_config_that_ties_it(tiny, checkpoint, edit_config, assert_same):
+    folder, twin = checkpoint(tiny(), "dynamic", r".*(_proj|lm_head)\.weight")
+    edit_config(folder, tie_word_embeddings=True)
+    model = ops.from_pretrained(folder)
+    assert fp8_count(model) == 15
+    assert_same(model, twin)
+
+
+def test_the_class_is_the_one_that_architectures_names(tiny, edit_config, monkeypatch, tmp_path):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(transformers.MODEL_MAPPING, "_extra_content", {})
+    twin, folder, tokens = tiny().model, tmp_path / "model", torch.arange(9)[None]
+    twin.save_pretrained(folder)
+    ops.accelerate(twin, fp8=True)
+    (folder / "own.py").write_text("import transformers\n\nclass Own(transformers.LlamaModel):\n    pass\n")
+    edit_config(folder, architectures=["Own"], auto_map={"AutoModel": "own.Own"})
+    for name, options in {"Own": {}, "LlamaModel": {"architectures": ["LlamaModel"]}}.items():
+        model = ops.from_pretrained(folder, fp8=True, trust_remote_code=True, **options)
+        assert type(model).__name__ == name
+        assert torch.equal(model(tokens)[0], twin(tokens)[0])
+
+
 def test_a_loaded_model_is_cast(tiny, checkpoint, assert_same):
     folder, twin = checkpoint(tiny(), "dynamic")
     model = ops.from_pretrained(folder).half()

@@ -1,5 +1,6 @@
 """The classes that `accelerate` gives to linear layers. A layer changes class in place, so it keeps its hooks."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -88,6 +89,12 @@ class FP8Linear(nn.Linear):
         return FP8Weight(codes, derived.scales, derived.prescaled, shape, derived.fits_fp16)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.training and self.weight.requires_grad and not torch.compiler.is_compiling():
+            warnings.warn(
+                "FP8 weights get no gradients, so training leaves them as they are. Freeze them and train an "
+                "adapter, or call the model's dequantize() first.",
+                stacklevel=1,
+            )
         return fp8_linear(input, self.fp8, self.bias, backend=self.backend)
 
     def hold(self, codes: torch.Tensor, scale: torch.Tensor) -> None:

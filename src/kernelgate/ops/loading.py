@@ -4,6 +4,7 @@ import ctypes
 import platform
 import re
 import warnings
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -42,6 +43,14 @@ class LoadingQuantizer(saving.SavingQuantizer):
         self.options = quantization_config.options
         self.fp8_names: set[str] = set()
         self.separate_experts = False
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        if dtype.itemsize == 1:
+            raise ValueError(
+                f"The dtype, as passed or in config.json, is {dtype}, but it is what the model computes in. Pass "
+                "dtype=torch.bfloat16 or torch.float16. FP8 weights stay FP8, and fp8=True quantises dense ones."
+            )
+        return dtype
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         stored = _stored_tensors(kwargs["checkpoint_files"])
@@ -91,6 +100,7 @@ class LoadingQuantizer(saving.SavingQuantizer):
                     DEFAULT_SCALE_NAME, torch.empty(scale_shape(*layer.weight.shape), dtype=torch.float32)
                 )
                 self.fp8_names.add(name)
+        _warn_if_mostly_dense({name: modules[name] for name in modules.keys() - named}, self.fp8_names)
 
     def _make_room_for_fp8(self, model: PreTrainedModel, placed: dict[str, torch.Tensor]) -> None:
         modules, places = dict(model.named_modules()), model.state_dict()
@@ -105,6 +115,9 @@ class LoadingQuantizer(saving.SavingQuantizer):
             elif tensor.itemsize == 1 and places[key].is_floating_point():
                 _check_fp8_layer(name, modules[name], tensor, placed)
                 modules[name].weight = nn.Parameter(tensor, requires_grad=False)
+                # A head may have been quantised apart from the embedding that the config still ties it to.
+                if model.all_tied_weights_keys.get(key) in placed:
+                    del model.all_tied_weights_keys[key]
                 self.fp8_names.add(name)
 
     def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
@@ -182,9 +195,26 @@ def _asked_to_stay_dense(patterns: dict[str, str], names: Collection[str]) -> se
             "Give the end of a layer's name, or a regular expression for its start.",
             stacklevel=1,
         )
-    # A module's name stands for all that is in it.
-    within = tuple(f"{name}." for name in named if name.rpartition(".")[0] not in named)
-    return named | {name for name in names if name.startswith(within)}
+    for name in names:  # a module comes before its children, which stay dense with it
+        if name.rpartition(".")[0] in named:
+            named.add(name)
+    return named
+
+
+def _warn_if_mostly_dense(modules: dict[str, nn.Module], fp8_names: set[str]) -> None:
+    quantised, left = 0, Counter[str]()
+    for name, module in modules.items():
+        size = sum(parameter.numel() for parameter in module.parameters(recurse=False) if parameter.dim() > 1)
+        if name in fp8_names:
+            quantised += size
+        elif type(module) is not nn.Linear and not isinstance(module, nn.Embedding):
+            left[type(module).__name__] += size
+    if left.total() > quantised:
+        warnings.warn(
+            f"Most of this model stays dense: its weights are in {left.most_common(1)[0][0]}, and only plain "
+            "linear layers are quantised. print(ops.accelerate(model)) gives the shares.",
+            stacklevel=1,
+        )
 
 
 def _return_freed_memory() -> None:

@@ -117,7 +117,11 @@ def _model_class(config: Any, options: dict[str, Any]) -> Any:
     import transformers
 
     name = (config.architectures or [""])[0]
-    if (options.get("trust_remote_code") and hasattr(config, "auto_map")) or not hasattr(transformers, name):
+    remote = getattr(config, "auto_map", {}) if options.get("trust_remote_code") else {}
+    for auto in ("AutoModelForCausalLM", *remote):
+        if str(remote.get(auto)).endswith(f".{name}") and hasattr(transformers, auto):
+            return getattr(transformers, auto)
+    if "AutoModelForCausalLM" in remote or not hasattr(transformers, name):
         return transformers.AutoModelForCausalLM
     options.pop("code_revision", None)
     return getattr(transformers, name)
