@@ -126,6 +126,42 @@ def test_experts_are_quantised_as_they_load(kind, tiny, assert_same, tmp_path):
     assert_same(model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8"))
 
 
+def test_experts_of_an_unknown_kind_are_loaded_dense(tiny, assert_same, tmp_path):
+    sizes = {"ffn_hidden_size": 32, "expert_ffn_hidden_size": 32, "q_lora_rank": 32, "kv_lora_rank": 32}
+    twin = tiny("longcat_flash", num_layers=1, n_routed_experts=2, zero_expert_num=1, moe_topk=2, **sizes)
+    twin.save_pretrained(tmp_path)
+    assert ops.accelerate(twin, fp8=True).fp8
+    assert_same(ops.from_pretrained(tmp_path, fp8=True), twin)
+
+
+def test_llama_4s_separate_experts_stay_fp8(tiny, checkpoint, assert_same):
+    source = tiny("llama4_text", num_hidden_layers=1, num_local_experts=2, intermediate_size_mlp=64)
+    folder, twin = checkpoint(source, "dynamic", r".*self_attn.*_proj\.weight")
+    name, tensors = "model.layers.0.feed_forward.experts", load_file(folder / "model.safetensors")
+    del tensors[f"{name}.gate_up_proj"], tensors[f"{name}.down_proj"]
+    merged = twin.get_submodule(name)
+    gates, ups = merged.gate_up_proj.chunk(2, dim=-1)
+    for part, weights in {"gate_proj": gates, "up_proj": ups, "down_proj": merged.down_proj}.items():
+        for index, weight in enumerate(weights):
+            codes = (64 * weight.T).to(E4M3).contiguous()
+            weight.copy_(codes.float().T / 64)
+            tensors[f"{name}.{index}.{part}.weight"] = codes
+            tensors[f"{name}.{index}.{part}.weight_scale"] = torch.full((len(codes), 1), 1 / 64)
+    save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "model.safetensors")
+    model = ops.from_pretrained(folder)
+    assert fp8_count(model) == 4 + 2 * 3
+    assert_same(model, twin)
+
+
+def test_fp8_layers_under_other_names_are_an_error(tiny, checkpoint, assert_same):
+    folder, twin = checkpoint(tiny(), "dynamic")
+    tensors = load_file(path := folder / "model.safetensors")
+    save_file({key.replace("up_proj", "w3"): tensor.clone() for key, tensor in tensors.items()}, path)
+    with pytest.raises(ValueError, match=r"no place for .*w3.weight_scale, .* nothing for .*up_proj.weight"):
+        ops.from_pretrained(folder)
+    assert_same(ops.from_pretrained(folder, key_mapping={"w3": "up_proj"}), twin)
+
+
 @pytest.mark.parametrize("offload_buffers", [False, True])
 @pytest.mark.parametrize("layout", ["deepseek-v3", "dynamic"])
 def test_fp8_layers_are_offloaded(layout, offload_buffers, tiny, checkpoint, on_disk, assert_same, tmp_path):

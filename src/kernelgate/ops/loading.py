@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming, rename_source_key
 from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from kernelgate.ops import saving, wrappers
 from kernelgate.ops.checkpoint import SCALE_NAMES, kernel_scales, other_format
@@ -63,6 +64,8 @@ class LoadingQuantizer(saving.SavingQuantizer):
         if is_fp8 or self.quantising:
             has_fp8_experts = self._has_fp8_experts(stored, renamings, patterns)
             self.separate_experts = has_fp8_experts and _separate(model, conversions)
+        if any(map(_EXPERT_WEIGHT.fullmatch, stored)):
+            _separate_as_stored(model)
         placed = _by_place_in(model, stored, self.update_weight_conversions(conversions))
         if self.quantising:
             self._make_room_to_quantise(model, placed, patterns)
@@ -313,12 +316,19 @@ def _separate(model: PreTrainedModel, conversions: list[Any]) -> bool:
     }
     inward, outward = parts.get("gate_up_proj") or parts.get("up_proj"), parts.get("down_proj")
     merged = {name: module for name, module in model.named_modules() if hasattr(module, "is_concatenated")}
-    if (
-        not inward
-        or not outward
-        or any(m.has_bias or m.is_transposed or not m.is_concatenated for m in merged.values())
+    if not (merged and inward and outward) or any(
+        m.has_bias or m.is_transposed or not m.is_concatenated for m in merged.values()
     ):
         return False
     for name, module in merged.items():
         model.set_submodule(name, SeparateExperts(module, inward, outward[0]))
     return True
+
+
+def _separate_as_stored(model: PreTrainedModel) -> None:
+    """Llama 4's experts are separate only in its quantised checkpoints. transformers has a module for those."""
+    for name, module in list(model.named_modules()):
+        if patch := MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__):
+            separate: Any = patch["module_name"]
+            with torch.device("meta"):
+                model.set_submodule(name, separate(model.config.get_text_config()))

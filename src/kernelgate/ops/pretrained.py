@@ -75,7 +75,22 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, fp8: bool = False
             model, info = load(name_or_folder, config=config, **options)
         if dequantize and saving.fp8_layers(model):
             accelerate(model.dequantize(), fp8=fp8)
+    _check_layers_were_filled(model, info)
     return (model, info) if wants_info else model
+
+
+def _check_layers_were_filled(model: Any, info: dict[str, Any]) -> None:
+    """transformers leaves random values where a checkpoint holds a layer under another name, and only logs it."""
+    scales = [key for key in info["unexpected_keys"] if key.rpartition(".")[2] in SCALE_NAMES]
+    missing = [
+        key for key in info["missing_keys"] if any(map(str.isdigit, key.split(".")))
+    ]  # so not a new head
+    if scales and missing:
+        raise ValueError(
+            f"{type(model).__name__} has no place for {min(scales)}, and the checkpoint has nothing for "
+            f"{min(missing)}, which would be random. If they are one layer under two names, pass key_mapping. "
+            "Otherwise load the dense checkpoint with fp8=True."
+        )
 
 
 def _check_scales_were_used(model: Any, unexpected: Iterable[str], stored: dict[str, Any]) -> None:
