@@ -3,6 +3,9 @@
 import copy
 import io
 import json
+import pickle
+import subprocess
+import sys
 import weakref
 
 import accelerate
@@ -65,6 +68,24 @@ def test_a_loaded_model_is_copied_and_pickled(tiny, checkpoint, assert_same):
     folder, twin = checkpoint(tiny("mixtral", num_local_experts=2), "dynamic")
     torch.save(copy.deepcopy(ops.from_pretrained(folder)), file := io.BytesIO())
     assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=False), twin)
+
+
+def test_plain_pickle_reads_a_model_back(tiny, checkpoint, assert_same):
+    folder, twin = checkpoint(tiny(), "deepseek-v4")
+    model = ops.from_pretrained(folder)
+    again = pickle.loads(pickle.dumps(model))
+    assert_same(again, twin)
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert dict(again.named_parameters()).keys() == dict(model.named_parameters()).keys()
+
+
+def test_a_model_that_another_process_unpickled_is_saved_as_fp8(tiny, assert_same, tmp_path):
+    model = tiny()
+    ops.accelerate(model.model.layers[0], fp8=True)
+    torch.save(model, tmp_path / "model.pt")
+    program = "import torch; torch.load('model.pt', weights_only=False).save_pretrained('saved')"
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), model)
 
 
 @pytest.mark.parametrize("how", ["disk", "cpu_offload", "resident"])
@@ -248,3 +269,14 @@ def test_each_dense_weight_is_freed_before_the_next_is_quantised(tiny, monkeypat
     monkeypatch.setattr(ops.model, "quantize_in_pieces", counting)
     ops.accelerate(model, fp8=True)
     assert alive == list(range(14, 0, -1))
+
+
+def test_a_model_of_transformers_4_is_quantised_with_a_warning(tiny, assert_same, monkeypatch):
+    model = tiny()
+    twin = copy.deepcopy(model)
+    ops.accelerate(twin, fp8=True)
+    monkeypatch.delitem(sys.modules, "transformers.core_model_loading")  # which came with 5
+    monkeypatch.setitem(sys.modules, "kernelgate.ops.saving", None)  # which cannot be imported without it
+    with pytest.warns(UserWarning, match="save_pretrained would write FP8 codes"):
+        ops.accelerate(model, fp8=True)
+    assert_same(model, twin, atol=0)

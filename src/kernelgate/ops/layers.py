@@ -1,5 +1,6 @@
 """The classes that `accelerate` gives to linear layers. A layer changes class in place, so it keeps its hooks."""
 
+import importlib
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -172,10 +173,30 @@ class FP8Linear(nn.Linear):
             self._derive()
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without `torch.load`, pickle cannot read an 8-bit float tensor back."""
+        state: dict[str, Any] = super().__getstate__() | {"viewed_as_bytes": []}
+        for store in ("_parameters", "_buffers"):
+            if not isinstance(state[store], dict):  # compressed-tensors' offloading
+                continue
+            state[store] = dict(state[store])
+            for name, tensor in state[store].items():
+                if tensor is not None and tensor.itemsize == 1:
+                    state[store][name] = tensor.detach().view(torch.uint8)
+                    state["viewed_as_bytes"].append((store, name, tensor.dtype, tensor.requires_grad))
+        if self._derived is not None:  # a copy's tensors have other addresses, so it is stale anyway
+            state["_derived"] = self._derived._replace(versions=(), source=self._derived.scales)
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         packed = state.pop("fp8", None)  # as version 0.1.0 pickled it
+        for store, name, dtype, requires_grad in state.pop("viewed_as_bytes", ()):
+            tensor = state[store][name].view(dtype)
+            state[store][name] = nn.Parameter(tensor, requires_grad) if store == "_parameters" else tensor
         super().__setstate__(state)
         adapters.watch()
+        if wrappers.uses_transformers_5():
+            importlib.import_module("kernelgate.ops.saving")  # which wraps save_pretrained
         if packed is not None:
             self.hold(packed.codes(), packed.scales)
 

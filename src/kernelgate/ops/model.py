@@ -1,6 +1,6 @@
 """Routes a torch model's linear layers through the kernels."""
 
-import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -83,10 +83,16 @@ def accelerate(model: nn.Module, *, fp8: bool = False, backend: str | None = Non
             layer.become_dense(expansions[layer])
     wrappers.cancel_decompression(model)
     lookahead.link_layers(model)  # again, for the weights that have been quantised
-    if report.fp8 and "transformers.modeling_utils" in sys.modules:
+    if report.fp8 and wrappers.uses_transformers_5():
         from kernelgate.ops.saving import save_as_fp8
 
         save_as_fp8(model)
+    elif report.fp8 and hasattr(model, "save_pretrained"):
+        warnings.warn(
+            "This model runs, but its save_pretrained would write FP8 codes that load as wrong weights. "
+            "Only the models of transformers 5 are saved as standard FP8 checkpoints.",
+            stacklevel=2,
+        )
     report.count_bytes(model)
     return report
 

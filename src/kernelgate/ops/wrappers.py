@@ -1,5 +1,6 @@
 """What other libraries do to a linear layer: accelerate's dispatch hooks, and compressed-tensors' schemes."""
 
+import sys
 from types import MethodType
 from typing import Any
 
@@ -76,6 +77,11 @@ def offload(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:
     while hasattr(store, "prefix"):
         store, name = store.dataset, store.prefix + name
     getattr(store, "state_dict", store)[name] = tensor.cpu()
+
+
+def uses_transformers_5() -> bool:
+    """Whether the program has imported a transformers that `saving` can be imported with."""
+    return "transformers.core_model_loading" in sys.modules
 
 
 def scheme(module: nn.Module) -> Any:
