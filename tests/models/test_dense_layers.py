@@ -1,5 +1,7 @@
 """The layers that must not hold FP8 codes."""
 
+import pickle
+
 import peft
 import pytest
 import torch
@@ -75,6 +77,28 @@ def test_a_router_stays_dense(kind, router, tiny):
     skipped = ops.accelerate(model, fp8=True).skipped
     routers = {name.rpartition(".")[2] for name in skipped if skipped[name] == "it weighs the experts"}
     assert routers == {router}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"strict": False}, {"assign": True}])
+def test_a_state_dict_with_an_fp8_head_loads_as_the_first_release_saved_it(options, dtype, tiny):
+    model = transformers.LlamaForSequenceClassification(tiny().config).to(dtype)
+    ops.accelerate(model, fp8=True)
+    model = pickle.loads(pickle.dumps(model))
+    codes, scales = ops.quantize_fp8(torch.randn(model.score.weight.shape))
+    stored = model.state_dict() | {"score.weight": codes, "score.weight_scale_inv": scales}
+    assert not any(model.load_state_dict(stored, **options))
+    torch.testing.assert_close(model.score.weight, (codes.float() * scales).to(dtype), rtol=0, atol=0)
+    assert stored["score.weight"] is codes
+
+
+def test_a_dense_layer_refuses_codes_without_scales(tiny):
+    model = tiny()
+    ops.accelerate(model, fp8=True)
+    before = model.lm_head.weight.clone()
+    with pytest.raises(RuntimeError, match=r"lm_head\.weight: pass an E4M3 weight with its scales"):
+        model.load_state_dict({"lm_head.weight": before.to(E4M3)}, strict=False)
+    assert torch.equal(model.lm_head.weight, before)
 
 
 def test_what_is_not_a_module_is_refused():

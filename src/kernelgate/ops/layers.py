@@ -114,7 +114,7 @@ class FP8Linear(nn.Linear):
     def dense_weight(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The weight's values, even while it is offloaded."""
         codes, scale = (wrappers.loaded(self, name) for name in ("weight", self.scale_name))
-        return prepare_fp8(codes, _usable_scales(codes, scale)).dequantize(dtype or self.compute_dtype)
+        return _values(codes, scale, dtype or self.compute_dtype)
 
     def become_dense(self, dtype: torch.dtype | None) -> None:
         weight = self.dense_weight(dtype)
@@ -249,6 +249,32 @@ class FP8Linear(nn.Linear):
             self.hold(weight, scale)
         else:
             self.hold(weight.to(self.weight.device, copy=True), scale.to(self.stored_scale.device))
+
+
+def expand_fp8_on_load(layer: nn.Linear) -> None:
+    """For a layer that stays dense. A state dict may hold it in FP8, and torch would copy the codes as values."""
+    if all(
+        getattr(it, "hook", None) is not _expand_entry for it in layer._load_state_dict_pre_hooks.values()
+    ):
+        layer.register_load_state_dict_pre_hook(_expand_entry)
+
+
+def _expand_entry(layer: nn.Linear, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    key, error_msgs = prefix + "weight", rest[-1]
+    if layer.weight.dtype == E4M3 or getattr(state_dict.get(key), "dtype", None) != E4M3:
+        return
+    codes = state_dict.pop(key)
+    scales = [state_dict.pop(prefix + name) for name in SCALE_NAMES if prefix + name in state_dict]
+    try:
+        if len(scales) != 1:
+            raise ValueError(f"pass an E4M3 weight with its scales, in one of: {', '.join(SCALE_NAMES)}.")
+        state_dict[key] = _values(codes, scales[0], layer.weight.dtype)
+    except ValueError as error:
+        error_msgs.append(f"{key}: {error}")
+
+
+def _values(codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return prepare_fp8(codes, _usable_scales(codes, scale)).dequantize(dtype)
 
 
 def _usable_scales(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

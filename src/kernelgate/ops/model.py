@@ -11,7 +11,14 @@ from torch import nn
 from kernelgate.ops import bf16, dense_layers, lookahead, wrappers
 from kernelgate.ops import fp8 as fp8_op
 from kernelgate.ops.checkpoint import SCALE_NAMES, kernel_scales
-from kernelgate.ops.layers import BF16Linear, FP8Linear, check_pair, quantize_in_pieces, scales_in_pieces
+from kernelgate.ops.layers import (
+    BF16Linear,
+    FP8Linear,
+    check_pair,
+    expand_fp8_on_load,
+    quantize_in_pieces,
+    scales_in_pieces,
+)
 from kernelgate.ops.report import Report
 from kernelgate.ops.routing import BF16, FP8, Decision, Switch
 from kernelgate.ops.weights import E4M3, FP8Weight, checked_scales, fits_fp16, prescaled_scales
@@ -81,6 +88,9 @@ def accelerate(model: nn.Module, *, fp8: bool = False, backend: str | None = Non
         vars(layer)["backend"] = bf16_backend if conversion is None else fp8_backend
         if isinstance(layer, FP8Linear) and layer in expansions:
             layer.become_dense(expansions[layer])
+    for module in keep_dense if fp8 or report.fp8 or expansions else ():
+        if isinstance(module, nn.Linear) and not _obstacle(module) and not _scale_name(module):
+            expand_fp8_on_load(module)
     wrappers.cancel_decompression(model)
     lookahead.link_layers(model)  # again, for the weights that have been quantised
     if report.fp8 and wrappers.uses_transformers_5():
