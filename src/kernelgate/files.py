@@ -25,6 +25,14 @@ def write_atomic(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def virtual_environment_of(program: str | None) -> Path | None:
+    """The virtual or conda environment whose bin/ holds the program. /usr/bin may have a `python` too."""
+    if program is None:
+        return None
+    prefix = Path(program).absolute().parent.parent
+    return prefix if any((prefix / marker).exists() for marker in ("pyvenv.cfg", "conda-meta")) else None
+
+
 def cache_dir() -> Path:
     """Where toolchains and downloads are kept. Anything in it can be fetched again."""
     if chosen := os.environ.get("KERNELGATE_CACHE"):

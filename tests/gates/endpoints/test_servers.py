@@ -53,24 +53,44 @@ def test_servers_with_one_url_take_turns_and_only_the_candidate_finds_the_wheels
     assert not any(map(is_alive, pids(toy)))
 
 
-def test_a_server_finds_its_own_python_before_the_locked_one(tmp_path, monkeypatch):
-    for folder in ("locked", "callers", "venv"):
+@pytest.fixture
+def python_of(tmp_path, monkeypatch):
+    """Which `python` a server finds, when its gate runs in the lock."""
+    for folder in ("locked", "callers", "venv", "conda", "system"):
         (tmp_path / folder / "bin").mkdir(parents=True)
         (tmp_path / folder / "bin/python").touch(0o755)
-    (tmp_path / "venv/bin/serve").touch(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path / "callers/bin"))
-    monkeypatch.setenv("LD_LIBRARY_PATH", "callers/lib")
-    own = arm(2) | {"command": [str(tmp_path / "venv/bin/serve")]}
-    job = job_for(DECODE | {"endpoints": {"control": arm(1), "candidate": own}}, tmp_path)
-    locked = InstalledEnvironment(HOST, tmp_path / "locked", None, "", {})
-    monkeypatch.setattr(
-        os, "environ", {"LD_LIBRARY_PATH": "locked/lib"} | launch._variables(job, job.gate, locked)
-    )
-    with Servers(job, job.gate.endpoints) as servers:
-        seen = [servers._variables(name, client.server) for name, client in servers.clients.items()]
-    pythons = [Path(shutil.which("python", path=variables["PATH"])) for variables in seen]
-    assert [python.parts[-3] for python in pythons] == ["callers", "venv"]
-    assert [variables["LD_LIBRARY_PATH"] for variables in seen] == ["callers/lib"] * 2
+    for program in ("venv/bin/serve", "conda/bin/serve", "system/bin/bash"):
+        (tmp_path / program).touch(0o755)
+    for marker in ("callers/pyvenv.cfg", "venv/pyvenv.cfg", "conda/conda-meta", "locked/conda-meta"):
+        (tmp_path / marker).touch()
+    monkeypatch.chdir(tmp_path)
+
+    def find(program, *path):
+        monkeypatch.setenv("PATH", os.pathsep.join(str(tmp_path / folder / "bin") for folder in path))
+        monkeypatch.setenv("LD_LIBRARY_PATH", "callers/lib")
+        own = arm(2) | {"command": [program]}
+        job = job_for(DECODE | {"endpoints": {"control": arm(1), "candidate": own}}, tmp_path)
+        locked = InstalledEnvironment(HOST, tmp_path / "locked", None, "", {})
+        monkeypatch.setattr(
+            os, "environ", {"LD_LIBRARY_PATH": "locked/lib"} | launch._variables(job, job.gate, locked)
+        )
+        with Servers(job, job.gate.endpoints) as servers:
+            variables = servers._variables("candidate", servers.clients["candidate"].server)
+        assert variables["LD_LIBRARY_PATH"] == "callers/lib"
+        return Path(shutil.which("python", path=variables["PATH"])).parts[-3]
+
+    return find
+
+
+@pytest.mark.parametrize(
+    ("program", "own"), [("python", "callers"), ("venv/bin/serve", "venv"), ("conda/bin/serve", "conda")]
+)
+def test_a_server_finds_its_own_python_before_the_locked_one(python_of, program, own):
+    assert python_of(program, "callers") == own
+
+
+def test_a_shell_does_not_bring_the_python_that_lies_beside_it(python_of):
+    assert python_of("bash", "callers", "system") == "callers"
 
 
 def test_no_server_finds_what_the_other_has_compiled(tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from kernelgate.config.gates import ModelGate
 from kernelgate.config.inputs import Endpoints, Server
 from kernelgate.errors import BadInput, CannotRun, Failed
 from kernelgate.evidence.records import Result
+from kernelgate.files import virtual_environment_of
 from kernelgate.gates.endpoints.calls import Calls, judge_calls, least_steps, taking
 from kernelgate.gates.endpoints.client import Client
 from kernelgate.gates.endpoints.logs import Log
@@ -293,9 +294,8 @@ class Servers:
     def _path(self, server: Server, callers: str) -> str:
         """A program from a virtual environment comes with that environment's `python`, as if it were activated."""
         folders = [self.job.site.parent / "bin"]
-        program = shutil.which(server.command[0], path=callers)
-        if program and (Path(program).parent / "python").exists():
-            folders.append(Path(program).absolute().parent)
+        if own := virtual_environment_of(shutil.which(server.command[0], path=callers)):
+            folders.append(own / "bin")
         return os.pathsep.join([*map(str, folders), callers])
 
     def _stop(self, *arms: str) -> None:
