@@ -63,6 +63,13 @@ def test_a_slip_in_a_setting_is_bad_input(judge, setting, advice):
         judge(lambda x: x + x, **setting)
 
 
+@pytest.mark.parametrize("hold", [torch.nn.ParameterList, lambda weights: dict(enumerate(weights)).values()])
+def test_weights_may_come_as_a_model_holds_them(judge, device, hold):
+    case = {"reference": lambda x, w: x * w, "weights": hold([torch.full((5,), 2.0, device=device)])}
+    assert judge(lambda x, w: w * x, **case).outcome == "pass"
+    assert judge(lambda x, w: w + x, **case).incorrect
+
+
 def test_a_misspelt_kernel_is_bad_input(judge):
     with pytest.raises(BadInput, match="dubble"):
         judge(lambda x: torch.dubble(x))

@@ -1,7 +1,7 @@
 """One comparison of a screen."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from kernelgate.errors import BadInput
 
 Output = torch.Tensor | Sequence[Any] | Mapping[Any, Any] | None
+_LISTS = (Sequence, ValuesView, torch.nn.ParameterList, torch.nn.ModuleList)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,7 @@ class Case:
             "`tolerance` must be a finite number that is not negative, or a function": (
                 tolerance is None or callable(tolerance) or torch.is_tensor(tolerance) or _is_size(tolerance)
             ),
-            "`weights` must be a tuple. Write one as `(weight,)`": isinstance(self.weights, Sequence),
+            "`weights` must be a tuple. Write one as `(weight,)`": isinstance(self.weights, _LISTS),
             "`scratch` must be a list of positions, such as `[2]`": isinstance(self.scratch, Collection),
             "`special_values` must be True, False or a magnitude": isinstance(special, bool)
             or _is_size(special),
