@@ -118,3 +118,11 @@ def test_a_large_strided_input_is_copied_in_pieces(monkeypatch, fp8_case, assert
     x = torch.randn(50, 33, 3).permute(2, 1, 0)
     assert_linear(ops.fp8_linear(x, w), x, true)
     assert max(copied) <= 2000
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_layer_of_very_few_rows_streams_at_every_batch(n, instructions, fp8_case):
+    """A tile would be nearly all padding. It also sums in another order, which is what shows here."""
+    w, _ = fp8_case(n, 1000)
+    x = torch.randn(203, 1000)
+    assert torch.equal(ops.fp8_linear(x, w), torch.stack([ops.fp8_linear(token, w) for token in x]))

@@ -20,15 +20,28 @@
 namespace kernelgate::fp8::cpu {
 namespace {
 
+// A tile costs the same however few of its rows exist. Up to a quarter of them, streaming is faster at any batch.
+template <class Isa>
+bool streams(const Task& task) {
+  const bool few_rows = 4 * task.rows <= Isa::kTileVectors * Isa::kLanes;
+  return Isa::kStreamedTokens > 0 && (task.tokens <= Isa::kStreamedTokens || few_rows);
+}
+
 template <class Isa>
 void compute(const Batch& batch, const Task& task) {
   alignas(64) Totals totals;
-  if (task.tokens > Isa::kStreamedTokens) {
+  if (!streams<Isa>(task)) {
     sum_tiles<Isa>(batch, task, totals);
   } else if constexpr (Isa::kStreamedTokens > 0) {
-    with_constant<Isa::kStreamedTokens>(task.tokens, [&](auto count) {
-      for (int first = 0; first < task.rows; first += kGroupRows) stream_group<Isa, count>(batch, task, first, totals);
-    });
+    for (int token = 0; token < task.tokens; token += Isa::kStreamedTokens) {
+      const Task part{task.first_row, task.rows, task.first_token + token,
+                      std::min(Isa::kStreamedTokens, task.tokens - token)};
+      with_constant<Isa::kStreamedTokens>(part.tokens, [&](auto count) {
+        for (int first = 0; first < task.rows; first += kGroupRows) {
+          stream_group<Isa, count>(batch, part, first, totals + token);
+        }
+      });
+    }
   }
   with_type(batch.activations, [&](auto* type) { write_results<std::decay_t<decltype(*type)>>(batch, task, totals); });
 }

@@ -1,4 +1,4 @@
-// For a few tokens, where memory is the limit: a lane holds a column, and a weight is used as it is decoded.
+// For a few tokens, or a few rows: a lane holds a column, and a weight is used as it is decoded.
 #pragma once
 
 #include "fp8/cpu/operands.h"
@@ -6,8 +6,10 @@
 namespace kernelgate::fp8::cpu {
 namespace {
 
+// Inlined into its caller's loops, it is slower at one token with AVX2 and AVX-512.
 template <class Isa, int Tokens>
-void stream_group(const Batch& batch, const Task& task, int first, Totals& totals) {
+__attribute__((noinline)) void stream_group(const Batch& batch, const Task& task, int first,
+                                            float (*totals)[kTaskRows]) {
   using Vector = typename Isa::Vector;
   constexpr int kVectors = kVectorColumns / Isa::kLanes;
   const Problem& p = batch.problem;
