@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kernelgate import ops
-from kernelgate.ops import fp8_cuda, fp8_division, fp8_plans
+from kernelgate.ops import fp8_cuda, fp8_division, fp8_plans, lookahead
 
 LAYOUTS = {
     "packed": {},
@@ -91,6 +91,20 @@ def test_a_batch_that_is_cut_in_two_may_be_its_own_output(
     x = memory[:70].clone()
     # The first launch's results would land on the second's inputs.
     assert_linear(linear(memory[:70], w, None, "prescaled", memory[10:]), x, true)
+
+
+def test_only_the_last_launch_of_a_cut_batch_looks_ahead(gpu_route, monkeypatch, device, fp8_case):
+    """The first would mark the weights to leave L2 just before the second reads them."""
+    asked, following = [], (1 << 20, 4096)
+    native = SimpleNamespace(fp8_cuda=lambda operands, plan, sums, early, span, *_: asked.append(span))
+    monkeypatch.setattr(fp8_cuda, "native", lambda _: native)
+    monkeypatch.setattr(fp8_division, "launches", lambda m, *_: (64, m - 64) if m > 64 else (m,))
+    monkeypatch.setattr(lookahead, "is_linked", lambda _: True)
+    monkeypatch.setattr(lookahead, "after", lambda _: following)
+    (linear, dtype), (w, _) = gpu_route, fp8_case(144, 144, copy=False)
+    for m in (65, 64):
+        linear(torch.zeros(m, 144, dtype=dtype, device=device), w, None, "plain", None)
+    assert asked == [lookahead.NOTHING, following, following]
 
 
 def test_every_layout_compiles_whole(layout, device, fp8_case):

@@ -44,8 +44,10 @@ def linear(
         return launch(x, w, bias, fp8_plans.plan(batches[0], n, k, gpu, w.in_place), prescaled, out)
     x = padded(x)
     y = destination(x, n, out)
-    for inputs, outputs in zip(x.flatten(0, -2).split(batches), y.view(-1, n).split(batches), strict=True):
-        launch(inputs, w, bias, fp8_plans.plan(len(inputs), n, k, gpu, w.in_place), prescaled, outputs)
+    inputs, outputs = x.flatten(0, -2).split(batches), y.view(-1, n).split(batches)
+    for part, tokens in enumerate(batches):
+        plan = fp8_plans.plan(tokens, n, k, gpu, w.in_place)
+        launch(inputs[part], w, bias, plan, prescaled, outputs[part], last=part == len(batches) - 1)
     return y
 
 
@@ -56,7 +58,9 @@ def launch(
     plan: Plan,
     prescaled: bool = False,
     out: torch.Tensor | None = None,
+    last: bool = True,
 ) -> torch.Tensor:
+    """Only a call's `last` launch looks ahead, since that also marks its own weights as the first to leave L2."""
     x, device = padded(x), x.device
     y = destination(x, w.shape[0], out)
     partial_sums = None
@@ -65,18 +69,19 @@ def launch(
     # Beyond one tile of tokens the kernels apply the 256 once, at the end, so prescaling has nothing to save.
     problem = operands(x, w, bias, y, prescaled and plan.tokens == fp8_plans.TILE_TOKENS)
     workspace = 0 if partial_sums is None else partial_sums.data_ptr()
+    hints = _hints(w, plan, last)
     native(device).fp8_cuda(
-        problem, plan, workspace, *_hints(w, plan), x.dtype == torch.bfloat16, device.index, _stream(device)
+        problem, plan, workspace, *hints, x.dtype == torch.bfloat16, device.index, _stream(device)
     )
     return y
 
 
-def _hints(w: FP8Weight, plan: Plan) -> tuple[int, tuple[int, int]]:
+def _hints(w: FP8Weight, plan: Plan, last: bool) -> tuple[int, tuple[int, int]]:
     """How many blocks ask their own weights into L2 as they start, and what the last ones ask for as they end."""
     if not w.in_place:
         return 0, lookahead.NOTHING
     if lookahead.is_linked(w.packed):  # the layer before has asked already, and asking again costs 4%
-        return 0, lookahead.after(w.packed)
+        return 0, lookahead.after(w.packed) if last else lookahead.NOTHING
     return chip(w.device).sms * fp8_plans.blocks_per_sm(plan), lookahead.NOTHING
 
 
