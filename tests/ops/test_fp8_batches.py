@@ -55,6 +55,17 @@ def test_a_weight_in_place_is_shared_and_may_be_rewritten(m, per_row, dtype, dev
         assert_linear(ops.fp8_linear(x, w), x, dense(codes, scales))
 
 
+@pytest.mark.parametrize("shape", [(1,), (1, 1)])
+def test_a_single_row_is_served_in_place_with_its_one_scale(shape, dtype, device, dense, assert_linear):
+    codes, scale = (
+        torch.randn(1, 272, device=device).to(torch.float8_e4m3fn),
+        torch.ones(shape, device=device),
+    )
+    w, x = ops.prepare_fp8(codes, scale, copy=False), torch.randn(9, 272, device=device).to(dtype)
+    scale.fill_(0.3)
+    assert_linear(ops.fp8_linear(x, w), x, dense(codes, scale.view(1)))
+
+
 @pytest.fixture
 def gpu_route(monkeypatch, device):
     """The GPU's side of the op. Without a GPU, the CPU's kernel is handed each launch's addresses."""

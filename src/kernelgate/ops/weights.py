@@ -143,6 +143,8 @@ def served_in_place(codes: torch.Tensor, scales: torch.Tensor) -> FP8Weight:
             f"A weight of shape {(n, k)} and strides {(stride, step)} cannot be served in place: each row must be "
             f"contiguous, {VECTOR_COLUMNS}-byte aligned and a multiple of {VECTOR_COLUMNS} long. Pass copy=True."
         )
+    if n == 1 and scales.dim() == 2 and scales.stride(1) == 0:  # the tensor's one scale is its one row's
+        scales = scales[:, 0]
     if scales.dtype != torch.float32 or scales.device != codes.device or not scales.is_contiguous():
         raise ValueError(
             f"Scales that are served in place must be contiguous FP32 on {codes.device}, one for each block or "
