@@ -1,9 +1,10 @@
 """The screen of the FP8 kernels beyond 8 tokens, and the sanitizer's list of every kernel."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from kernelgate import ops
 from kernelgate.extension.fp8_cases import activation_dtypes, activations, against_float64, synthetic
 from kernelgate.gates.screen import Case
 from kernelgate.ops import fp8_cuda, fp8_division, fp8_plans
+from kernelgate.ops.fp8_plans import Chip
 from kernelgate.ops.weights import EXPONENT_BIAS
 
 # The most tokens of each range, which the policy gives a floor of its own.
@@ -21,6 +23,7 @@ LAYERS = {"cuda": ((4096, 4096), (1536, 4096)), "cpu": ((1024, 1024),)}
 BATCHES = {"cuda": (16, 32, 64, 128, 256, 1024), "cpu": (32, 128, 512)}
 CPU_CHANGES = (4, 6, 8)  # the last batch that streams, by the dtype and the processor
 # M, N, K, the kind of scales, and whether the weight is in place. Each ends inside a tile in every direction.
+Edge = tuple[int, int, int, str, bool]
 EDGES = (
     (3, 131, 272, "row", True),
     (9, 200, 1000, "block", False),
@@ -31,63 +34,96 @@ EDGES = (
     (139, 264, 2064, "row", True),
 )
 PREFILL = (4100, 136, 523)  # which every GPU dequantises
-CUT = (771, 3900, 1168)  # which takes two launches on a Hopper with 132 SMs
+# Sizes that end inside a tile too, the least work first. Which kernel serves each depends on the chip.
+RAGGED = sorted(product((45, 91, 125), (1100, 2100, 4100, 8500), (528, 1168, 2064, 4496)), key=math.prod)
 
 
 def cases(device: torch.device) -> Iterator[Case]:
     dtypes = activation_dtypes(device)
-    for n, k in LAYERS[device.type]:
-        weight, dense = synthetic(n, k, device, scales="block")
-        if (
-            device.type == "cuda"
-        ):  # a CPU is timed in FP32: with AMX, torch's BF16 would fail every good build
-            dense = dense.to(dtypes[-1])
-        changes = _changes_of_route(n, k, weight.device)
-        for m in sorted({*BATCHES[device.type], *changes, *(m + 1 for m in changes)}):
-            yield _against_dense(m, weight, dense)
-        for m in changes:
-            yield _one_more_token(m, weight, dense.dtype)
-    for number, (m, n, k, scales, in_place) in enumerate(EDGES):
-        dtype, (weight, dense) = (
-            dtypes[number % len(dtypes)],
-            synthetic(n, k, device, scales=scales, in_place=in_place),
-        )
-        name = f"{scales} scales{', in place' * in_place}"
-        yield against_float64(name, weight, dense, "plain", m, dtype, torch.randn(n, device=device).to(dtype))
-    if device.type == "cuda":
-        m, n, k = CUT  # in place and in FP16, no GPU dequantises it
-        weight, dense = synthetic(n, k, device, scales="row", in_place=True)
-        bias = torch.randn(n, device=device).half()
-        yield against_float64("row scales, in place", weight, dense, "plain", m, torch.float16, bias)
-        m, n, k = PREFILL
-        for scales, dtype in zip(("block", "row"), (dtypes[0], dtypes[-1]), strict=True):
-            yield against_float64(
-                f"{scales} scales", *synthetic(n, k, device, scales=scales), "dequantized", m, dtype, None
-            )
-
-
-def _changes_of_route(n: int, k: int, device: torch.device) -> list[int]:
-    """Each batch after which another kernel takes over, or a call needs a second block or a second launch."""
     if device.type == "cpu":
-        return list(CPU_CHANGES)
-    chip, changes = fp8_cuda.chip(device), [fp8_plans.TILE_TOKENS]
+        yield from _timed_on_the_cpu(device)
+        yield from _edge_cases(EDGES, dtypes, device)
+        return
+    chip = fp8_cuda.chip(device)
+    for n, k in LAYERS["cuda"]:
+        weight, dense = synthetic(n, k, device, scales="block")
+        yield from _timed(weight, dense.to(dtypes[-1]), dtypes[-1], changes_of_route(n, k, chip))
+    yield from _edge_cases((*EDGES, *batch_kernel_edges(chip)), dtypes, device)
+    m, n, k = cut_sizes(chip)  # in place and in FP16, no GPU dequantises it
+    weight, dense = synthetic(n, k, device, scales="row", in_place=True)
+    bias = torch.randn(n, device=device).half()
+    yield against_float64("row scales, in place", weight, dense, "plain", m, torch.float16, bias)
+    m, n, k = PREFILL
+    for scales, dtype in zip(("block", "row"), (dtypes[0], dtypes[-1]), strict=True):
+        yield against_float64(
+            f"{scales} scales", *synthetic(n, k, device, scales=scales), "dequantized", m, dtype, None
+        )
+
+
+def changes_of_route(n: int, k: int, chip: Chip) -> list[int]:
+    """Each batch after which another kernel takes over, or a call needs a second block or a second launch."""
+    changes = [fp8_plans.TILE_TOKENS]
     for m in range(changes[0] + 1, max(RANGES)):
         if fp8_division.dequantizes(m + 1, n, k, chip):
             return [*changes, m]
-        before, after = (fp8_plans.plan(tokens, n, k, chip) for tokens in (m, m + 1))
-        launches, next_launches = (len(fp8_division.launches(tokens, n, k, chip)) for tokens in (m, m + 1))
-        if before.kernel != after.kernel or m == 2 * fp8_plans.TILE_TOKENS or launches != next_launches:
+        before, after = ([plan.kernel for plan in _plans(tokens, n, k, chip)] for tokens in (m, m + 1))
+        if before != after or m == 2 * fp8_plans.TILE_TOKENS:
             changes.append(m)
     return changes
 
 
-def _against_dense(m: int, weight: Any, dense: torch.Tensor) -> Case:
+def batch_kernel_edges(chip: Chip) -> Iterator[Edge]:
+    """For wgmma or the tiled kernel, with the columns split and whole. Most chips stream all of `EDGES`."""
+    kinds = (("row", False, False), ("block", False, True), ("row", True, True), ("block", True, False))
+    for scales, in_place, split in kinds:
+        for m, n, k in RAGGED:
+            plan = _plans(m, n, k, chip, in_place)[0]
+            if plan.kernel != fp8_plans.Kernel.STREAMING and (plan.splits > 1) == split:
+                yield m, n, k, scales, in_place
+                break
+
+
+def cut_sizes(chip: Chip) -> tuple[int, int, int]:
+    """A batch that takes two launches, on a chip that cuts any. Where a wave ends depends on its SMs."""
+    n, k = 3900, 1168
+    cut = (m for m in range(131, 1100, fp8_division.CUT_TOKENS) if len(_plans(m, n, k, chip)) > 1)
+    return next(cut, 771), n, k
+
+
+def _plans(m: int, n: int, k: int, chip: Chip, in_place: bool = False) -> list[fp8_plans.Plan]:
+    return [fp8_plans.plan(tokens, n, k, chip, in_place) for tokens in fp8_division.launches(m, n, k, chip)]
+
+
+def _edge_cases(edges: Sequence[Edge], dtypes: Sequence[torch.dtype], device: torch.device) -> Iterator[Case]:
+    for (m, n, k, scales, in_place), dtype in zip(edges, cycle(dtypes)):
+        weight, dense = synthetic(n, k, device, scales=scales, in_place=in_place)
+        name = f"{scales} scales{', in place' * in_place}"
+        yield against_float64(name, weight, dense, "plain", m, dtype, torch.randn(n, device=device).to(dtype))
+
+
+def _timed_on_the_cpu(device: torch.device) -> Iterator[Case]:
+    """The dense weight is always FP32: with AMX, torch's BF16 would fail every good build."""
+    for n, k in LAYERS["cpu"]:
+        weight, dense = synthetic(n, k, device, scales="block")
+        yield from _timed(weight, dense, torch.float32, CPU_CHANGES)
+        for case in _timed(weight, dense, torch.bfloat16, CPU_CHANGES):  # which may have kernels of its own
+            yield replace(case, name=f"{case.name}, bfloat16")
+
+
+def _timed(weight: Any, dense: torch.Tensor, dtype: torch.dtype, changes: Sequence[int]) -> Iterator[Case]:
+    for m in sorted({*BATCHES[dense.device.type], *changes, *(m + 1 for m in changes)}):
+        yield _against_dense(m, weight, dense, dtype)
+    for m in changes:
+        yield _one_more_token(m, weight, dtype)
+
+
+def _against_dense(m: int, weight: Any, dense: torch.Tensor, dtype: torch.dtype) -> Case:
     n, k = weight.shape
     return Case(
         claim=next(name for most, name in RANGES.items() if m <= most),
         name=f"{m}×{n}×{k}",
-        inputs=partial(activations, m, k, dense.dtype, dense.device),
-        reference=lambda x, weight, dense: torch.nn.functional.linear(x, dense),
+        inputs=partial(activations, m, k, dtype, dense.device),
+        reference=lambda x, weight, dense: torch.nn.functional.linear(x.to(dense.dtype), dense),
         candidate=lambda x, weight, dense: ops.fp8_linear(x, weight),
         weights=(weight, dense),
         tolerance=1e-2,

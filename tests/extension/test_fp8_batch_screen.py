@@ -1,0 +1,59 @@
+"""The batch screen follows the planner, which is arithmetic, so every chip's cases are tested on any machine."""
+
+from itertools import product
+
+import pytest
+import torch
+
+from kernelgate.extension import fp8_batches
+from kernelgate.ops import fp8_division, fp8_plans
+from kernelgate.ops.fp8_plans import Chip, Kernel
+
+CHIPS = {
+    "V100": Chip((7, 0), 80, (7, 0), False),
+    "A100": Chip((8, 0), 108, (8, 0), False),
+    "RTX 5090": Chip((12, 0), 170, (8, 0), False),
+    "H100": Chip((9, 0), 132, (9, 0), True),
+    "H100 PCIe": Chip((9, 0), 114, (9, 0), True),
+    "H20": Chip((9, 0), 78, (9, 0), True),
+    "sm70 on an H100": Chip((9, 0), 132, (7, 0), False),
+    "B200": Chip((10, 0), 148, (10, 0), False),
+}
+each_chip = pytest.mark.parametrize("chip", CHIPS.values(), ids=list(CHIPS))
+
+
+def plans(m, n, k, chip, in_place=False):
+    if fp8_division.dequantizes(m, n, k, chip):
+        return []
+    return [fp8_plans.plan(tokens, n, k, chip, in_place) for tokens in fp8_division.launches(m, n, k, chip)]
+
+
+@each_chip
+@pytest.mark.parametrize(("n", "k"), fp8_batches.LAYERS["cuda"])
+def test_every_change_of_kernel_in_any_launch_is_timed(n, k, chip):
+    kernels = {m: [plan.kernel for plan in plans(m, n, k, chip)] for m in range(1, 4097)}
+    changes = {m for m in range(1, 4096) if kernels[m] != kernels[m + 1]}
+    assert changes <= set(fp8_batches.changes_of_route(n, k, chip))
+
+
+@each_chip
+def test_the_batch_kernel_meets_float64_in_both_layouts_with_its_columns_split_and_whole(chip):
+    reached = {
+        (in_place, plan.splits > 1)
+        for m, n, k, _, in_place in (*fp8_batches.EDGES, *fp8_batches.batch_kernel_edges(chip))
+        for plan in plans(m, n, k, chip, in_place)
+        if plan.kernel != Kernel.STREAMING
+    }
+    assert reached == set(product((False, True), repeat=2))
+
+
+@each_chip
+def test_a_cut_batch_meets_float64_on_every_chip_that_cuts(chip):
+    assert len(fp8_division.launches(*fp8_batches.cut_sizes(chip), chip)) == 1 + chip.wgmma
+
+
+def test_the_cpus_bf16_kernel_is_timed_in_every_range():
+    timed = [case for case in fp8_batches.cases(torch.device("cpu")) if case.timed]
+    claims = {case.claim for case in timed if case.inputs()[0].dtype == torch.bfloat16}
+    assert claims == {*fp8_batches.RANGES.values(), "one more token"}
+    assert len({case.title for case in timed}) == len(timed)
