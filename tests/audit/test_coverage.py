@@ -1,6 +1,8 @@
 import pytest
 
 from kernelgate.audit import audit
+from kernelgate.audit.audit_report import GpuSupport
+from kernelgate.audit.findings import describe
 from kernelgate.config.matrix import LimitedKernels
 
 AMPERE = "void ampere<(int)3>(float *)"
@@ -86,3 +88,23 @@ def test_machine_code_needs_the_driver_of_its_cuda_release_and_of_the_chip(compi
         575,
         None,
     ]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "driver", "ending"),
+    [
+        (
+            "13.0",
+            580,
+            "needs driver 525 or later; the rest native, with driver 580 or later (built by CUDA 13.0)",
+        ),
+        ("14.0", None, "needs driver 525 or later; the rest native, with a driver for CUDA 14.0"),
+        ("12.0", 525, "needs driver 525 or later"),
+        (None, None, "needs driver 525 or later"),
+    ],
+)
+def test_old_ptx_does_not_hide_the_driver_that_newer_machine_code_needs(cuda, driver, ending):
+    support = GpuSupport(
+        answer="ptx", through_ptx=1, driver=525, ptx_version="8.0", cuda=cuda, machine_code_driver=driver
+    )
+    assert describe(support, 2).endswith(ending)

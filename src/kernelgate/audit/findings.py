@@ -26,7 +26,16 @@ def describe(support: GpuSupport, total: int) -> str:
     }[support.answer]
     if support.answer == "partial" and support.through_ptx:
         answer += f"; {support.through_ptx} through PTX, which needs {driver}"
+    if support.through_ptx and _machine_code_needs_more(support):
+        answer += "; the rest native" + machine_code_needs([support])
     return answer + (f"; {len(support.empty)} compiled with an empty body" if support.empty else "")
+
+
+def _machine_code_needs_more(support: GpuSupport) -> bool:
+    """Than its PTX, as when a library that an older CUDA built is linked in."""
+    if not support.cuda or not support.driver:
+        return False
+    return support.machine_code_driver is None or support.machine_code_driver > support.driver
 
 
 def machine_code_needs(supports: Sequence[GpuSupport]) -> str:
