@@ -10,7 +10,7 @@ from gpu import GPU, Contender, race
 from report import OURS, Table
 
 from kernelgate import ops
-from kernelgate.ops import fp8_cuda, fp8_division, fp8_plans
+from kernelgate.ops import fp8_cuda, fp8_division
 from kernelgate.timing import calls
 
 LAYERS = {
@@ -80,17 +80,12 @@ def cliffs(peers: list[str]) -> Iterator[Table]:
 def _changes_of_plan(n: int, k: int, in_place: bool) -> Iterator[int]:
     """Each batch after which the plans change, or, up to 1,024 tokens, the number of blocks."""
     chip = fp8_cuda.chip(GPU)
-
-    def plans(m: int) -> list[fp8_plans.Plan]:
-        return [
-            fp8_plans.plan(tokens, n, k, chip, in_place) for tokens in fp8_division.launches(m, n, k, chip)
-        ]
-
     for m in count(1):
         if fp8_division.dequantizes(m + 1, n, k, chip):
             yield m
             return
-        if (m % plans(m)[0].tokens == 0 and m <= 1024) or plans(m) != plans(m + 1):
+        before, after = (fp8_division.plans(tokens, n, k, chip, in_place) for tokens in (m, m + 1))
+        if (m % before[0].tokens == 0 and m <= 1024) or before != after:
             yield m
 
 

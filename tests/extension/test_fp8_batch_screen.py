@@ -6,26 +6,16 @@ import pytest
 import torch
 
 from kernelgate.extension import fp8_batches
-from kernelgate.ops import fp8_division, fp8_plans
-from kernelgate.ops.fp8_plans import Chip, Kernel
+from kernelgate.ops import fp8_division
+from kernelgate.ops.fp8_plans import Kernel
 
-CHIPS = {
-    "V100": Chip((7, 0), 80, (7, 0), False),
-    "A100": Chip((8, 0), 108, (8, 0), False),
-    "RTX 5090": Chip((12, 0), 170, (8, 0), False),
-    "H100": Chip((9, 0), 132, (9, 0), True),
-    "H100 PCIe": Chip((9, 0), 114, (9, 0), True),
-    "H20": Chip((9, 0), 78, (9, 0), True),
-    "sm70 on an H100": Chip((9, 0), 132, (7, 0), False),
-    "B200": Chip((10, 0), 148, (10, 0), False),
-}
-each_chip = pytest.mark.parametrize("chip", CHIPS.values(), ids=list(CHIPS))
+from ..ops.test_fp8_plans import each_chip
 
 
 def plans(m, n, k, chip, in_place=False):
     if fp8_division.dequantizes(m, n, k, chip):
         return []
-    return [fp8_plans.plan(tokens, n, k, chip, in_place) for tokens in fp8_division.launches(m, n, k, chip)]
+    return fp8_division.plans(m, n, k, chip, in_place)
 
 
 @each_chip

@@ -12,6 +12,9 @@ CHIPS = {
     "A100": Chip((8, 0), 108, (8, 0), False),
     "RTX 5090": Chip((12, 0), 170, (8, 0), False),
     "H100": Chip((9, 0), 132, (9, 0), True),
+    "H100 PCIe": Chip((9, 0), 114, (9, 0), True),
+    "H20": Chip((9, 0), 78, (9, 0), True),
+    "sm70 on an H100": Chip((9, 0), 132, (7, 0), False),
     "B200": Chip((10, 0), 148, (10, 0), False),
 }
 each_chip = pytest.mark.parametrize("chip", CHIPS.values(), ids=list(CHIPS))

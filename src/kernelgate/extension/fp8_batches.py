@@ -66,7 +66,9 @@ def changes_of_route(n: int, k: int, chip: Chip) -> list[int]:
     for m in range(changes[0] + 1, max(RANGES)):
         if fp8_division.dequantizes(m + 1, n, k, chip):
             return [*changes, m]
-        before, after = ([plan.kernel for plan in _plans(tokens, n, k, chip)] for tokens in (m, m + 1))
+        before, after = (
+            [plan.kernel for plan in fp8_division.plans(tokens, n, k, chip)] for tokens in (m, m + 1)
+        )
         if before != after or m == 2 * fp8_plans.TILE_TOKENS:
             changes.append(m)
     return changes
@@ -77,7 +79,7 @@ def batch_kernel_edges(chip: Chip) -> Iterator[Edge]:
     kinds = (("row", False, False), ("block", False, True), ("row", True, True), ("block", True, False))
     for scales, in_place, split in kinds:
         for m, n, k in RAGGED:
-            plan = _plans(m, n, k, chip, in_place)[0]
+            plan = fp8_division.plans(m, n, k, chip, in_place)[0]
             if plan.kernel != fp8_plans.Kernel.STREAMING and (plan.splits > 1) == split:
                 yield m, n, k, scales, in_place
                 break
@@ -86,12 +88,8 @@ def batch_kernel_edges(chip: Chip) -> Iterator[Edge]:
 def cut_sizes(chip: Chip) -> tuple[int, int, int]:
     """A batch that takes two launches, on a chip that cuts any. Where a wave ends depends on its SMs."""
     n, k = 3900, 1168
-    cut = (m for m in range(131, 1100, fp8_division.CUT_TOKENS) if len(_plans(m, n, k, chip)) > 1)
+    cut = (m for m in range(131, 1100, fp8_division.CUT_TOKENS) if len(fp8_division.plans(m, n, k, chip)) > 1)
     return next(cut, 771), n, k
-
-
-def _plans(m: int, n: int, k: int, chip: Chip, in_place: bool = False) -> list[fp8_plans.Plan]:
-    return [fp8_plans.plan(tokens, n, k, chip, in_place) for tokens in fp8_division.launches(m, n, k, chip)]
 
 
 def _edge_cases(edges: Sequence[Edge], dtypes: Sequence[torch.dtype], device: torch.device) -> Iterator[Case]:

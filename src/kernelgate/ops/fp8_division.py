@@ -7,7 +7,7 @@ import math
 from functools import lru_cache
 from itertools import count
 
-from kernelgate.ops.fp8_plans import Chip, microseconds
+from kernelgate.ops.fp8_plans import Chip, Plan, microseconds, plan
 from kernelgate.ops.weights import BLOCK, scale_shape
 
 # Between these batches, dequantising for cuBLAS takes over. Only on the tiniest layers does it do so later.
@@ -32,6 +32,11 @@ def launches(m: int, n: int, k: int, chip: Chip) -> tuple[int, ...]:
         range(CUT_TOKENS, m, CUT_TOKENS)[::-1][:CUTS] if chip.wgmma else ()
     )  # only Hopper's estimates are fitted
     return min([(m,), *((cut, m - cut) for cut in cuts)], key=cost)
+
+
+def plans(m: int, n: int, k: int, chip: Chip, in_place: bool = False) -> list[Plan]:
+    """One for each launch."""
+    return [plan(tokens, n, k, chip, in_place) for tokens in launches(m, n, k, chip)]
 
 
 def dequantizes(m: int, n: int, k: int, chip: Chip) -> bool:
