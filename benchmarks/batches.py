@@ -11,22 +11,25 @@ from report import OURS, Table
 
 from kernelgate import ops
 from kernelgate.ops import fp8_cuda, fp8_division
+from kernelgate.ops.weights import Layout
 from kernelgate.timing import calls
 
 LAYERS = {
     "a Llama-8B layer": (LLAMA_SHAPES, (1, 8, 16, 32, 64, 128, 256, 1024, 4096)),
     "the DeepSeek shapes": (FP8_SHAPES, (1, 8, 16, 32, 64, 128, 256, 1024)),
 }
-# From tiny to very wide. The plans' estimates were fitted to other shapes.
+# From tiny to very wide.
 CLIFF_SHAPES = (
     (64, 2048),
     (320, 960),
+    (736, 27200),
     (1152, 896),
     (256, 12288),
     (2304, 9216),
     (7168, 256),
     (13824, 5120),
     (17920, 1536),
+    (22016, 2048),
     (49152, 576),
 )
 
@@ -71,20 +74,22 @@ def cliffs(peers: list[str]) -> Iterator[Table]:
         codes, scales = _weight(n, k)
         for copy in (True, False):
             weights = calls.cold_copies([ops.prepare_fp8(codes, scales, copy=copy)], GPU)[:8]
-            steps = {m: _step(m, [w for (w,) in weights]) for m in _changes_of_plan(n, k, not copy)}
+            steps = {
+                m: _step(m, [w for (w,) in weights]) for m in _changes_of_plan(n, k, weights[0][0].layout)
+            }
             m = max(steps, key=lambda m: steps[m]["one more token"] / steps[m][OURS])
             rows[f"{m}×{n}×{k}{'' if copy else ', in place'}"] = steps[m]
     yield Table("FP8, the steepest step from M to M + 1 tokens", rows)
 
 
-def _changes_of_plan(n: int, k: int, in_place: bool) -> Iterator[int]:
+def _changes_of_plan(n: int, k: int, layout: Layout) -> Iterator[int]:
     """Each batch after which the plans change, or, up to 1,024 tokens, the number of blocks."""
     chip = fp8_cuda.chip(GPU)
     for m in count(1):
         if fp8_division.dequantizes(m + 1, n, k, chip):
             yield m
             return
-        before, after = (fp8_division.plans(tokens, n, k, chip, in_place) for tokens in (m, m + 1))
+        before, after = (fp8_division.plans(tokens, n, k, chip, layout) for tokens in (m, m + 1))
         if (m % before[0].tokens == 0 and m <= 1024) or before != after:
             yield m
 

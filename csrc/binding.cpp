@@ -11,7 +11,7 @@ using namespace kernelgate;
 namespace {
 
 // Raise it, here and in kernelgate/ops/plugins.py, when a signature, the packed layout or a cubin's name changes.
-constexpr int kInterface = 5;
+constexpr int kInterface = 6;
 
 using Address = uintptr_t;
 
@@ -47,11 +47,11 @@ PYBIND11_MODULE(_native, module) {
 #ifdef KERNELGATE_CUDA
   module.attr("WGMMA") = fp8::kHasWgmma;
   module.def("fp8_cuda", [](const Operands& operands, const std::tuple<int, int, int, int, int, int, bool>& plan,
-                            Address partial_sums, unsigned early_blocks, Span next, bool bfloat16, int device,
-                            Address stream) {
+                            Address partial_sums, unsigned early_stages, unsigned early_blocks, Span next,
+                            bool bfloat16, int device, Address stream) {
     const auto [kernel, rows, tokens, warps, splits, stages, lean] = plan;
     fp8::Problem problem = fp8_problem(operands);
-    problem.early_blocks = early_blocks, problem.lookahead = lookahead(next);
+    problem.early_stages = early_stages, problem.early_blocks = early_blocks, problem.lookahead = lookahead(next);
     fp8::run_cuda(problem, dtype(bfloat16),
                   {fp8::Kernel(kernel), rows, tokens, warps, splits, stages, lean,
                    static_cast<float*>(at(partial_sums))},

@@ -147,6 +147,23 @@ faults:
     cuda:
       - {file: csrc/fp8/wgmma_sm90.cuh, old: *wait, new: ""}
 
+  settled-no-wait:
+    what: so does the kernel of a server's graph
+    gate: screen-batches
+    only: &settled "*settled*"
+    reason: *early
+    targets: [sm90]
+    cuda:
+      - {file: csrc/fp8/settled_sm90.cuh, old: *wait, new: ""}
+
+  settled-other-row:
+    what: the kernel of a server's graph gives half of each row's sum to its neighbour
+    gate: screen-batches
+    only: *settled
+    targets: [sm90]
+    cuda:
+      - {file: csrc/fp8/settled_sm90.cuh, old: "__shfl_xor_sync(~0u, sums[1][i], 4)", new: "sums[1][i]"}
+
   batch-one-scale:
     what: the kernel for batches keeps the first scale that it loads
     gate: screen-batches

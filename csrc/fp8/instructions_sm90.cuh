@@ -170,6 +170,7 @@ __device__ __forceinline__ void wgmma(float (&d)[Columns / 2], const uint32_t (&
   KERNELGATE_WGMMA(64, "{%32, %33, %34, %35}, %36", "%37")
   KERNELGATE_WGMMA(80, "{%40, %41, %42, %43}, %44", "%45")
   KERNELGATE_WGMMA(96, "{%48, %49, %50, %51}, %52", "%53")
+  KERNELGATE_WGMMA(112, "{%56, %57, %58, %59}, %60", "%61")
   KERNELGATE_WGMMA(128, "{%64, %65, %66, %67}, %68", "%69")
   KERNELGATE_WGMMA(160, "{%80, %81, %82, %83}, %84", "%85")
   KERNELGATE_WGMMA(192, "{%96, %97, %98, %99}, %100", "%101")

@@ -42,8 +42,8 @@ class Outputs {
     return (Warps * kTiles + gridDim.x - 1 - blockIdx.x) / gridDim.x * gridDim.x * Teams * kPieceBytes;
   }
 
-  __device__ Outputs(const Problem& p, uint32_t inbox, sm90::Barrier received, unsigned team, unsigned warp,
-                     unsigned lane)
+  __device__ Outputs(const Problem& p, unsigned block_tokens, uint32_t inbox, sm90::Barrier received, unsigned team,
+                     unsigned warp, unsigned lane)
       : received_(received), n_(p.n) {
     const unsigned split = blockIdx.x, splits = gridDim.x, parts = splits * Teams, reciprocal = 65536 / splits + 1;
 #pragma unroll
@@ -54,11 +54,11 @@ class Outputs {
     }
     const unsigned own = team * Warps + warp, index = own * splits + split;
     const RowPair rows(index % Warps, lane);
-    const unsigned token = index / Warps * kTileTokens + lane % 4 * 2, first_token = blockIdx.y * Tokens;
+    const unsigned token = index / Warps * kTileTokens + lane % 4 * 2, first_token = blockIdx.y * block_tokens;
     copies_ = inbox + own * parts * kPieceBytes + lane * 16;
     row_ = blockIdx.z * Warps * 16 + rows.even;
     y_ = reinterpret_cast<uint64_t>(static_cast<T*>(p.y) + (static_cast<size_t>(first_token + token) * n_ + row_));
-    tokens_left_ = row_ < n_ ? min(Tokens, p.m - first_token) - token : 0;
+    tokens_left_ = row_ < n_ ? min(block_tokens, p.m - first_token) - token : 0;
     paired_ = n_ % 2 == 0 && y_ % 4 == 0;
     swap_ = rows.odd_first;
   }

@@ -35,6 +35,7 @@ struct Problem {
   int stride;                 // from one row of W to the next, a multiple of 16. For a packed W, its padded width.
   bool prescaled;             // the block scales hold the 256
   bool in_place;              // and so the previous kernel may still be writing W and its scales
+  unsigned early_stages = 0;  // in place, if it is known not to: how many stages are loaded while it runs
   unsigned early_blocks = 0;  // in place, the first so many blocks ask their own weights into L2 while they wait
   Lookahead lookahead = {};   // only in place, on a GPU
   uint64_t l2_policy = 0;     // for the weights
@@ -74,7 +75,7 @@ constexpr bool kHasWgmma = true;
 constexpr bool kHasWgmma = false;
 #endif
 
-enum class Kernel { kStreaming, kTiled, kWgmma };
+enum class Kernel { kStreaming, kTiled, kWgmma, kSettled };
 
 // Which kernel runs, and in what shape. kernelgate/ops/fp8_plans.py chooses it.
 struct Plan {
@@ -93,7 +94,7 @@ struct Queue {
 
 void run_cuda(const Problem& problem, Dtype dtype, const Plan& plan, Queue queue);
 // Only with kHasWgmma. False if no kernel is compiled for the plan.
-bool run_wgmma(const Problem& problem, Dtype dtype, const Plan& plan, Queue queue);
+bool run_sm90(const Problem& problem, Dtype dtype, const Plan& plan, Queue queue);
 
 // Writes the weights' values to y, as [n, k]. It reads neither x nor the bias.
 void dequantize_cuda(const Problem& problem, Dtype dtype, Queue queue);

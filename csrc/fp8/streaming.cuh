@@ -14,7 +14,9 @@ enum class Factor { kInScales, kOnPartialSums, kAtTheEnd };
 // Which sets a thread's registers. A *lean* block has 80, so that more blocks fit, or those of the next kernel.
 template <class Core>
 constexpr unsigned blocks_per_sm(unsigned tiles, unsigned warps, bool lean) {
-  return lean ? 24 / warps : ceil_div(Core::kWarpsPerSm, warps * tiles);
+  if (lean) return 24 / warps;
+  if (kStartsEarly && tiles > 1) return (tiles == 2 ? 20 : 16) / warps;  // as ops/fp8_kernels.py counts on
+  return ceil_div(Core::kWarpsPerSm, warps * tiles);
 }
 
 template <class Core, int RowTiles, int TokenTiles, int Warps, int Stages, bool Lean, bool InPlace, Factor Where>
@@ -49,9 +51,9 @@ __global__ void __launch_bounds__(Warps * 32, blocks_per_sm<Core>(RowTiles * Tok
   };
 
   // Packed weights are private, and finished before their first use, so they can be read early.
-  constexpr bool kMustWait = kStartsEarly && InPlace;
+  constexpr bool kMayWait = kStartsEarly && InPlace;
   const auto load = [&](const uint8_t* from) {
-    if constexpr (kMustWait) return load_codes(from, p.l2_policy);
+    if constexpr (kMayWait) return load_codes(from, p.l2_policy);
     else return InPlace ? load_codes(from) : load_constant_codes(from);
   };
 
@@ -76,15 +78,15 @@ __global__ void __launch_bounds__(Warps * 32, blocks_per_sm<Core>(RowTiles * Tok
     }
   };
 
-  if constexpr (kMustWait) {
+  const bool must_wait = kMayWait && !p.early_stages;
+  if (!must_wait) fetch();
+  if constexpr (kMayWait) {
     if (blockIdx.x < p.early_blocks) {
       if (threadIdx.x < kRows && first_row + threadIdx.x < p.n) {
         prefetch(code_at(p, true, first_row + threadIdx.x, 0), min(k, Stages * kStride));
       }
       if (p.block_scales && first < k && lane == 0) prefetch(scale);
     }
-  } else {
-    fetch();
   }
   // Several grids of short, light blocks would fit on the chip at once, and crowd onto a few SMs.
   const bool short_and_light = TokenTiles > 1 && Warps == 4 && k <= kStride;
@@ -93,7 +95,7 @@ __global__ void __launch_bounds__(Warps * 32, blocks_per_sm<Core>(RowTiles * Tok
   if (threadIdx.x == 0 && p.bias) prefetch(static_cast<const T*>(p.bias) + first_row);
   wait_for_previous_kernel();
   if (short_and_light) let_next_kernel_start();
-  if constexpr (kMustWait) fetch();
+  if (must_wait) fetch();
 
   Core cores[TokenTiles][RowTiles];
   while (true) {
@@ -139,7 +141,7 @@ __global__ void __launch_bounds__(Warps * 32, blocks_per_sm<Core>(RowTiles * Tok
     static_cast<T*>(p.y)[static_cast<size_t>(first_token + token) * p.n + first_row + own_row] =
         finish(total, Where == Factor::kAtTheEnd ? kExponentBias : 1.0f);
   }
-  if constexpr (kMustWait) p.lookahead.prefetch();
+  if constexpr (kMayWait) p.lookahead.prefetch();
 }
 
 // A second stage pays only for weights that can be read early. It does not change the order of summation.

@@ -23,15 +23,23 @@ template <int Tokens, int Warps, int Teams>
 struct WgmmaTile {
   static constexpr unsigned kRows = Warps * 16;
   static constexpr unsigned kWeightBytes = kRows * kLineBytes;
-  static constexpr unsigned kHalfBytes = Tokens * kLineBytes;  // x's 128 columns are two lines
-  static constexpr unsigned kStageBytes = kWeightBytes + 2 * kHalfBytes;
+  static constexpr unsigned kStageBytes = kWeightBytes + 2 * Tokens * kLineBytes;  // x's 128 columns are two lines
   static constexpr unsigned kTeamBarriers = 3 * kMaxStages;
   static constexpr unsigned kBarrierBytes = (1 + Teams * kTeamBarriers) * sizeof(uint64_t);
-  static constexpr unsigned kBlocksPerSm = (Tokens <= 64 ? 16 : Tokens <= 96 ? 12 : 8) / (Warps * Teams);
+  static constexpr unsigned kBlocksPerSm = (Tokens <= (Warps == 8 ? 80 : 64) ? 16 : Tokens <= 112 ? 12 : 8) / (Warps * Teams);
   // With few tokens, latency sets the time, and there are registers and shared memory to spend on it. A whole step is
   // decoded before x arrives, and the pieces that a block receives need not wait for its stages to be idle.
   static constexpr bool kRoomy = Tokens <= 32;
   static_assert(kRoomy || Teams == 1);
+};
+
+// The copy engine is slow to fill rows past x's end with zeros. So blocks share the tokens evenly, and copy only their
+// share, rounded up to the 8 rows of a swizzle. What the rest of a stage holds goes into sums that are never written.
+struct TokenShare {
+  unsigned tokens, half_bytes;
+
+  TokenShare(unsigned m, unsigned blocks) : tokens(ceil_div(m, blocks)), half_bytes(copied() * kLineBytes) {}
+  unsigned copied() const { return ceil_div(tokens, kTileTokens) * kTileTokens; }
 };
 
 // Where a lane's codes lie in a stage. The copy engine swaps the 16-byte parts of a line by its index among eight, so
@@ -58,7 +66,7 @@ struct LaneCodes {
 template <class T, int Tokens, class Tile, class WaitForX>
 __device__ __forceinline__ void multiply_stage(float (&product)[Tokens / 2], const uint8_t* shared,
                                                LaneCodes lane_codes, uint32_t stage_offset, uint32_t x_address,
-                                               unsigned lane, WaitForX wait_for_x) {
+                                               uint32_t half_bytes, unsigned lane, WaitForX wait_for_x) {
   constexpr int kSteps = kScaleBlock / kVectorColumns, kTogether = Tile::kRoomy ? kSteps : 2;
   uint32_t a[kSteps][4];
   const auto decode = [&](int first) {
@@ -84,7 +92,7 @@ __device__ __forceinline__ void multiply_stage(float (&product)[Tokens / 2], con
     sm90::before_wgmma();
 #pragma unroll
     for (int step = first; step < first + kTogether; ++step) {
-      const uint64_t b = sm90::matrix_at(x_address, step / 4 * Tile::kHalfBytes + step % 4 * 32);
+      const uint64_t b = sm90::matrix_at(x_address, step / 4 * half_bytes + step % 4 * 32);
       step ? sm90::wgmma<T, Tokens, true>(product, a[step], b) : sm90::wgmma<T, Tokens, false>(product, a[step], b);
     }
   }
@@ -94,15 +102,16 @@ __device__ __forceinline__ void multiply_stage(float (&product)[Tokens / 2], con
 template <class T, int Tokens, int Warps, int Teams>
 __global__ void __launch_bounds__(Teams * Warps * 32, WgmmaTile<Tokens, Warps, Teams>::kBlocksPerSm)
     wgmma_linear(const __grid_constant__ CUtensorMap weight_map, const __grid_constant__ CUtensorMap x_map,
-                 const __grid_constant__ Problem p, const unsigned stages, const unsigned barriers_offset) {
+                 const __grid_constant__ Problem p, const TokenShare share, const unsigned stages,
+                 const unsigned barriers_offset) {
   using Tile = WgmmaTile<Tokens, Warps, Teams>;
   extern __shared__ __align__(1024) uint8_t shared[];
   const unsigned lane = threadIdx.x % 32, warp_in_block = uniform(threadIdx.x / 32);
   const unsigned warp = warp_in_block % Warps, team = Teams > 1 ? warp_in_block / Warps : 0;
-  const unsigned first_token = blockIdx.y * Tokens, first_row = blockIdx.z * Tile::kRows;
+  const unsigned first_token = blockIdx.y * share.tokens, first_row = blockIdx.z * Tile::kRows;
   const unsigned blocks = ceil_div(p.k, kScaleBlock), part = blockIdx.x * Teams + team, parts = gridDim.x * Teams;
   const unsigned begin = uniform(blocks * part / parts), end = uniform(blocks * (part + 1) / parts);
-  const unsigned ahead = min(stages, end - begin);
+  const unsigned ahead = min(stages, end - begin), early = p.in_place ? p.early_stages : ahead;
 
   const uint32_t base = __cvta_generic_to_shared(shared), barriers = base + barriers_offset;
   const auto stage_offset = [&](unsigned stage) { return (team * stages + stage) * Tile::kStageBytes; };
@@ -119,7 +128,7 @@ __global__ void __launch_bounds__(Teams * Warps * 32, WgmmaTile<Tokens, Warps, T
   };
   const auto expect = [&](unsigned stage) {
     has_weights(stage).arrive_and_expect(Tile::kWeightBytes);
-    has_x(stage).arrive_and_expect(2 * Tile::kHalfBytes);
+    has_x(stage).arrive_and_expect(2 * share.half_bytes);
   };
   const auto copy_weights = [&](unsigned block, unsigned stage) {
     sm90::copy_box(base + stage_offset(stage), weight_map, weight_box(block), has_weights(stage), p.l2_policy);
@@ -130,7 +139,7 @@ __global__ void __launch_bounds__(Teams * Warps * 32, WgmmaTile<Tokens, Warps, T
     const unsigned column = whole_lines ? 0 : block * kScaleBlock;
     sm90::copy_box(to, x_map, {column, first_token, whole_lines ? 2 * block : 0}, has_x(stage));
     if (whole_lines) return;
-    sm90::copy_box(to + Tile::kHalfBytes, x_map, {column + kChunkColumns, first_token, 0}, has_x(stage));
+    sm90::copy_box(to + share.half_bytes, x_map, {column + kChunkColumns, first_token, 0}, has_x(stage));
   };
   // Each lane holds one of the next 32 scales.
   const float* scales = p.block_scales + min(first_row + warp * 16, p.n - 1) / kScaleBlock * blocks;
@@ -150,7 +159,7 @@ __global__ void __launch_bounds__(Teams * Warps * 32, WgmmaTile<Tokens, Warps, T
 #pragma unroll 1
     for (unsigned stage = 0; stage < ahead; ++stage) {
       expect(stage);
-      if (!p.in_place) {
+      if (stage < early) {
         copy_weights(begin + stage, stage);
       } else if (block_index() < p.early_blocks) {
         sm90::prefetch_box(weight_map, weight_box(begin + stage));
@@ -162,9 +171,10 @@ __global__ void __launch_bounds__(Teams * Warps * 32, WgmmaTile<Tokens, Warps, T
     if (p.row_scales) prefetch(p.row_scales + row);
     if (p.bias) prefetch(static_cast<const T*>(p.bias) + row);
   }
-  float lane_scale = p.in_place ? 0.0f : load_scales(begin);
+  float lane_scale = early ? load_scales(begin) : 0.0f;
   const auto locate_output = [&] {
-    return Output(p, base + (Tile::kRoomy ? Teams * stages * Tile::kStageBytes : 0), received, team, warp, lane);
+    const uint32_t inbox = base + (Tile::kRoomy ? Teams * stages * Tile::kStageBytes : 0);
+    return Output(p, share.tokens, inbox, received, team, warp, lane);
   };
   Output output = locate_output();
   if (Tile::kRoomy) output.settle_addresses();
@@ -181,13 +191,11 @@ __global__ void __launch_bounds__(Teams * Warps * 32, WgmmaTile<Tokens, Warps, T
 #pragma unroll 1
     for (unsigned stage = 0; stage < ahead; ++stage) copy_x(begin + stage, stage);
   }
-  if (p.in_place) {
-    if (warp == 1 && sm90::elect_one()) {
+  if (warp == 1 && early < ahead && sm90::elect_one()) {
 #pragma unroll 1
-      for (unsigned stage = 0; stage < ahead; ++stage) copy_weights(begin + stage, stage);
-    }
-    lane_scale = load_scales(begin);
+    for (unsigned stage = early; stage < ahead; ++stage) copy_weights(begin + stage, stage);
   }
+  if (!early) lane_scale = load_scales(begin);
   __syncwarp();
   if (Tile::kRoomy) output.load_factors(p);
 
@@ -196,8 +204,8 @@ __global__ void __launch_bounds__(Teams * Warps * 32, WgmmaTile<Tokens, Warps, T
     if (block + ahead == end) let_next_kernel_start();
     const uint32_t offset = uniform(stage_offset(stage));
     has_weights(stage).wait(parity);
-    multiply_stage<T, Tokens, Tile>(product, shared, lane_codes, offset, base + offset + Tile::kWeightBytes, lane,
-                                    [&] { has_x(stage).wait(parity); });
+    multiply_stage<T, Tokens, Tile>(product, shared, lane_codes, offset, base + offset + Tile::kWeightBytes,
+                                    share.half_bytes, lane, [&] { has_x(stage).wait(parity); });
     const float scale = __shfl_sync(~0u, lane_scale, block - begin);
     if ((block - begin) % 32 == 31) lane_scale = load_scales(block + 1);
     __syncwarp();
@@ -254,17 +262,19 @@ void launch_wgmma(Problem p, Plan plan, Queue queue) {
       p.in_place ? tensor_map(p.weight, 1, {k, n, 1}, {stride, n * stride}, {Tile::kRows, 1})
                  : tensor_map(p.weight, 1, {kLineBytes, stride * kGroupRows / kLineBytes, ceil_div(n, kGroupRows)},
                               {kLineBytes, stride * kGroupRows}, {kGroupRows, Tile::kRows / kGroupRows});
+  const dim3 grid(plan.splits, ceil_div(p.m, Tokens), ceil_div(p.n, Tile::kRows));
+  TokenShare share(p.m, grid.y);
+  const uint32_t copied = share.copied();
   // One box takes both of a step's lines, unless the copy engine must fill part of a line with zeros.
   CUtensorMap x_map =
       k % kChunkColumns == 0
-          ? tensor_map(p.x, sizeof(T), {kChunkColumns, m, k / kChunkColumns}, {k * sizeof(T), kLineBytes}, {Tokens, 2})
-          : tensor_map(p.x, sizeof(T), {k, m, 1}, {k * sizeof(T), m * k * sizeof(T)}, {Tokens, 1});
+          ? tensor_map(p.x, sizeof(T), {kChunkColumns, m, k / kChunkColumns}, {k * sizeof(T), kLineBytes}, {copied, 2})
+          : tensor_map(p.x, sizeof(T), {k, m, 1}, {k * sizeof(T), m * k * sizeof(T)}, {copied, 1});
   const unsigned stage_bytes = Teams * plan.stages * Tile::kStageBytes;
   const unsigned inbox_bytes = Outputs<T, Tokens, Warps, Teams>::inbox_bytes(plan.splits);
   unsigned barriers_offset = Tile::kRoomy ? stage_bytes + inbox_bytes : std::max(stage_bytes, inbox_bytes);
-  const dim3 grid(plan.splits, ceil_div(p.m, Tokens), ceil_div(p.n, Tile::kRows));
   p.fit_to_grid(grid.x * grid.y * grid.z, grid.y == 1);
-  void* arguments[] = {&weight_map, &x_map, &p, &plan.stages, &barriers_offset};
+  void* arguments[] = {&weight_map, &x_map, &p, &share, &plan.stages, &barriers_offset};
   launch(kernel, {grid, Teams * Warps, barriers_offset + Tile::kBarrierBytes, true, plan.splits}, arguments,
          queue.device, queue.stream);
 }

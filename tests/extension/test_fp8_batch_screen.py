@@ -7,15 +7,16 @@ import torch
 
 from kernelgate.extension import fp8_batches
 from kernelgate.ops import fp8_division
-from kernelgate.ops.fp8_plans import Kernel
+from kernelgate.ops.fp8_kernels import SETTLED_WARPS, Kernel
+from kernelgate.ops.weights import Layout
 
-from ..ops.test_fp8_plans import each_chip
+from ..ops.test_fp8_plans import CHIPS, each_chip
 
 
-def plans(m, n, k, chip, in_place=False):
+def plans(m, n, k, chip, layout=Layout.PACKED):
     if fp8_division.dequantizes(m, n, k, chip):
         return []
-    return fp8_division.plans(m, n, k, chip, in_place)
+    return fp8_division.plans(m, n, k, chip, layout)
 
 
 @each_chip
@@ -29,12 +30,19 @@ def test_every_change_of_kernel_in_any_launch_is_timed(n, k, chip):
 @each_chip
 def test_the_batch_kernel_meets_float64_in_both_layouts_with_its_columns_split_and_whole(chip):
     reached = {
-        (in_place, plan.splits > 1)
-        for m, n, k, _, in_place in (*fp8_batches.EDGES, *fp8_batches.batch_kernel_edges(chip))
-        for plan in plans(m, n, k, chip, in_place)
+        (layout, plan.splits > 1)
+        for m, n, k, _, layout in (*fp8_batches.EDGES, *fp8_batches.batch_kernel_edges(chip))
+        for plan in plans(m, n, k, chip, layout)
         if plan.kernel != Kernel.STREAMING
     }
-    assert reached == set(product((False, True), repeat=2))
+    assert reached == set(product((Layout.PACKED, Layout.IN_PLACE), (False, True)))
+
+
+@pytest.mark.parametrize("name", ["H100", "H100 PCIe", "H20"])
+def test_every_kernel_that_a_servers_graph_runs_meets_float64(name):
+    reached = [plans(m, n, k, CHIPS[name], layout)[0] for m, n, k, _, layout in fp8_batches.SETTLED_EDGES]
+    assert {plan.kernel for plan in reached} == {Kernel.SETTLED, Kernel.STREAMING, Kernel.WGMMA}
+    assert {plan.warps for plan in reached if plan.kernel == Kernel.SETTLED} == set(SETTLED_WARPS)
 
 
 @each_chip

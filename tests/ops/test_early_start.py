@@ -26,12 +26,12 @@ def kernel(x, XBLOCK : tl.constexpr):
 """
 
 
-def test_a_kernel_that_is_launched_early_waits_before_all_else():
+def test_a_kernel_that_is_launched_early_waits_before_it_touches_memory():
     helper, kernel = ast.parse(early_start.starting_early(KERNEL)).body
     assert ast.literal_eval(kernel.decorator_list[0].keywords[1].value)["launch_pdl"]
     assert [ast.unparse(line.value.func).split(".")[-1] for line in kernel.body] == [
-        "gdc_wait",
         "gdc_launch_dependents",
+        "gdc_wait",
         "store",
     ]
     assert len(helper.body) == 1

@@ -1,12 +1,13 @@
 """More than 8 tokens, weights that are served in place, and a scale for each row."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from kernelgate import ops
-from kernelgate.ops import fp8_cuda, fp8_division, fp8_plans, lookahead
+from kernelgate.ops import fp8_cuda, fp8_division, fp8_kernels, fp8_plans, lookahead
 
 LAYOUTS = {
     "packed": {},
@@ -70,7 +71,7 @@ def test_a_single_row_is_served_in_place_with_its_one_scale(shape, dtype, device
 def gpu_route(monkeypatch, device):
     """The GPU's side of the op. Without a GPU, the CPU's kernel is handed each launch's addresses."""
     if device.type == "cpu":
-        kernel, hopper = fp8_cuda.native(device).fp8_cpu, fp8_plans.Chip((9, 0), 132, (9, 0), True)
+        kernel, hopper = fp8_cuda.native(device).fp8_cpu, fp8_kernels.Chip((9, 0), 132, (9, 0), True)
         native = SimpleNamespace(fp8_cuda=lambda operands, *_: kernel(operands, 0, 1, 0))
         monkeypatch.setattr(fp8_cuda, "native", lambda _: native)
         monkeypatch.setattr(fp8_cuda, "chip", lambda _: hopper)
@@ -107,7 +108,9 @@ def test_a_batch_that_is_cut_in_two_may_be_its_own_output(
 def test_only_the_last_launch_of_a_cut_batch_looks_ahead(gpu_route, monkeypatch, device, fp8_case):
     """The first would mark the weights to leave L2 just before the second reads them."""
     asked, following = [], (1 << 20, 4096)
-    native = SimpleNamespace(fp8_cuda=lambda operands, plan, sums, early, span, *_: asked.append(span))
+    native = SimpleNamespace(
+        fp8_cuda=lambda operands, plan, sums, stages, blocks, span, *_: asked.append(span)
+    )
     monkeypatch.setattr(fp8_cuda, "native", lambda _: native)
     monkeypatch.setattr(fp8_division, "launches", lambda m, *_: (64, m - 64) if m > 64 else (m,))
     monkeypatch.setattr(lookahead, "is_linked", lambda _: True)
@@ -130,9 +133,41 @@ def test_every_layout_compiles_whole(layout, device, fp8_case):
 def test_every_plan_is_right(m, n, k, layout, dtype, device, fp8_case, assert_linear):
     w, true = fp8_case(n, k, 1.37, **layout)
     x, bias = torch.randn(m, k, device=device).to(dtype), torch.randn(n, device=device).to(dtype)
-    for plan in fp8_plans.candidates(m, n, k, fp8_cuda.chip(x.device)):
+    for plan in fp8_kernels.candidates(m, n, k, fp8_cuda.chip(x.device)):
         poisoned = torch.full((m, n), torch.nan, dtype=dtype, device=device)
         assert_linear(fp8_cuda.launch(x, w, bias, plan, out=poisoned), x, true, bias)
+
+
+@pytest.mark.on("cuda")
+@pytest.mark.parametrize("per_row", [False, True])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 16), (7, 71, 208), (21, 4099, 4496)])
+def test_a_plan_gives_the_same_bits_packed_in_place_and_settled(m, n, k, per_row, dtype, device, fp8_case):
+    in_place, _ = fp8_case(n, k, 1.37, per_row, copy=False)
+    packed, settled = ops.prepare_fp8(in_place.codes(), in_place.scales), replace(in_place, settled=True)
+    x = torch.randn(m, k, device=device).to(dtype)
+    for plan in fp8_kernels.candidates(m, n, k, fp8_cuda.chip(x.device)):
+        expected = fp8_cuda.launch(x, packed, None, plan)
+        for w in (in_place, settled):
+            poisoned = torch.full_like(expected, torch.nan)
+            assert torch.equal(fp8_cuda.launch(x, w, None, plan, out=poisoned), expected), plan
+
+
+@pytest.mark.on("cuda")
+@pytest.mark.parametrize("per_row", [False, True])
+@pytest.mark.parametrize(("n", "k"), [(16, 128), (160, 1152), (288, 12928)])
+def test_every_plan_for_a_settled_weight_is_right_and_ignores_the_rest_of_the_batch(
+    n, k, per_row, dtype, device, fp8_case, assert_linear
+):
+    w, true = fp8_case(n, k, 1.37, per_row, copy=False)
+    wider = torch.zeros(n, k + 16, dtype=torch.uint8, device=device)
+    w = replace(w, packed=wider[:, :k].copy_(w.packed), settled=True)
+    x, bias = torch.randn(8, k, device=device).to(dtype), torch.randn(n, device=device).to(dtype)
+    chip = fp8_cuda.chip(x.device)
+    for plan in {fp8_plans.plan(8, n, k, chip, w.layout), *fp8_kernels.settled_plans(n, k, chip)}:
+        y = fp8_cuda.launch(x, w, bias, plan, out=torch.full((8, n), torch.nan, dtype=dtype, device=device))
+        assert_linear(y, x, true, bias)
+        for m in (2, 5):  # on Volta, one token alone has other arithmetic
+            assert torch.equal(fp8_cuda.launch(x[:m].clone(), w, bias, plan), y[:m]), plan
 
 
 @pytest.mark.on("cuda")

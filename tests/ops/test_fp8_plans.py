@@ -5,7 +5,8 @@ import random
 import pytest
 
 from kernelgate.ops import fp8_division, fp8_plans
-from kernelgate.ops.fp8_plans import Chip, Kernel
+from kernelgate.ops.fp8_kernels import Chip, Kernel, blocks_per_sm
+from kernelgate.ops.weights import Layout
 
 CHIPS = {
     "V100": Chip((7, 0), 80, (7, 0), False),
@@ -28,7 +29,7 @@ def sizes(count):
 @each_chip
 def test_a_plan_fits_the_chip_and_the_memory_limit(chip):
     for m, n, k in sizes(200):
-        kernel, rows, tokens, warps, splits, stages, _ = fp8_plans.plan(m, n, k, chip, in_place=m % 2)
+        kernel, rows, tokens, warps, splits, stages, _ = fp8_plans.plan(m, n, k, chip, list(Layout)[m % 3])
         teams = warps * 16 // rows if kernel == Kernel.WGMMA else 1
         assert splits * teams <= -(-k // 128)
         assert -(-m // tokens) < 1 << 16
@@ -55,9 +56,27 @@ def test_a_batch_that_no_grid_holds_is_refused_with_the_fix(chip):
 
 
 @each_chip
-def test_up_to_eight_tokens_are_summed_in_one_order(chip):
+@pytest.mark.parametrize("layout", Layout)
+def test_up_to_eight_tokens_are_summed_in_one_order(layout, chip):
     for _, n, k in sizes(200):
-        assert len({fp8_plans.plan(m, n, k, chip).warps for m in range(1, 9)}) == 1
+        assert len({fp8_plans.plan(m, n, k, chip, layout) for m in range(1, 9)}) == 1
+
+
+@each_chip
+@pytest.mark.parametrize("layout", Layout)
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(8, 4096, 4096), (9, 4096, 4096), (8, 4104, 4096), (8, 4096, 4160)]
+)
+def test_the_settled_kernel_gets_only_whole_tiles_of_a_settled_weight_on_hopper(m, n, k, layout, chip):
+    takes = chip.wgmma and layout == Layout.SETTLED and (m, n, k) == (8, 4096, 4096)
+    assert (fp8_plans.plan(m, n, k, chip, layout).kernel == Kernel.SETTLED) == takes
+
+
+@pytest.mark.parametrize("m", [65, 96, 97, 112])
+def test_a_wide_layer_stays_one_wave_past_64_tokens(m):
+    plan = fp8_plans.plan(m, 22016, 2048, CHIPS["H100"])
+    assert plan.tokens >= m
+    assert plan.splits * 22016 // plan.rows <= 132 * blocks_per_sm(plan)
 
 
 @each_chip
@@ -80,14 +99,14 @@ def test_the_launches_hold_every_token_and_only_hopper_cuts_a_batch(chip):
         assert len(first) <= (chip.wgmma and m > 64)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(192, 13824, 5120), (192, 28672, 4096), (768, 4096, 4096)])
+@pytest.mark.parametrize(("m", "n", "k"), [(192, 13824, 5120), (384, 4096, 14336), (768, 4096, 4096)])
 def test_one_token_past_a_full_wave_gets_a_launch_of_its_own(m, n, k):
     assert fp8_division.launches(m, n, k, CHIPS["H100"]) == (m,)
     assert fp8_division.launches(m + 1, n, k, CHIPS["H100"]) == (m, 1)
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_clusters_of_six_are_not_counted_on_to_get_an_sm_for_each_block(in_place):
+@pytest.mark.parametrize("layout", Layout)
+def test_clusters_of_six_are_not_counted_on_to_get_an_sm_for_each_block(layout):
     """Only about 16 fit on 132 SMs that way. With 18, some SMs run two blocks, which nearly doubles the time."""
-    plan = fp8_plans.plan(33, 2304, 9216, CHIPS["H100"], in_place)
+    plan = fp8_plans.plan(33, 2304, 9216, CHIPS["H100"], layout)
     assert (plan.splits, 2304 // plan.rows) != (6, 18)

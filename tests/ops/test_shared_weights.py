@@ -30,7 +30,7 @@ def test_a_servers_weight_is_read_where_it_is(per_row, device, dense, assert_lin
 @pytest.mark.parametrize("largest", [shared_weights.MOST_TOKENS, shared_weights.MOST_TOKENS + 1])
 @torch.no_grad()
 def test_a_compiled_graph_runs_one_kernel_and_drops_the_other(largest, device, request):
-    library = shared_weights.define_choice(lambda: largest)
+    library = shared_weights.define_choice(lambda: largest, settled=lambda: False)
     request.addfinalizer(library._destroy)
     codes, scales = (t.to(device) for t in ops.quantize_fp8(torch.randn(64, 128)))
     x, packed = torch.randn(2, 128, dtype=torch.float16, device=device), ops.prepare_fp8(codes, scales)
@@ -45,6 +45,23 @@ def test_a_compiled_graph_runs_one_kernel_and_drops_the_other(largest, device, r
     route = "plain" if largest <= shared_weights.MOST_TOKENS else "torch"
     assert counts == {route: 1}
     assert torch.equal(y, ops.fp8_linear(x, packed, backend=route))
+
+
+@pytest.mark.parametrize("settled", [False, True])
+@torch.no_grad()
+def test_only_a_graph_that_promises_it_reads_its_weights_early(settled, device, request, monkeypatch):
+    library = shared_weights.define_choice(lambda: 1, settled=lambda: settled)
+    request.addfinalizer(library._destroy)
+    seen = []
+    monkeypatch.setattr(shared_weights, "fp8_linear", lambda x, w, bias: seen.append(w.settled) or x.clone())
+    codes, scales = (t.to(device) for t in ops.quantize_fp8(torch.randn(128, 128)))
+    x = torch.randn(2, 128, dtype=torch.float16, device=device)
+    shared_weights.linear(x, codes, scales, None)
+    choose = torch.compile(
+        lambda x: torch.ops.kernelgate.ours_or_theirs(x, codes, scales, None, x), backend="aot_eager"
+    )
+    choose(x)
+    assert seen == [False, settled]
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ import torch
 from kernelgate import ops
 from kernelgate.extension.fp8_cases import activation_dtypes, activations, against_float64, synthetic
 from kernelgate.gates.screen import Case
-from kernelgate.ops import fp8_cuda, fp8_division, fp8_plans
-from kernelgate.ops.fp8_plans import Chip
-from kernelgate.ops.weights import EXPONENT_BIAS
+from kernelgate.ops import fp8_cuda, fp8_division, fp8_kernels
+from kernelgate.ops.fp8_kernels import Chip
+from kernelgate.ops.weights import EXPONENT_BIAS, Layout
 
 # The most tokens of each range, which the policy gives a floor of its own.
 RANGES = {16: "up to 16 tokens", 64: "17 to 64 tokens", 256: "65 to 256 tokens", 4096: "prefill"}
@@ -22,16 +22,27 @@ RANGES = {16: "up to 16 tokens", 64: "17 to 64 tokens", 256: "65 to 256 tokens",
 LAYERS = {"cuda": ((4096, 4096), (1536, 4096)), "cpu": ((1024, 1024),)}
 BATCHES = {"cuda": (16, 32, 64, 128, 256, 1024), "cpu": (32, 128, 512)}
 CPU_CHANGES = (4, 6, 8)  # the last batch that streams, by the dtype and the processor
-# M, N, K, the kind of scales, and whether the weight is in place. Each ends inside a tile in every direction.
-Edge = tuple[int, int, int, str, bool]
+PACKED, IN_PLACE, SETTLED = Layout
+# M, N, K, the kind of scales, and the layout. Each ends inside a tile in every direction.
+Edge = tuple[int, int, int, str, Layout]
 EDGES = (
-    (3, 131, 272, "row", True),
-    (9, 200, 1000, "block", False),
-    (15, 2100, 1168, "block", True),
-    (19, 131, 4496, "row", False),
-    (45, 1100, 1104, "block", True),
-    (70, 1540, 523, "block", False),
-    (139, 264, 2064, "row", True),
+    (3, 131, 272, "row", IN_PLACE),
+    (9, 200, 1000, "block", PACKED),
+    (15, 2100, 1168, "block", IN_PLACE),
+    (19, 131, 4496, "row", PACKED),
+    (45, 1100, 1104, "block", IN_PLACE),
+    (70, 1540, 523, "block", PACKED),
+    (139, 264, 2064, "row", IN_PLACE),
+)
+# As a server's graph has them. On Hopper the first four get each block of the settled kernel, and end inside a turn.
+SETTLED_EDGES = (
+    (1, 272, 640, "row", SETTLED),
+    (8, 400, 1152, "block", SETTLED),
+    (3, 528, 2176, "block", SETTLED),
+    (7, 144, 4224, "block", SETTLED),
+    (5, 131, 1168, "block", SETTLED),
+    (13, 1100, 4496, "row", SETTLED),
+    (27, 4100, 2064, "block", SETTLED),
 )
 PREFILL = (4100, 136, 523)  # which every GPU dequantises
 # Sizes that end inside a tile too, the least work first. Which kernel serves each depends on the chip.
@@ -48,9 +59,9 @@ def cases(device: torch.device) -> Iterator[Case]:
     for n, k in LAYERS["cuda"]:
         weight, dense = synthetic(n, k, device, scales="block")
         yield from _timed(weight, dense.to(dtypes[-1]), dtypes[-1], changes_of_route(n, k, chip))
-    yield from _edge_cases((*EDGES, *batch_kernel_edges(chip)), dtypes, device)
+    yield from _edge_cases((*EDGES, *SETTLED_EDGES, *batch_kernel_edges(chip)), dtypes, device)
     m, n, k = cut_sizes(chip)  # in place and in FP16, no GPU dequantises it
-    weight, dense = synthetic(n, k, device, scales="row", in_place=True)
+    weight, dense = synthetic(n, k, device, scales="row", layout=IN_PLACE)
     bias = torch.randn(n, device=device).half()
     yield against_float64("row scales, in place", weight, dense, "plain", m, torch.float16, bias)
     m, n, k = PREFILL
@@ -62,26 +73,31 @@ def cases(device: torch.device) -> Iterator[Case]:
 
 def changes_of_route(n: int, k: int, chip: Chip) -> list[int]:
     """Each batch after which another kernel takes over, or a call needs a second block or a second launch."""
-    changes = [fp8_plans.TILE_TOKENS]
+    changes = [fp8_kernels.TILE_TOKENS]
     for m in range(changes[0] + 1, max(RANGES)):
         if fp8_division.dequantizes(m + 1, n, k, chip):
             return [*changes, m]
         before, after = (
             [plan.kernel for plan in fp8_division.plans(tokens, n, k, chip)] for tokens in (m, m + 1)
         )
-        if before != after or m == 2 * fp8_plans.TILE_TOKENS:
+        if before != after or m == 2 * fp8_kernels.TILE_TOKENS:
             changes.append(m)
     return changes
 
 
 def batch_kernel_edges(chip: Chip) -> Iterator[Edge]:
     """For wgmma or the tiled kernel, with the columns split and whole. Most chips stream all of `EDGES`."""
-    kinds = (("row", False, False), ("block", False, True), ("row", True, True), ("block", True, False))
-    for scales, in_place, split in kinds:
+    kinds = (
+        ("row", PACKED, False),
+        ("block", PACKED, True),
+        ("row", IN_PLACE, True),
+        ("block", IN_PLACE, False),
+    )
+    for scales, layout, split in kinds:
         for m, n, k in RAGGED:
-            plan = fp8_division.plans(m, n, k, chip, in_place)[0]
-            if plan.kernel != fp8_plans.Kernel.STREAMING and (plan.splits > 1) == split:
-                yield m, n, k, scales, in_place
+            plan = fp8_division.plans(m, n, k, chip, layout)[0]
+            if plan.kernel != fp8_kernels.Kernel.STREAMING and (plan.splits > 1) == split:
+                yield m, n, k, scales, layout
                 break
 
 
@@ -93,9 +109,9 @@ def cut_sizes(chip: Chip) -> tuple[int, int, int]:
 
 
 def _edge_cases(edges: Sequence[Edge], dtypes: Sequence[torch.dtype], device: torch.device) -> Iterator[Case]:
-    for (m, n, k, scales, in_place), dtype in zip(edges, cycle(dtypes)):
-        weight, dense = synthetic(n, k, device, scales=scales, in_place=in_place)
-        name = f"{scales} scales{', in place' * in_place}"
+    for (m, n, k, scales, layout), dtype in zip(edges, cycle(dtypes)):
+        weight, dense = synthetic(n, k, device, scales=scales, layout=layout)
+        name = f"{scales} scales, {layout}"
         yield against_float64(name, weight, dense, "plain", m, dtype, torch.randn(n, device=device).to(dtype))
 
 
@@ -146,23 +162,27 @@ def _one_more_token(m: int, weight: Any, dtype: torch.dtype) -> Case:
 def every_kernel(device: torch.device) -> Iterator[Case]:
     """Each compiled kernel on one small, ragged problem, whichever sizes it would be chosen for."""
     m, n, k = 19, 131, 1168
-    for dtype, in_place in product(activation_dtypes(device), (False, True)):
-        weight, dense = synthetic(n, k, device, in_place=in_place)
-        weight = replace(
-            weight, prescaled=weight.scales * EXPONENT_BIAS
-        )  # as a model's layer has it, in place too
+    for dtype, layout in product(activation_dtypes(device), (PACKED, IN_PLACE)):
+        weight, dense = synthetic(n, k, device, layout=layout)
+        weight = replace(weight, prescaled=weight.scales * EXPONENT_BIAS)  # as a model's layer has it
         case = against_float64("", weight, dense, "plain", m, dtype, torch.randn(n, device=device).to(dtype))
         # In place, a kernel that can split the columns does. Packed, it goes round its pipeline instead.
-        for plan in fp8_plans.candidates(m, n, k, fp8_cuda.chip(weight.device)):
-            if plan.kernel == fp8_plans.Kernel.STREAMING or plan.splits == (4 if in_place else 1):
-                name = f"{plan.kernel.name.lower()} {plan[1:]}{', in place' * in_place}, {dtype}"
+        for plan in fp8_kernels.candidates(m, n, k, fp8_cuda.chip(weight.device)):
+            if plan.kernel == fp8_kernels.Kernel.STREAMING or plan.splits == (4 if weight.in_place else 1):
+                name = f"{plan.kernel.name.lower()} {plan[1:]}, {layout}, {dtype}"
                 yield replace(case, name=name, candidate=partial(_launch, plan))
+    m, n, k = 5, 144, 4224
+    for dtype in activation_dtypes(device):
+        weight, dense = synthetic(n, k, device, layout=SETTLED)
+        case = against_float64("", weight, dense, "plain", m, dtype, torch.randn(n, device=device).to(dtype))
+        for plan in fp8_kernels.settled_plans(n, k, fp8_cuda.chip(weight.device)):
+            yield replace(case, name=f"settled {plan[1:]}, {dtype}", candidate=partial(_launch, plan))
     m, n, k = PREFILL
     for dtype in activation_dtypes(device):
         yield against_float64("prefill", *synthetic(n, k, device), "dequantized", m, dtype, None)
 
 
-def _launch(plan: fp8_plans.Plan, x: torch.Tensor, weight: Any, bias: torch.Tensor) -> torch.Tensor:
-    if plan.tokens == fp8_plans.TILE_TOKENS:
+def _launch(plan: fp8_kernels.Plan, x: torch.Tensor, weight: Any, bias: torch.Tensor) -> torch.Tensor:
+    if plan.tokens == fp8_kernels.TILE_TOKENS and weight.prescaled is not None:
         fp8_cuda.launch(x, weight, bias, plan, prescaled=True)
     return fp8_cuda.launch(x, weight, bias, plan)

@@ -1,6 +1,7 @@
 """What the FP8 screens share: weights, activations, and the comparison with float64."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from kernelgate import ops
 from kernelgate.extension.routes import expect_route
 from kernelgate.gates.screen import Case
+from kernelgate.ops.weights import Layout
 
 BLOCK = 128
 LARGEST_ACTIVATION = 2.0**100  # that docs/kernels.md promises no overflow for
@@ -26,7 +28,7 @@ def activation_dtypes(device: torch.device) -> list[torch.dtype]:
 
 
 def synthetic(
-    n: int, k: int, device: torch.device, *, scales: str = "powers of two", in_place: bool = False
+    n: int, k: int, device: torch.device, *, scales: str = "powers of two", layout: Layout = Layout.PACKED
 ) -> tuple[Any, torch.Tensor]:
     """Random weights, and their values by torch's own decoding, which shares nothing with ours.
 
@@ -40,7 +42,8 @@ def synthetic(
     scale = torch.exp2(exponents.floor() if scales == "powers of two" else exponents)
     weight = codes.view(torch.float8_e4m3fn)
     dense = weight.float() * scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[:n, :k]
-    return ops.prepare_fp8(weight, scale, copy=not in_place), dense
+    prepared = ops.prepare_fp8(weight, scale, copy=layout == Layout.PACKED)
+    return replace(prepared, settled=layout == Layout.SETTLED), dense
 
 
 def activations(m: int, k: int, dtype: torch.dtype, device: torch.device) -> tuple[torch.Tensor]:

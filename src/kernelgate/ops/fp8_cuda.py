@@ -8,10 +8,12 @@ from functools import cache
 import torch
 
 from kernelgate.ops import fp8_division, fp8_plans, lookahead, plugins
+from kernelgate.ops.fp8_kernels import TILE_TOKENS, Chip, Kernel, Plan, blocks_per_sm
 from kernelgate.ops.fp8_native import native, operands, padded, padded_width
-from kernelgate.ops.fp8_plans import Chip, Kernel, Plan
 from kernelgate.ops.operands import destination
-from kernelgate.ops.weights import FP8Weight
+from kernelgate.ops.weights import BLOCK, FP8Weight
+
+EARLY_BYTES = 4 << 20  # any more holds up the small kernels that run meanwhile
 
 _settings_lock = threading.Lock()
 
@@ -41,12 +43,12 @@ def linear(
     (n, k), gpu, prescaled = w.shape, chip(x.device), route == "prescaled"
     batches = fp8_division.launches(x.numel() // k, n, k, gpu)
     if len(batches) == 1:
-        return launch(x, w, bias, fp8_plans.plan(batches[0], n, k, gpu, w.in_place), prescaled, out)
+        return launch(x, w, bias, fp8_plans.plan(batches[0], n, k, gpu, w.layout), prescaled, out)
     x = padded(x)
     y = destination(x, n, out)
     inputs, outputs = x.flatten(0, -2).split(batches), y.view(-1, n).split(batches)
     for part, tokens in enumerate(batches):
-        plan = fp8_plans.plan(tokens, n, k, gpu, w.in_place)
+        plan = fp8_plans.plan(tokens, n, k, gpu, w.layout)
         launch(inputs[part], w, bias, plan, prescaled, outputs[part], last=part == len(batches) - 1)
     return y
 
@@ -67,22 +69,30 @@ def launch(
     if plan.kernel == Kernel.TILED and plan.splits > 1:
         partial_sums = y.new_empty(plan.splits * y.numel(), dtype=torch.float32)
     # Beyond one tile of tokens the kernels apply the 256 once, at the end, so prescaling has nothing to save.
-    problem = operands(x, w, bias, y, prescaled and plan.tokens == fp8_plans.TILE_TOKENS)
+    problem = operands(x, w, bias, y, prescaled and plan.tokens == TILE_TOKENS)
     workspace = 0 if partial_sums is None else partial_sums.data_ptr()
-    hints = _hints(w, plan, last)
+    hints = _early_stages(w, plan), *_prefetches(w, plan, last)
     native(device).fp8_cuda(
         problem, plan, workspace, *hints, x.dtype == torch.bfloat16, device.index, _stream(device)
     )
     return y
 
 
-def _hints(w: FP8Weight, plan: Plan, last: bool) -> tuple[int, tuple[int, int]]:
+def _early_stages(w: FP8Weight, plan: Plan) -> int:
+    """How many of a settled weight's stages are loaded while the kernels before still run."""
+    if not w.settled:
+        return 0
+    teams = plan.warps * 16 // plan.rows
+    return max(1, EARLY_BYTES // (w.shape[0] * plan.splits * teams * BLOCK))
+
+
+def _prefetches(w: FP8Weight, plan: Plan, last: bool) -> tuple[int, tuple[int, int]]:
     """How many blocks ask their own weights into L2 as they start, and what the last ones ask for as they end."""
     if not w.in_place:
         return 0, lookahead.NOTHING
     if lookahead.is_linked(w.packed):  # the layer before has asked already, and asking again costs 4%
         return 0, lookahead.after(w.packed) if last else lookahead.NOTHING
-    return chip(w.device).sms * fp8_plans.blocks_per_sm(plan), lookahead.NOTHING
+    return 0 if w.settled else chip(w.device).sms * blocks_per_sm(plan), lookahead.NOTHING
 
 
 def _through_cublas(

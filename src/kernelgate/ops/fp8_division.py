@@ -7,8 +7,10 @@ import math
 from functools import lru_cache
 from itertools import count
 
-from kernelgate.ops.fp8_plans import Chip, Plan, microseconds, plan
-from kernelgate.ops.weights import BLOCK, scale_shape
+from kernelgate.ops.fp8_estimates import cublas_microseconds
+from kernelgate.ops.fp8_kernels import Chip, Plan
+from kernelgate.ops.fp8_plans import microseconds, plan
+from kernelgate.ops.weights import BLOCK, Layout, scale_shape
 
 # Between these batches, dequantising for cuBLAS takes over. Only on the tiniest layers does it do so later.
 ALWAYS_FUSED, LARGEST_FUSED = 128, 4096
@@ -34,9 +36,9 @@ def launches(m: int, n: int, k: int, chip: Chip) -> tuple[int, ...]:
     return min([(m,), *((cut, m - cut) for cut in cuts)], key=cost)
 
 
-def plans(m: int, n: int, k: int, chip: Chip, in_place: bool = False) -> list[Plan]:
+def plans(m: int, n: int, k: int, chip: Chip, layout: Layout = Layout.PACKED) -> list[Plan]:
     """One for each launch."""
-    return [plan(tokens, n, k, chip, in_place) for tokens in launches(m, n, k, chip)]
+    return [plan(tokens, n, k, chip, layout) for tokens in launches(m, n, k, chip)]
 
 
 def dequantizes(m: int, n: int, k: int, chip: Chip) -> bool:
@@ -48,10 +50,10 @@ def _most_fused(n: int, k: int, chip: Chip) -> int:
     """The last batch for our own kernels: cuBLAS wins on the next ones, and the change is no cliff."""
 
     def cublas_wins(m: int) -> bool:
-        return _cublas_microseconds(m, n, k) < microseconds(m, n, k, chip)
+        return cublas_microseconds(m, n, k) < microseconds(m, n, k, chip)
 
     def is_cliff(m: int) -> bool:
-        return _cublas_microseconds(m, n, k) >= 1.3 * _fused_microseconds(launches(m, n, k, chip), n, k, chip)
+        return cublas_microseconds(m, n, k) >= 1.3 * _fused_microseconds(launches(m, n, k, chip), n, k, chip)
 
     first = ALWAYS_FUSED if chip.wgmma else TILED_LIMITS.get(chip.capability, OTHER_TILED_LIMIT)
     # On layers of up to 8 MB fixed costs decide, and chips differ less in those.
@@ -72,7 +74,3 @@ def piece_rows(n: int, k: int) -> int:
 
 def _fused_microseconds(parts: tuple[int, ...], n: int, k: int, chip: Chip) -> float:
     return sum(microseconds(tokens, n, k, chip) for tokens in parts)
-
-
-def _cublas_microseconds(m: int, n: int, k: int) -> float:
-    return 4.5 + k / 4096 + (0.85 + max(0.6, 0.0027 * m)) * n * k / 1e6

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-INTERFACE = 5  # kInterface in csrc/binding.cpp
+INTERFACE = 6  # kInterface in csrc/binding.cpp
 
 Capability = tuple[int, int]
 

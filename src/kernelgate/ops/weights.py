@@ -1,6 +1,7 @@
 """FP8 weights: checked once, at load time, and then packed or served in place."""
 
 from dataclasses import dataclass, replace
+from enum import StrEnum
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,12 @@ VECTOR_COLUMNS = 16  # the kernels load this many codes at once
 FP16_SCALES = (2.0**-15, 2.0**7)
 
 
+class Layout(StrEnum):
+    PACKED = "packed"
+    IN_PLACE = "in place"
+    SETTLED = "settled"
+
+
 @dataclass(frozen=True, eq=False)
 class FP8Weight:
     """Made by `prepare_fp8`. Unless it is in place, never write to its tensors: a kernel reads them before the
@@ -28,10 +35,15 @@ class FP8Weight:
     prescaled: torch.Tensor | None  # scales × 256, where that is admitted
     shape: tuple[int, int]
     fits_fp16: bool
+    settled: bool = False  # in place, but no kernel that may still be running writes to it
 
     @property
     def in_place(self) -> bool:
         return self.packed.dim() == 2
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.SETTLED if self.settled else Layout.IN_PLACE if self.in_place else Layout.PACKED
 
     @property
     def per_row(self) -> bool:

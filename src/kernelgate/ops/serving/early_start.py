@@ -1,8 +1,9 @@
 """Lets the small kernels that Inductor writes overlap with ours, by Hopper's programmatic dependent launch.
 
-Each is launched while the kernel before it runs, waits for that one to end, and then lets the next be launched. So no
-launch is on the critical path, and no arithmetic changes. Inductor's own `enable_pdl` will not do: it waits only before
-reading what the very last kernel wrote, and ours let the next start while the one before them still runs.
+Each is launched while the kernel before it runs, lets the next be launched too, and then waits for the one before to
+end. So no launch is on the critical path, the next layer can load its weights meanwhile, and no arithmetic changes.
+Inductor's own `enable_pdl` will not do: it waits only before reading what the very last kernel wrote, and earlier ones
+may still be running.
 """
 
 import re
@@ -11,7 +12,7 @@ from functools import wraps
 from typing import Any
 
 _HEADER = re.compile(r"^( +triton_meta=\{.*)(\},\n(?:.+\n)*?\)\n@triton\.jit\ndef .+:\n)", re.MULTILINE)
-_PROLOGUE = "    tl.extra.cuda.gdc_wait()\n    tl.extra.cuda.gdc_launch_dependents()\n"
+_PROLOGUE = "    tl.extra.cuda.gdc_launch_dependents()\n    tl.extra.cuda.gdc_wait()\n"
 
 
 def starting_early(source: str) -> str:

@@ -1,6 +1,7 @@
 """Serves small batches from a weight that belongs to a server, and leaves the others to the server's own kernel."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -19,10 +20,17 @@ def borrowed(weight: torch.Tensor, scales: torch.Tensor | None) -> FP8Weight | t
 
 
 def linear(
-    x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor | None, bias: torch.Tensor | None
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scales: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    settled: bool = False,
 ) -> torch.Tensor:
+    """`settled` promises that no kernel which may still be running writes to the weight or its scales."""
     w, bias = borrowed(weight, scales), None if bias is None else bias.data
-    return fp8_linear(x, w, bias) if isinstance(w, FP8Weight) else bf16_linear(x, w, bias)
+    if not isinstance(w, FP8Weight):
+        return bf16_linear(x, w, bias)
+    return fp8_linear(x, replace(w, settled=True) if settled else w, bias)
 
 
 _op = torch.library.custom_op("kernelgate::shared_linear", linear, mutates_args=())
@@ -30,12 +38,16 @@ _op = torch.library.custom_op("kernelgate::shared_linear", linear, mutates_args=
 
 @_op.register_fake
 def _(
-    x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor | None, bias: torch.Tensor | None
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scales: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    settled: bool = False,
 ) -> torch.Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-def define_choice(largest_batch: Callable[[], float]) -> torch.library.Library:
+def define_choice(largest_batch: Callable[[], float], settled: Callable[[], bool]) -> torch.library.Library:
     """Defines `kernelgate::ours_or_theirs`, for as long as the result is kept.
 
     A server traces a model once, and compiles that trace for each range of batches. This op takes the result of the
@@ -50,7 +62,9 @@ def define_choice(largest_batch: Callable[[], float]) -> torch.library.Library:
         bias: torch.Tensor | None,
         theirs: torch.Tensor,
     ) -> torch.Tensor:
-        y: torch.Tensor = _op(x, weight, scales, bias) if largest_batch() <= MOST_TOKENS else theirs.clone()
+        if largest_batch() > MOST_TOKENS:
+            return theirs.clone()
+        y: torch.Tensor = _op(x, weight, scales, bias, settled())
         return y
 
     library = torch.library.Library("kernelgate", "FRAGMENT")

@@ -46,7 +46,12 @@ def _largest_batch() -> float:
     return math.inf if context is None else int(context.compile_range.end)
 
 
-_choice = shared_weights.define_choice(_largest_batch)
+def _graph_starts_early() -> bool:
+    return bool(_routed_names) and all(_starts_early) and _largest_batch() <= MOST_TOKENS
+
+
+# vLLM writes weights only between steps, and a step begins with ordinary launches, which wait for those writes.
+_choice = shared_weights.define_choice(_largest_batch, settled=_graph_starts_early)
 
 
 def _apply(method: Any, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
@@ -92,10 +97,6 @@ def route_after_loading() -> None:
 
     BaseModelLoader.load_model = load_and_route
     early_start.rewrite_kernels(when=_graph_starts_early)
-
-
-def _graph_starts_early() -> bool:
-    return bool(_routed_names) and all(_starts_early) and _largest_batch() <= MOST_TOKENS
 
 
 def _may_start_early(config: Any) -> bool:
