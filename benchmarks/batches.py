@@ -1,7 +1,6 @@
 """FP8 from one token to prefill, with BF16 activations and scales that are not powers of two."""
 
 from collections.abc import Iterator
-from itertools import count
 
 import torch
 import torch.nn.functional as F
@@ -23,9 +22,14 @@ CLIFF_SHAPES = (
     (64, 2048),
     (320, 960),
     (736, 27200),
+    (768, 4096),
+    (1000, 1008),
     (1152, 896),
     (256, 12288),
     (2304, 9216),
+    (3072, 8192),
+    (4099, 4112),
+    (4096, 1001),
     (7168, 256),
     (13824, 5120),
     (17920, 1536),
@@ -72,7 +76,7 @@ def cliffs(peers: list[str]) -> Iterator[Table]:
     rows = {}
     for n, k in CLIFF_SHAPES:
         codes, scales = _weight(n, k)
-        for copy in (True, False):
+        for copy in (True,) if k % 16 else (True, False):
             weights = calls.cold_copies([ops.prepare_fp8(codes, scales, copy=copy)], GPU)[:8]
             steps = {
                 m: _step(m, [w for (w,) in weights]) for m in _changes_of_plan(n, k, weights[0][0].layout)
@@ -83,14 +87,14 @@ def cliffs(peers: list[str]) -> Iterator[Table]:
 
 
 def _changes_of_plan(n: int, k: int, layout: Layout) -> Iterator[int]:
-    """Each batch after which the plans change, or, up to 1,024 tokens, the number of blocks."""
+    """The last batch before cuBLAS, and up to 1,024 tokens each after which the plans or the blocks change."""
     chip = fp8_cuda.chip(GPU)
-    for m in count(1):
+    for m in range(1, fp8_division.LARGEST_FUSED + 1):
         if fp8_division.dequantizes(m + 1, n, k, chip):
             yield m
             return
         before, after = (fp8_division.plans(tokens, n, k, chip, layout) for tokens in (m, m + 1))
-        if (m % before[0].tokens == 0 and m <= 1024) or before != after:
+        if m <= 1024 and (m % before[0].tokens == 0 or before != after):
             yield m
 
 

@@ -177,10 +177,10 @@ def test_prefill_is_the_product_with_rounded_weights(
 ):
     monkeypatch.setattr(fp8_division, "PIECE_BYTES", piece_bytes)
     k = 528 if "copy" in layout else 523
-    w, true = fp8_case(300, k, 1.37, **layout)
+    w, true = fp8_case(296, k, 1.37, **layout)
     x, bias = (
         torch.randn(2, PREFILL // 2, k, device=device).to(dtype),
-        torch.randn(300, device=device).to(dtype),
+        torch.randn(296, device=device).to(dtype),
     )
     stays_fused = dtype == torch.float16 and w.in_place  # its scales may leave FP16's range at any time
     assert ops.explain(x, w).route == ("plain" if stays_fused else "dequantized")

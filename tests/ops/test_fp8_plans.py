@@ -82,8 +82,27 @@ def test_a_wide_layer_stays_one_wave_past_64_tokens(m):
 @each_chip
 def test_a_decode_batch_is_never_dequantized_and_a_long_prompt_always_is(chip):
     for _, n, k in sizes(40):
+        n += -n % 8
         assert not fp8_division.dequantizes(128, n, k, chip)
         assert fp8_division.dequantizes(4097 if n * k >= 1 << 18 else 1 << 16, n, k, chip)
+
+
+@each_chip
+@pytest.mark.parametrize(("n", "k"), [(50257, 768), (4099, 4112), (12300, 144), (33, 4096)])
+def test_results_whose_rows_are_not_aligned_never_go_to_cublas(n, k, chip):
+    assert not fp8_division.dequantizes(1 << 16, n, k, chip)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "layout"),
+    [(129, 1000, 1008, Layout.IN_PLACE), (33, 768, 4096, Layout.PACKED), (33, 1024, 3072, Layout.PACKED)],
+)
+def test_one_more_token_does_not_send_a_batch_back_to_the_streaming_kernel(m, n, k, layout):
+    assert fp8_plans.plan(m, n, k, CHIPS["H100"], layout).kernel == Kernel.WGMMA
+
+
+def test_a_ninth_token_does_not_read_a_large_layer_twice():
+    assert fp8_plans.plan(9, 3072, 8192, CHIPS["H100"]).tokens >= 9
 
 
 def test_a_tiny_layer_stays_fused_while_writing_it_out_would_double_its_time():

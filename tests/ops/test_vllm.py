@@ -83,9 +83,9 @@ def route(plugin, layer, gpus=1, experts=False, cache_dir=""):
             mode=plugin.CompilationMode.VLLM_COMPILE, compile_ranges_endpoints=[2048], cache_dir=cache_dir
         ),
         parallel_config=SimpleNamespace(tensor_parallel_size=gpus),
-        model_config=SimpleNamespace(dtype=torch.float16, is_moe=experts),
     )
-    assert plugin._route(nn.Sequential(layer), config).startswith("serves 1 FP8")
+    model_config = SimpleNamespace(dtype=torch.float16, is_moe=experts)
+    assert plugin._route(nn.Sequential(layer), config, model_config).startswith("serves 1 FP8")
     return config.compilation_config
 
 
@@ -103,6 +103,12 @@ def test_kernels_start_early_only_on_one_gpu_without_experts(target, plugin, dev
     assert plugin._graph_starts_early() == (not target)
     route(plugin, ReplicatedLinear(device))  # a draft model
     assert plugin._graph_starts_early() == (not target)
+
+
+def test_a_draft_model_with_experts_keeps_a_dense_targets_kernels_from_starting_early(plugin, device):
+    route(plugin, ReplicatedLinear(device))
+    route(plugin, ReplicatedLinear(device), experts=True)
+    assert not plugin._graph_starts_early()
 
 
 def test_other_code_of_the_same_version_has_another_compile_cache(plugin, source, device):

@@ -98,9 +98,16 @@ def _prefetches(w: FP8Weight, plan: Plan, last: bool) -> tuple[int, tuple[int, i
 def _through_cublas(
     x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None, out: torch.Tensor | None
 ) -> torch.Tensor:
-    (n, k), x = w.shape, x.contiguous()
+    (n, k), x = (
+        w.shape,
+        padded(x),
+    )  # with zeros, as the weights are, since cuBLAS needs aligned rows to be fast
     rows, y = fp8_division.piece_rows(n, k), destination(x, n, out)
-    inputs, outputs, buffer = x.view(-1, k), y.view(-1, n), x.new_empty(min(rows, n), padded_width(w))
+    inputs, outputs, buffer = (
+        x.view(-1, x.shape[-1]),
+        y.view(-1, n),
+        x.new_empty(min(rows, n), padded_width(w)),
+    )
     with _sums_in_fp32(x.dtype):
         if rows >= n:  # as nearly every layer is, and each view costs the host a few microseconds
             _multiply(inputs, w, bias, buffer, outputs)
@@ -118,7 +125,7 @@ def _multiply(
     device = x.device
     problem = operands(None, w, None, buffer)
     native(device).fp8_dequantize_cuda(problem, x.dtype == torch.bfloat16, device.index, _stream(device))
-    values = buffer.as_strided(w.shape[::-1], (1, buffer.shape[1]))  # transposed, less the padding
+    values = buffer.t()
     if bias is None:
         torch.mm(x, values, out=out)
     else:

@@ -14,6 +14,7 @@ from kernelgate.ops.weights import BLOCK, Layout, scale_shape
 
 # Between these batches, dequantising for cuBLAS takes over. Only on the tiniest layers does it do so later.
 ALWAYS_FUSED, LARGEST_FUSED = 128, 4096
+CUBLAS_ROWS = 8  # unless N is a multiple, rows of results are not aligned, and cuBLAS is several times slower
 PIECE_BYTES = 224 << 20  # of dequantised weights at a time, which leaves cuBLAS 32 MiB of a call's 256
 # The most tokens that the tiled kernel serves on a large layer. It is where a chip's arithmetic, at the rate that the
 # kernel can reach, takes as long as a pass over the weights and then cuBLAS. Only Hopper's is measured.
@@ -42,7 +43,7 @@ def plans(m: int, n: int, k: int, chip: Chip, layout: Layout = Layout.PACKED) ->
 
 
 def dequantizes(m: int, n: int, k: int, chip: Chip) -> bool:
-    return m > _most_fused(n, k, chip) and piece_rows(n, k) > 0
+    return n % CUBLAS_ROWS == 0 and m > _most_fused(n, k, chip) and piece_rows(n, k) > 0
 
 
 @lru_cache(maxsize=1 << 12)

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from kernelgate.ops import fp8_estimates
 from kernelgate.ops.fp8_kernels import (
+    ROOMY_TOKENS,
     SETTLED_ROWS,
     TILE_TOKENS,
     Chip,
@@ -30,7 +31,8 @@ def plan(m: int, n: int, k: int, chip: Chip, layout: Layout = Layout.PACKED) -> 
         return plan(m + -m % TILE_TOKENS, n, k, chip, layout)
     if not (plans := list(candidates(m, n, k, chip))):
         raise ValueError(f"About {m:,} rows of x are too many for one launch. Split x into smaller batches.")
-    if layout == Layout.SETTLED:  # there the streaming kernel wins only on tiny layers, and by little
+    if layout == Layout.SETTLED or (layout == Layout.IN_PLACE and m > ROOMY_TOKENS):
+        # There the streaming kernel wins only on tiny layers, and by little.
         plans = [plan for plan in plans if plan.kernel == Kernel.WGMMA] or plans
     return min(plans, key=lambda plan: fp8_estimates.microseconds(plan, m, n, k, chip, layout))
 

@@ -87,19 +87,22 @@ def route_after_loading() -> None:
     load_model = BaseModelLoader.load_model
 
     @wraps(load_model)
-    def load_and_route(loader: Any, vllm_config: Any, *arguments: Any, **options: Any) -> Any:
-        model = load_model(loader, vllm_config, *arguments, **options)
+    def load_and_route(
+        loader: Any, vllm_config: Any, model_config: Any, *arguments: Any, **options: Any
+    ) -> Any:
+        """A draft model comes with the target's `vllm_config`, and a `model_config` of its own."""
+        model = load_model(loader, vllm_config, model_config, *arguments, **options)
         if reason := _engine_obstacle(vllm_config):
             logger.info("kernelgate leaves every layer to vLLM: %s.", reason)
         else:
-            logger.info("kernelgate: %s.", _route(model, vllm_config))
+            logger.info("kernelgate: %s.", _route(model, vllm_config, model_config))
         return model
 
     BaseModelLoader.load_model = load_and_route
     early_start.rewrite_kernels(when=_graph_starts_early)
 
 
-def _may_start_early(config: Any) -> bool:
+def _may_start_early(config: Any, model_config: Any) -> bool:
     """Only where no other kernel is launched early and then reads before it waits.
 
     FlashInfer's fused all-reduce does that with a residual that Inductor's kernel may still be writing. Models with
@@ -108,7 +111,7 @@ def _may_start_early(config: Any) -> bool:
     return (
         config.compilation_config.mode == CompilationMode.VLLM_COMPILE
         and config.parallel_config.tensor_parallel_size == 1
-        and not config.model_config.is_moe
+        and not model_config.is_moe
     )
 
 
@@ -128,15 +131,15 @@ def _engine_obstacle(config: Any) -> str:
     return admission.wheel_obstacle()
 
 
-def _route(model: nn.Module, config: Any) -> str:
+def _route(model: nn.Module, config: Any, model_config: Any) -> str:
     """Returns a line for the log."""
     obstacles: dict[nn.Module, str] = {}
-    _starts_early.append(_may_start_early(config))
+    _starts_early.append(_may_start_early(config, model_config))
     lookahead.link_layers(model)
     for name, layer in model.named_modules():
         if not isinstance(layer, LinearBase):
             continue
-        obstacles[layer] = _layer_obstacle(layer, config.model_config.dtype)
+        obstacles[layer] = _layer_obstacle(layer, model_config.dtype)
         if not obstacles[layer]:
             layer.quant_method.__class__ = _METHODS[type(layer.quant_method)]
             _routed_names.append(name)
