@@ -77,13 +77,18 @@ def cliffs(peers: list[str]) -> Iterator[Table]:
     for n, k in CLIFF_SHAPES:
         codes, scales = _weight(n, k)
         for copy in (True,) if k % 16 else (True, False):
-            weights = calls.cold_copies([ops.prepare_fp8(codes, scales, copy=copy)], GPU)[:8]
-            steps = {
-                m: _step(m, [w for (w,) in weights]) for m in _changes_of_plan(n, k, weights[0][0].layout)
-            }
-            m = max(steps, key=lambda m: steps[m]["one more token"] / steps[m][OURS])
+            copies = calls.cold_copies([ops.prepare_fp8(codes, scales, copy=copy)], GPU)
+            weights = [w for (w,) in copies[:8]]
+            steps = {m: _step(m, weights) for m in _changes_of_plan(n, k, weights[0].layout)}
+            # The largest of many ratios is likely to be one that was disturbed, so the top few are timed afresh.
+            steps = {m: _step(m, weights) for m in _steepest(steps)[:3]}
+            m = _steepest(steps)[0]
             rows[f"{m}×{n}×{k}{'' if copy else ', in place'}"] = steps[m]
     yield Table("FP8, the steepest step from M to M + 1 tokens", rows)
+
+
+def _steepest(steps: dict[int, dict[str, float]]) -> list[int]:
+    return sorted(steps, key=lambda m: steps[m][OURS] / steps[m]["one more token"])
 
 
 def _changes_of_plan(n: int, k: int, layout: Layout) -> Iterator[int]:

@@ -55,3 +55,13 @@ def test_the_cpus_bf16_kernel_is_timed_in_every_range():
     claims = {case.claim for case in timed if case.inputs()[0].dtype == torch.bfloat16}
     assert claims == {*fp8_batches.RANGES.values(), "one more token"}
     assert len({case.title for case in timed}) == len(timed)
+
+
+@each_chip
+def test_the_sanitizer_meets_each_kernel_in_cases_of_its_own(chip, monkeypatch):
+    monkeypatch.setattr(fp8_batches.fp8_cuda, "chip", lambda _: chip)
+    monkeypatch.setattr(fp8_batches, "activation_dtypes", lambda _: [torch.float16])
+    titles = [case.title for case in fp8_batches.every_kernel(torch.device("cpu"))]
+    assert len(set(titles)) == len(titles)
+    assert sum("settled" in title for title in titles) == len(SETTLED_WARPS) * chip.wgmma
+    assert sum(title.startswith("dequantised") for title in titles) == 2  # as many as racecheck takes

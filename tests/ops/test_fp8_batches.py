@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from kernelgate import ops
-from kernelgate.ops import fp8_cuda, fp8_division, fp8_kernels, fp8_plans, lookahead
+from kernelgate.ops import fp8, fp8_cuda, fp8_division, fp8_kernels, fp8_plans, lookahead
 
 LAYOUTS = {
     "packed": {},
@@ -119,6 +121,45 @@ def test_only_the_last_launch_of_a_cut_batch_looks_ahead(gpu_route, monkeypatch,
     for m in (65, 64):
         linear(torch.zeros(m, 144, dtype=dtype, device=device), w, None, "plain", None)
     assert asked == [lookahead.NOTHING, following, following]
+
+
+def test_a_settled_weight_stays_settled_under_a_dispatch_mode(monkeypatch, device, fp8_case):
+    """A screen's guarded calls run under one, and would otherwise check another kernel."""
+    seen, (w, _) = [], fp8_case(16, 128, copy=False)
+    monkeypatch.setattr(fp8, "_run", lambda x, w, *_: seen.append(w.layout) or x.new_zeros(1, 16))
+    with FlopCounterMode(display=False):
+        ops.fp8_linear(torch.zeros(1, 128, dtype=torch.float16, device=device), replace(w, settled=True))
+    assert seen == ["settled"]
+
+
+@pytest.mark.parametrize("built_for", [(7, 0), (8, 0), (9, 0), (10, 0)])
+def test_every_chips_plans_load_some_of_a_settled_weight_early(built_for, fp8_case):
+    (w, _), chip = (
+        fp8_case(16, 128, copy=False),
+        fp8_kernels.Chip(built_for, 132, built_for, built_for == (9, 0)),
+    )
+    for plan in fp8_kernels.candidates(40, 16, 4096, chip):
+        assert fp8_cuda._early_stages(w, plan) == 0
+        assert fp8_cuda._early_stages(replace(w, settled=True), plan) >= 1
+
+
+def test_the_pieces_of_a_large_layer_add_its_bias_within_cublass_own_rounding(
+    monkeypatch, device, fp8_case, assert_linear
+):
+    """cuBLAS does that only for a contiguous result, and the room for one is small."""
+    results, addmm = [], torch.addmm
+    monkeypatch.setattr(
+        torch, "addmm", lambda *given, **out: results.append(addmm(*given, **out)) or results[-1]
+    )
+    monkeypatch.setattr(fp8_division, "PIECE_BYTES", 1 << 18)
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    if device.type == "cpu":
+        monkeypatch.setattr(fp8_cuda, "dequantize", lambda w, to: to.copy_(F.pad(w.dequantize(), (0, 5))))
+    w, true = fp8_case(296, 523, 1.37)
+    x, bias = torch.randn(300, 523, device=device).to(dtype), torch.randn(296, device=device).to(dtype)
+    assert_linear(fp8_cuda.linear(x, w, bias, "dequantized", None), x, true.float().to(dtype), bias)
+    assert len(results) > 3
+    assert all(y.is_contiguous() and y.nbytes <= 1.05 * fp8_division.staging_bytes() for y in results)
 
 
 def test_every_layout_compiles_whole(layout, device, fp8_case):

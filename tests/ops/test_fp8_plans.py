@@ -37,7 +37,8 @@ def test_a_plan_fits_the_chip_and_the_memory_limit(chip):
         assert warps < 32 or chip.built_for >= (9, 0)
         assert teams * stages * (rows + 2 * tokens) * 128 < 227 << 10
         assert splits == 1 or 4 * splits * m * n <= 256 << 20
-        assert 2 * fp8_division.piece_rows(n, k) * k <= 256 << 20
+        piece = fp8_division.piece_rows(n, k)
+        assert 2 * piece * k + (piece < n) * fp8_division.staging_bytes() <= 224 << 20
 
 
 @each_chip

@@ -177,9 +177,21 @@ def every_kernel(device: torch.device) -> Iterator[Case]:
         case = against_float64("", weight, dense, "plain", m, dtype, torch.randn(n, device=device).to(dtype))
         for plan in fp8_kernels.settled_plans(n, k, fp8_cuda.chip(weight.device)):
             yield replace(case, name=f"settled {plan[1:]}, {dtype}", candidate=partial(_launch, plan))
-    m, n, k = PREFILL
-    for dtype in activation_dtypes(device):
-        yield against_float64("prefill", *synthetic(n, k, device), "dequantized", m, dtype, None)
+    # Without the product that follows: racecheck has crashed in a case that ran cuBLAS's kernel.
+    for dtype, layout in product(activation_dtypes(device), (PACKED, IN_PLACE)):
+        yield _dequantizing(*synthetic(131, 528, device, layout=layout), dtype)
+
+
+def _dequantizing(weight: Any, dense: torch.Tensor, dtype: torch.dtype) -> Case:
+    return Case(
+        claim="dequantised",
+        name=f"{weight.layout}, {dtype}",
+        inputs=lambda: (),
+        reference=lambda weight: dense.to(dtype),
+        candidate=lambda weight: fp8_cuda.dequantize(weight, torch.empty_like(dense, dtype=dtype)),
+        weights=(weight,),
+        timed=False,
+    )
 
 
 def _launch(plan: fp8_kernels.Plan, x: torch.Tensor, weight: Any, bias: torch.Tensor) -> torch.Tensor:

@@ -33,7 +33,8 @@ def fp8_linear(
         return _run(x, w, bias, backend, out)
     if _records_gradients(x, bias):
         return deliver(_through_torch(x, w, bias), out)
-    return deliver(_op(x, w.packed, w.scales, w.prescaled, bias, w.shape[0], w.fits_fp16, backend), out)
+    y = _op(x, w.packed, w.scales, w.prescaled, bias, w.shape[0], w.fits_fp16, backend, w.settled)
+    return deliver(y, out)
 
 
 def decide(x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None, backend: str | None) -> Decision:
@@ -137,9 +138,10 @@ def _op(
     n: int,
     fits_fp16: bool,
     backend: str | None,
+    settled: bool = False,
 ) -> torch.Tensor:
     """Routing happens in here, out of the compiler's sight, so a changing batch does not recompile."""
-    w = FP8Weight(packed, scales, prescaled, (n, x.shape[-1]), fits_fp16)
+    w = FP8Weight(packed, scales, prescaled, (n, x.shape[-1]), fits_fp16, settled)
     return _run(x, w, bias, backend, None).contiguous()
 
 
@@ -153,5 +155,6 @@ def _(
     n: int,
     fits_fp16: bool,
     backend: str | None,
+    settled: bool = False,
 ) -> torch.Tensor:
     return x.new_empty((*x.shape[:-1], n))

@@ -1,5 +1,6 @@
 """Runs the FP8 linear on a GPU: by one of our kernels, or by writing the weights out for cuBLAS."""
 
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -80,8 +81,8 @@ def launch(
 
 def _early_stages(w: FP8Weight, plan: Plan) -> int:
     """How many of a settled weight's stages are loaded while the kernels before still run."""
-    if not w.settled:
-        return 0
+    if not w.settled or plan.kernel != Kernel.WGMMA:
+        return int(w.settled)
     teams = plan.warps * 16 // plan.rows
     return max(1, EARLY_BYTES // (w.shape[0] * plan.splits * teams * BLOCK))
 
@@ -93,6 +94,13 @@ def _prefetches(w: FP8Weight, plan: Plan, last: bool) -> tuple[int, tuple[int, i
     if lookahead.is_linked(w.packed):  # the layer before has asked already, and asking again costs 4%
         return 0, lookahead.after(w.packed) if last else lookahead.NOTHING
     return 0 if w.settled else chip(w.device).sms * blocks_per_sm(plan), lookahead.NOTHING
+
+
+def dequantize(w: FP8Weight, buffer: torch.Tensor) -> torch.Tensor:
+    """Writes the weights' values to a buffer of their rows and their padded width."""
+    device, problem = buffer.device, operands(None, w, None, buffer)
+    native(device).fp8_dequantize_cuda(problem, buffer.dtype == torch.bfloat16, device.index, _stream(device))
+    return buffer
 
 
 def _through_cublas(
@@ -110,26 +118,24 @@ def _through_cublas(
     )
     with _sums_in_fp32(x.dtype):
         if rows >= n:  # as nearly every layer is, and each view costs the host a few microseconds
-            _multiply(inputs, w, bias, buffer, outputs)
+            _multiply(inputs, dequantize(w, buffer), bias, outputs)
             return y
         for first in range(0, n, rows):
             piece, part = w.rows(first, rows), slice(first, first + rows)
             its_bias = None if bias is None else bias[part]
-            _multiply(inputs, piece, its_bias, buffer[: piece.shape[0]], outputs[:, part])
+            _multiply(inputs, dequantize(piece, buffer[: piece.shape[0]]), its_bias, outputs[:, part])
     return y
 
 
-def _multiply(
-    x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None, buffer: torch.Tensor, out: torch.Tensor
-) -> None:
-    device = x.device
-    problem = operands(None, w, None, buffer)
-    native(device).fp8_dequantize_cuda(problem, x.dtype == torch.bfloat16, device.index, _stream(device))
-    values = buffer.t()
+def _multiply(x: torch.Tensor, values: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
     if bias is None:
-        torch.mm(x, values, out=out)
-    else:
-        torch.addmm(bias, x, values, out=out)
+        torch.mm(x, values.t(), out=out)
+    elif out.is_contiguous():
+        torch.addmm(bias, x, values.t(), out=out)
+    else:  # there cuBLAS would round each sum before it adds the bias
+        parts = math.ceil(out.nbytes / fp8_division.staging_bytes())
+        for inputs, outputs in zip(x.tensor_split(parts), out.tensor_split(parts), strict=True):
+            outputs.copy_(torch.addmm(bias, inputs, values.t()))
 
 
 @contextmanager

@@ -69,8 +69,16 @@ def _most_fused(n: int, k: int, chip: Chip) -> int:
 def piece_rows(n: int, k: int) -> int:
     """Pieces of about equal size. It is 0 where not even one block of rows fits."""
     blocks, steps = scale_shape(n, k)
-    most = PIECE_BYTES // (2 * BLOCK * BLOCK * steps)
+    block_bytes = 2 * BLOCK * BLOCK * steps
+    if blocks * block_bytes <= PIECE_BYTES:
+        return blocks * BLOCK
+    most = (PIECE_BYTES - staging_bytes()) // block_bytes
     return most and math.ceil(blocks / math.ceil(blocks / most)) * BLOCK
+
+
+def staging_bytes() -> int:
+    """What a layer of several pieces keeps free, for results on their way into the whole."""
+    return PIECE_BYTES // 14
 
 
 def _fused_microseconds(parts: tuple[int, ...], n: int, k: int, chip: Chip) -> float:

@@ -33,6 +33,7 @@ class _WgmmaCosts(NamedTuple):
     small_layer: float = 0
     stall: float = 0  # for each round of the stages
     stage: float = 0
+    deep: float = 0  # four teams with more than two stages each
     cramped: float = 0  # a cluster whose inboxes share memory with its stages
     written: float = 0  # for a million results
     shared: float = 0  # blocks' worth of work on the busiest SM: for each block of the average SM
@@ -49,8 +50,8 @@ _FEW_TOKENS = _WgmmaCosts(
 # More tokens, on an H200: packed weights back to back.
 _BATCH = _WgmmaCosts(
     row=0.00191, token=0.000367, output=5.61e-5, sent=8.65e-5, start=0.886, turn=0.142, turn_token=0.00287,
-    part=0.0305, four_teams=0.626, cluster=0.0305, megabyte=0.258, crowding=0.0266,
-    launch=0.863, stall=0.0233, cramped=0.265, written=0.289, shared=0.335, uneven=0.326,
+    part=0.0305, four_teams=0.577, cluster=0.0305, megabyte=0.258, crowding=0.0266,
+    launch=0.863, stall=0.0233, deep=0.235, cramped=0.265, written=0.289, shared=0.335, uneven=0.326,
 )  # fmt: skip
 # Up to 32 tokens, on an H200: a model's layers, between small kernels that start early. It only ranks plans.
 _SETTLED = _WgmmaCosts(
@@ -113,9 +114,8 @@ def _busiest_sm(plan: Plan, blocks: int, steps: int, chip: Chip, costs: _WgmmaCo
     load += costs.uneven * (room > 0 and (each > 1 or splits == 3))
     work = steps * (costs.row * rows + costs.token * tokens)
     work += rows * tokens * (costs.output + costs.sent * (splits > 1))
-    latency = (
-        costs.start + costs.stage * stages + costs.part * splits * teams + costs.four_teams * (teams == 4)
-    )
+    latency = costs.start + costs.stage * stages + costs.part * splits * teams
+    latency += (costs.four_teams + costs.deep * (stages > 2)) * (teams == 4)
     latency += turns * (costs.turn + costs.turn_token * tokens + costs.stall * (turns > stages) / stages)
     latency += (costs.cluster + costs.cramped * (tokens > ROOMY_TOKENS)) * (splits > 1)
     return load * work + ceil_div(each, at_once) * latency
