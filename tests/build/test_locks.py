@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -50,6 +52,23 @@ def test_an_impossible_environment_leaves_the_lock_alone(pure, bare_lock, wanted
     edit(extension.root / "ci/matrix.yaml", "build: {}", f"build: {{{wanted}}}")
     assert "Change the environment's" in extension.run("lock", "build", expect=2)
     assert (extension.root / LOCK).read_text() == bare_lock
+
+
+def test_an_exit_right_after_solving_does_not_crash_while_the_solvers_thread_is_held_up():
+    program = """
+import sys, time
+from asyncio import SelectorEventLoop
+from kernelgate.errors import BadInput
+from kernelgate.sandbox import conda
+
+wake = SelectorEventLoop._write_to_self
+SelectorEventLoop._write_to_self = lambda loop: (wake(loop), time.sleep(0.02))
+try:
+    conda.solve(["python 2.*", "python 3.11.*"])
+except BadInput:
+    sys.exit(2)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 2
 
 
 @pytest.mark.parametrize("kind", ["conda", "pip"])

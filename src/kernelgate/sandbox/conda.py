@@ -2,8 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Coroutine, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import rattler
 from rattler.exceptions import InvalidMatchSpecError, SolverError
@@ -19,6 +21,29 @@ BASELINE = {"__unix": "0", "__linux": "4.18", "__glibc": "2.28"}
 NETWORK_FIX = "Check the network, or name a mirror of conda-forge in KERNELGATE_CONDA_MIRROR."
 IMPORTED_AS = {"pytorch": "torch"}
 
+T = TypeVar("T")
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """Closes only once rattler's thread has returned from waking it. If Python exits sooner, that thread crashes it."""
+
+    def __init__(self) -> None:
+        self._waking = threading.RLock()
+        super().__init__()
+
+    def call_soon_threadsafe(self, *arguments: Any, **options: Any) -> asyncio.Handle:  # type: ignore[override]
+        with self._waking:
+            return super().call_soon_threadsafe(*arguments, **options)
+
+    def close(self) -> None:
+        with self._waking:
+            super().close()
+
+
+def _run(work: Coroutine[Any, Any, T]) -> T:
+    with asyncio.Runner(loop_factory=_Loop) as runner:
+        return runner.run(work)
+
 
 def solve(specs: Sequence[str]) -> tuple[tuple[CondaPackage, ...], list[str]]:
     """The packages, and the names of the Python distributions among them."""
@@ -30,7 +55,7 @@ def solve(specs: Sequence[str]) -> tuple[tuple[CondaPackage, ...], list[str]]:
     ]
     gateway = rattler.Gateway(cache_dir=cache_dir() / "repodata")
     try:
-        records = asyncio.run(
+        records = _run(
             rattler.solve([_channel()], specs, gateway, ["linux-64", "noarch"], virtual_packages=machine)
         )
     except (InvalidMatchSpecError, SolverError) as error:
@@ -56,7 +81,7 @@ def install(packages: Sequence[CondaPackage], prefix: Path, used_at: Path) -> No
     )
     try:
         with umask(0o022):
-            asyncio.run(work)
+            _run(work)
     except Exception as error:
         fix = f"A hash mismatch means that the file is not the locked one. Otherwise: {NETWORK_FIX}"
         raise failure("the locked environment", str(error), fix) from None
