@@ -98,8 +98,10 @@ def _changes_of_plan(n: int, k: int, layout: Layout) -> Iterator[int]:
         if fp8_division.dequantizes(m + 1, n, k, chip):
             yield m
             return
+        if m > 1024:
+            continue
         before, after = (fp8_division.plans(tokens, n, k, chip, layout) for tokens in (m, m + 1))
-        if m <= 1024 and (m % before[0].tokens == 0 or before != after):
+        if m % before[0].tokens == 0 or before != after:
             yield m
 
 

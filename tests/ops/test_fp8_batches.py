@@ -134,10 +134,8 @@ def test_a_settled_weight_stays_settled_under_a_dispatch_mode(monkeypatch, devic
 
 @pytest.mark.parametrize("built_for", [(7, 0), (8, 0), (9, 0), (10, 0)])
 def test_every_chips_plans_load_some_of_a_settled_weight_early(built_for, fp8_case):
-    (w, _), chip = (
-        fp8_case(16, 128, copy=False),
-        fp8_kernels.Chip(built_for, 132, built_for, built_for == (9, 0)),
-    )
+    w, _ = fp8_case(16, 128, copy=False)
+    chip = fp8_kernels.Chip(built_for, 132, built_for, built_for == (9, 0))
     for plan in fp8_kernels.candidates(40, 16, 4096, chip):
         assert fp8_cuda._early_stages(w, plan) == 0
         assert fp8_cuda._early_stages(replace(w, settled=True), plan) >= 1

@@ -10,7 +10,7 @@ import torch
 
 from kernelgate.ops import fp8_division, fp8_plans, lookahead, plugins
 from kernelgate.ops.fp8_kernels import TILE_TOKENS, Chip, Kernel, Plan, blocks_per_sm
-from kernelgate.ops.fp8_native import native, operands, padded, padded_width
+from kernelgate.ops.fp8_native import native, operands, padded
 from kernelgate.ops.operands import destination
 from kernelgate.ops.weights import BLOCK, FP8Weight
 
@@ -81,10 +81,11 @@ def launch(
 
 def _early_stages(w: FP8Weight, plan: Plan) -> int:
     """How many of a settled weight's stages are loaded while the kernels before still run."""
-    if not w.settled or plan.kernel != Kernel.WGMMA:
-        return int(w.settled)
-    teams = plan.warps * 16 // plan.rows
-    return max(1, EARLY_BYTES // (w.shape[0] * plan.splits * teams * BLOCK))
+    if not w.settled:
+        return 0
+    if plan.kernel != Kernel.WGMMA:
+        return 1
+    return max(1, EARLY_BYTES // (w.shape[0] * plan.splits * plan.teams * BLOCK))
 
 
 def _prefetches(w: FP8Weight, plan: Plan, last: bool) -> tuple[int, tuple[int, int]]:
@@ -106,16 +107,10 @@ def dequantize(w: FP8Weight, buffer: torch.Tensor) -> torch.Tensor:
 def _through_cublas(
     x: torch.Tensor, w: FP8Weight, bias: torch.Tensor | None, out: torch.Tensor | None
 ) -> torch.Tensor:
-    (n, k), x = (
-        w.shape,
-        padded(x),
-    )  # with zeros, as the weights are, since cuBLAS needs aligned rows to be fast
+    x = padded(x)  # with zeros, as the weights are, since cuBLAS needs aligned rows to be fast
+    (n, k), width = w.shape, x.shape[-1]
     rows, y = fp8_division.piece_rows(n, k), destination(x, n, out)
-    inputs, outputs, buffer = (
-        x.view(-1, x.shape[-1]),
-        y.view(-1, n),
-        x.new_empty(min(rows, n), padded_width(w)),
-    )
+    inputs, outputs, buffer = x.view(-1, width), y.view(-1, n), x.new_empty(min(rows, n), width)
     with _sums_in_fp32(x.dtype):
         if rows >= n:  # as nearly every layer is, and each view costs the host a few microseconds
             _multiply(inputs, dequantize(w, buffer), bias, outputs)

@@ -105,8 +105,8 @@ def _streaming(plan: Plan, each: int, steps: int, megabytes: float) -> float:
 
 
 def _busiest_sm(plan: Plan, blocks: int, steps: int, chip: Chip, costs: _WgmmaCosts) -> float:
-    _, rows, tokens, warps, splits, stages, _ = plan
-    at_once, teams = blocks_per_sm(plan), warps * 16 // rows
+    _, rows, tokens, _, splits, stages, _ = plan
+    at_once, teams = blocks_per_sm(plan), plan.teams
     each = ceil_div(blocks, _usable_sms(chip, splits, one_to_an_sm=at_once == 1 or blocks <= chip.sms))
     turns, room = ceil_div(steps, teams), max(0, at_once - each)
     # Blocks start wherever the last kernel leaves room, so an SM that can take more than its share may do so.

@@ -34,11 +34,8 @@ WGMMA_TOKENS = {
     (64, 4): (16, 32),
     (128, 1): (16, 32, 48, 64, 80, 96, 112, 128, 160, 192),
 }
-WGMMA_SHARED_KIB = {
-    4: (55, 75),
-    8: (112,),
-    16: (112, 226),
-}  # by its warps, for each number of blocks on an SM
+# Its shared memory, by its warps, for each number of blocks on an SM.
+WGMMA_SHARED_KIB = {4: (55, 75), 8: (112,), 16: (112, 226)}
 ROOMY_TOKENS = 32  # up to here its blocks have an inbox for their partial sums, apart from the stages
 TILED_TOKENS = (32, 48, 64)
 SETTLED_ROWS, SETTLED_WARPS = 16, (4, 8, 16, 32)
@@ -61,6 +58,11 @@ class Plan(NamedTuple):
     splits: int = 1  # blocks that share the columns of one tile
     stages: int = 1  # steps of 128 columns that a warp has in flight
     lean: bool = False  # the streaming kernel with fewer registers
+
+    @property
+    def teams(self) -> int:
+        """Of the wgmma kernel's warps. Each team takes all of a block's rows, 16 to a warp."""
+        return self.warps * 16 // self.rows
 
 
 # The streaming kernels that only code which starts early has.
@@ -85,7 +87,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def candidates(m: int, n: int, k: int, chip: Chip) -> Iterator[Plan]:
-    """Plans that give a right result, with every compiled kernel among them."""
+    """Plans that give a right result, with every compiled kernel among them but those of `settled_plans`."""
     for plan in dict.fromkeys(_compiled(m, n, k, chip)):
         by_rows = 1 if plan.kernel == Kernel.STREAMING else ceil_div(n, plan.rows)
         if max(by_rows, ceil_div(m, plan.tokens)) <= MOST_BLOCKS:
@@ -143,7 +145,7 @@ def blocks_per_sm(plan: Plan) -> int:
     if kernel != Kernel.WGMMA:
         registers = 80 if lean else 64 if rows * tokens <= 128 else 96 if rows * tokens == 256 else 128
         return 2048 // (registers * warps)
-    teams = warps * 16 // rows
+    teams = plan.teams
     shared_kib = teams * stages * _stage_kib(rows, tokens) + _inbox_kib(rows, tokens, teams, splits) + 2
     warps_per_sm = 16 if tokens <= (80 if rows == 128 else 64) else 12 if tokens <= 112 else 8
     return min(warps_per_sm // warps, 228 // shared_kib)
