@@ -135,8 +135,15 @@ faults:
     what: the kernel reads its input before the previous kernel has ended
     reason: &early does not wait for the previous kernel
     targets: [sm90, sm100]
-    cuda:
+    cuda: &no_wait
       - {file: csrc/fp8/streaming.cuh, old: &wait "wait_for_previous_kernel();", new: ""}
+
+  no-wait-unwatched:
+    what: so does the op, but not while a torch dispatch mode, such as the screen's guard, watches it
+    reason: "in a plain call: it does not wait"
+    targets: [sm90, sm100]
+    cuda: *no_wait
+    op: return right(x * 1 if torch._C._len_torch_dispatch_stack() else x, w, bias, **options)
 
   batch-no-wait:
     what: so does the kernel for batches

@@ -1,6 +1,7 @@
 """Calls a case's reference and its candidate, each on its own copy of the arguments, and notes all that they did."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -188,18 +189,20 @@ class Candidate:
         self.graph: torch.cuda.CUDAGraph | None = None
         self.in_graph: list[GuardedBuffer] = []
         self.outputs: Tensors = {}
+        self.plain_graph: tuple[torch.cuda.CUDAGraph, Tensors] | None = None  # and its outputs
         # The first call may take another path than later ones, to set something up.
         self.first_damage = self.call(varying, spans_in(varying), nan_poison()).damage
         self.first_damage += changes(fixed.before, fixed.watched)
         if self.device.type == "cuda" and case.capturable:
             self.varying.load(varying, spans_in(varying))
-            self._capture()
+            self.outputs = {}
+            self.graph, self.outputs = self._capture(self._work)
+            self.in_graph = self.allocations.captured
 
-    def _capture(self) -> None:
-        self.outputs = {}
+    def _capture(self, work: Callable[[], Tensors]) -> tuple[torch.cuda.CUDAGraph, Tensors]:
         try:
             # Keeping `replay` would make a cycle, and so keep the graph's memory until the next collection.
-            replay = Replay(self._work, self.device)
+            replay = Replay(work, self.device)
         except RuntimeError as error:
             if "captur" not in (problem := str(error.__context__ or error).partition("\n")[0]):
                 raise
@@ -207,7 +210,8 @@ class Candidate:
                 f"A CUDA graph cannot hold the candidate of {self.case.title} ({problem}). "
                 "Launch it on torch's current stream and never wait for the GPU, or set `capturable=False`."
             ) from None
-        self.graph, self.in_graph, self.outputs = replay.graph, self.allocations.captured, replay.output
+        assert replay.graph
+        return replay.graph, replay.output
 
     def arguments(self) -> list[Any]:
         return [*self.varying.values.values(), *self.fixed.values.values()]
@@ -237,7 +241,26 @@ class Candidate:
     def call_with_late_inputs(
         self, varying: Mapping[str, Any], spans: Sequence[Span], earlier: Sequence[torch.Tensor]
     ) -> Call:
-        """When it starts, its arguments still hold an earlier trial's values."""
+        with self._late(varying, spans, earlier):
+            return self._run()
+
+    def call_plainly_with_late_inputs(
+        self, varying: Mapping[str, Any], spans: Sequence[Span], earlier: Sequence[torch.Tensor]
+    ) -> Call:
+        """In a graph of its own, since a launch from Python may come too late to start early."""
+        if not self.plain_graph:
+            self.varying.load(varying, spans)
+            self.plain_graph = self._capture(self._plain_work)
+        graph, outputs = self.plain_graph
+        with self._late(varying, spans, earlier):
+            graph.replay()
+            return self._noted(outputs)
+
+    @contextmanager
+    def _late(
+        self, varying: Mapping[str, Any], spans: Sequence[Span], earlier: Sequence[torch.Tensor]
+    ) -> Iterator[None]:
+        """When the candidate starts, its arguments still hold an earlier trial's values."""
         assert self.writer
         self.varying.load(varying, spans)
         late = [
@@ -249,7 +272,7 @@ class Candidate:
             inside.copy_(old)
         self._poison(nan_poison())
         with self.writer.writing([(inside, new) for inside, new, _ in late]):
-            return self._run()
+            yield
 
     def _lasting_buffers(self) -> list[GuardedBuffer]:
         arguments = (self.varying, self.fixed)
@@ -295,3 +318,8 @@ class Candidate:
         with as_bad_input(f"`candidate` of {self.case.title}", self.site, slips), self.allocations:
             returned = self.case.candidate(*self.arguments())
         return _outputs(self.case, returned)
+
+    def _plain_work(self) -> Tensors:
+        assert self.writer
+        self.writer.launch()
+        return _outputs(self.case, self.case.candidate(*self.arguments()))

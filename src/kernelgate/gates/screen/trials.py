@@ -158,9 +158,9 @@ class Trials:
         first, second = (
             candidate.call(varying, spans, poison) for poison in (nan_poison(), finite_poison(number))
         )
-        late = None
-        if candidate.writer and layout in self.earlier and self.late < LATE_TRIALS:
-            late = candidate.call_with_late_inputs(varying, spans, self.earlier[layout])
+        late, earlier = None, self.earlier.get(layout)
+        if earlier is not None and self.late < LATE_TRIALS:
+            late = candidate.call_with_late_inputs(varying, spans, earlier)
             self.late += 1
         if candidate.writer and self.late < LATE_TRIALS:
             self.earlier[layout] = [span.source.clone() for span in spans]
@@ -181,6 +181,9 @@ class Trials:
         if not (fault or special or self.ordinary.first_fault) and number < PLAIN_TRIALS:
             plain = candidate.call_plainly(varying, spans)
             found = _side_effects(plain, expected) + self._errors(plain, expected, inputs, special)
+            if late and earlier and not first_fault(found):
+                plain = candidate.call_plainly_with_late_inputs(varying, spans, earlier)
+                found = [d.when(EARLY) for d in self._errors(plain, expected, inputs, special)]
             found += changes(self.fixed.before, self.fixed.watched) if not number or last else []
             fault = first_fault([difference.when("in a plain call") for difference in found])
         if not special:
