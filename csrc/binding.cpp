@@ -10,8 +10,8 @@ using namespace kernelgate;
 
 namespace {
 
-// Raise it, here and in kernelgate/ops/plugins.py, when a signature, the packed layout or a cubin's name changes.
-constexpr int kInterface = 6;
+// Raise it, here and in kernelgate/ops/plugins.py, with any change to a signature, the kernels or the packed layout.
+constexpr int kInterface = 7;
 
 using Address = uintptr_t;
 

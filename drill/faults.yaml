@@ -77,7 +77,7 @@ faults:
     cpu:
       - {file: csrc/fp8/cpu/run.cpp, old: "p.n - row)", new: "p.n - 1 - row)"}
     cuda:
-      - {file: csrc/fp8/streaming.cuh, old: own_row >= p.n, new: own_row >= p.n - 1}
+      - {file: csrc/fp8/warp_sums.cuh, old: row >= p.n, new: row >= p.n - 1}
 
   stale-input:
     what: the input is staged outside the graph (on the CPU, once for each address)
@@ -99,14 +99,14 @@ faults:
             totals[token][first + row] = __builtin_ia32_rdtsc() / 64 % 2 ? in_turn : Isa::add_lanes(lanes[row][token]);
           }
     cuda:
-      - file: csrc/fp8/streaming.cuh
-        old: &store static_cast<T*>(p.y)
+      - file: csrc/fp8/warp_sums.cuh
+        old: const T result =
         new: |
-          if (clock() / 64 % 2) {
-            total = 0.0f;
-            for (int other = Warps - 1; other >= 0; --other) total += warp_sums[other][token][own_row];
+          if (clock() / 64 % 2 && token + i * kApart < tokens) {
+            totals[i] = 0.0f;
+            for (int warp = Warps - 1; warp >= 0; --warp) totals[i] += at(warp, token + i * kApart, row);
           }
-          static_cast<T*>(p.y)
+          const T result =
 
   both-routes:
     what: both routes lose the weights' last mantissa bit
@@ -163,6 +163,23 @@ faults:
     cuda:
       - {file: csrc/fp8/settled_sm90.cuh, old: *wait, new: ""}
 
+  staged-no-wait:
+    what: so does the kernel for small layers
+    gate: screen-batches
+    only: &staged against float64*packed*
+    reason: *early
+    targets: [sm90]
+    cuda:
+      - {file: csrc/fp8/staged_sm90.cuh, old: *wait, new: ""}
+
+  staged-too-soon:
+    what: the kernel for small layers multiplies by x before its copies have arrived
+    gate: screen-batches
+    only: *staged
+    targets: [sm90]
+    cuda:
+      - {file: csrc/fp8/staged_sm90.cuh, old: "if (chunk % kTogether == 0) wait", new: "if (false) wait"}
+
   settled-other-row:
     what: the kernel of a server's graph gives half of each row's sum to its neighbour
     gate: screen-batches
@@ -215,10 +232,10 @@ faults:
           const Kernel& floats =
     cuda:
       - file: csrc/fp8/streaming.cuh
-        old: *store
+        old: &store warp_sums.add_and_write
         new: |
           if (Where == Factor::kInScales) for (auto start = clock(); clock() - start < 300;) {}
-          static_cast<T*>(p.y)
+          warp_sums.add_and_write
 
   slower-than-release:
     what: both routes are as much slower than the last release, and still faster than torch
@@ -242,7 +259,7 @@ faults:
         old: *store
         new: |
           for (auto start = clock(); clock() - start < 300;) {}
-          static_cast<T*>(p.y)
+          warp_sums.add_and_write
 
   fill:
     what: a 33 MiB fill is captured in the control's graph alone (on the CPU, in its every call)
@@ -489,7 +506,7 @@ faults:
         old: *store
         new: |
           if (threadIdx.x == 0) (void)static_cast<const volatile uint16_t*>(p.y)[static_cast<size_t>(p.m) * p.n + 8];
-          static_cast<T*>(p.y)
+          warp_sums.add_and_write
 
   end-of-text:
     what: a server at a third of the speed emits only end-of-text tokens after its fourth

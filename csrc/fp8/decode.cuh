@@ -87,6 +87,30 @@ __device__ __forceinline__ void prefetch(const void* address, unsigned bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
+// x is read after the wait, where a trip to memory would queue behind the next kernel's weights. A server's x has just
+// been written, and so is in L2 already.
+__device__ __forceinline__ void prefetch_inputs(const Problem& p, unsigned block) {
+  constexpr unsigned kLineValues = Lookahead::kLineBytes / sizeof(uint16_t);
+  const unsigned at = (block * 32 + threadIdx.x) * kLineValues;  // if either side wraps round, it is still within x
+  if (kStartsEarly && !p.early_stages && threadIdx.x < 32 && at < static_cast<unsigned>(p.m) * p.k) {
+    prefetch(static_cast<const uint16_t*>(p.x) + at);
+  }
+}
+
+// What the Finisher will read for a block of a few rows.
+template <class T>
+__device__ __forceinline__ void prefetch_factors(const Problem& p, unsigned first_row) {
+  if (threadIdx.x == 0 && p.row_scales) prefetch(p.row_scales + first_row);
+  if (threadIdx.x == 0 && p.bias) prefetch(static_cast<const T*>(p.bias) + first_row);
+}
+
+// Starts to copy 16 bytes, or zeros, to shared memory. From sm_80 on.
+__device__ __forceinline__ void begin_copy(uint4& to, const uint4* from, bool exists) {
+  const uint32_t address = __cvta_generic_to_shared(&to);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
 __device__ __forceinline__ Inputs as_inputs(const uint4& low, const uint4& high) {
   return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
 }

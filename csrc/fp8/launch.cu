@@ -68,7 +68,7 @@ template <int Architecture>
 bool dispatch(const Problem& p, Dtype dtype, const Plan& plan, Queue queue) {
   if (p.prescaled && plan.tokens != kTileTokens) return false;
   if constexpr (kHasWgmma) {
-    if (plan.kernel == Kernel::kWgmma || plan.kernel == Kernel::kSettled) return run_sm90(p, dtype, plan, queue);
+    if (plan.kernel != Kernel::kStreaming) return run_sm90(p, dtype, plan, queue);
   }
   if constexpr (Architecture >= 800) {
     return dtype == Dtype::kFloat16 ? any_kernel<HalfCore>(p, plan, queue) : any_kernel<BFloatCore>(p, plan, queue);

@@ -75,7 +75,7 @@ constexpr bool kHasWgmma = true;
 constexpr bool kHasWgmma = false;
 #endif
 
-enum class Kernel { kStreaming, kTiled, kWgmma, kSettled };
+enum class Kernel { kStreaming, kTiled, kWgmma, kSettled, kStaged };
 
 // Which kernel runs, and in what shape. kernelgate/ops/fp8_plans.py chooses it.
 struct Plan {

@@ -7,6 +7,7 @@
 
 #include "cuda_launch.h"
 #include "fp8/core_sm80.cuh"
+#include "fp8/warp_sums.cuh"
 
 namespace kernelgate::fp8 {
 
@@ -45,7 +46,7 @@ __device__ __forceinline__ void add_chunk(float (&sums)[4], const StepOfCodes& c
 template <class T, int Warps>
 __global__ void __launch_bounds__(Warps * 32, 32 / Warps) settled_linear(const Problem p) {
   constexpr unsigned kTurn = Warps * kScaleBlock;
-  __shared__ float warp_sums[Warps][kTileTokens][kSettledRows + 4];  // the 4 spreads a warp's writes over the banks
+  __shared__ WarpSums<T, kSettledRows, kTileTokens, Warps> warp_sums;
 
   const unsigned lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), quad = lane / 4, odd = quad % 2;
   const unsigned k = p.k, first_row = blockIdx.x * kSettledRows, lane_column = lane % 4 * kVectorColumns;
@@ -80,8 +81,7 @@ __global__ void __launch_bounds__(Warps * 32, 32 / Warps) settled_linear(const P
 
   if (first < k) fetch_weights();
   let_next_kernel_start();
-  if (threadIdx.x == 0 && p.row_scales) prefetch(p.row_scales + first_row);
-  if (threadIdx.x == 0 && p.bias) prefetch(static_cast<const T*>(p.bias) + first_row);
+  prefetch_factors<T>(p, first_row);
   wait_for_previous_kernel();
 
   float sums[kChunksPerBlock][4] = {};
@@ -98,23 +98,16 @@ __global__ void __launch_bounds__(Warps * 32, 32 / Warps) settled_linear(const P
 
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    warp_sums[warp][lane % 4 * 2 + i % 2][i / 2 * kGroupRows + quad] = sums[0][i] + __shfl_xor_sync(~0u, sums[1][i], 4);
+    const float sum = sums[0][i] + __shfl_xor_sync(~0u, sums[1][i], 4);
+    warp_sums.at(warp, lane % 4 * 2 + i % 2, i / 2 * kGroupRows + quad) = sum;
   }
-  __syncthreads();
-  if (const unsigned token = threadIdx.x / kSettledRows, row = threadIdx.x % kSettledRows; token < p.m) {
-    const Finisher<T> finish(p, first_row + row);
-    float total = warp_sums[0][token][row];
-#pragma unroll
-    for (int other = 1; other < Warps; ++other) total += warp_sums[other][token][row];
-    static_cast<T*>(p.y)[static_cast<size_t>(token) * p.n + first_row + row] = finish(total);
-  }
+  warp_sums.add_and_write(p, 0, first_row);
   p.lookahead.prefetch();
 }
 
 // False if the problem is not one that it takes.
 template <class T, int Warps>
 bool launch_settled(Problem p, Queue queue) {
-  static_assert(Warps * 32 >= kTileTokens * kSettledRows, "each result has a thread");
   if (!p.in_place || !p.early_stages || p.prescaled) return false;
   if (p.m > kTileTokens || p.n % kSettledRows || p.k % kScaleBlock) return false;
   const dim3 grid(p.n / kSettledRows);

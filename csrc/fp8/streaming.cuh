@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cuda_launch.h"
-#include "fp8/decode.cuh"
+#include "fp8/warp_sums.cuh"
 
 namespace kernelgate::fp8 {
 
@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(Warps * 32, blocks_per_sm<Core>(RowTiles * Tok
   using T = typename Core::Element;
   constexpr unsigned kTileRows = Core::kGroups * kGroupRows, kRows = RowTiles * kTileRows;
   constexpr unsigned kGroups = kRows / kGroupRows, kTokens = TokenTiles * kTileTokens;
-  __shared__ float warp_sums[Warps][kTokens][kRows];
+  __shared__ WarpSums<T, kRows, kTokens, Warps> warp_sums;
 
   const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const unsigned k = p.k, first_row = blockIdx.x * kRows, lane_column = Core::quarter(lane) * kVectorColumns;
@@ -79,6 +79,7 @@ __global__ void __launch_bounds__(Warps * 32, blocks_per_sm<Core>(RowTiles * Tok
   };
 
   const bool must_wait = kMayWait && !p.early_stages;
+  prefetch_inputs(p, blockIdx.x);
   if (!must_wait) fetch();
   if constexpr (kMayWait) {
     if (blockIdx.x < p.early_blocks) {
@@ -91,8 +92,7 @@ __global__ void __launch_bounds__(Warps * 32, blocks_per_sm<Core>(RowTiles * Tok
   // Several grids of short, light blocks would fit on the chip at once, and crowd onto a few SMs.
   const bool short_and_light = TokenTiles > 1 && Warps == 4 && k <= kStride;
   if (!short_and_light) let_next_kernel_start();
-  if (threadIdx.x == 0 && p.row_scales) prefetch(p.row_scales + first_row);
-  if (threadIdx.x == 0 && p.bias) prefetch(static_cast<const T*>(p.bias) + first_row);
+  prefetch_factors<T>(p, first_row);
   wait_for_previous_kernel();
   if (short_and_light) let_next_kernel_start();
   if (must_wait) fetch();
@@ -119,28 +119,8 @@ __global__ void __launch_bounds__(Warps * 32, blocks_per_sm<Core>(RowTiles * Tok
     fetch();
   }
 
-#pragma unroll
-  for (int tile = 0; tile < TokenTiles; ++tile) {
-#pragma unroll
-    for (int rows = 0; rows < RowTiles; ++rows) {
-      cores[tile][rows].finish(lane, [&](int token, int row_in_tile, float sum) {
-        token += tile * kTileTokens;
-        if (token < tokens) warp_sums[warp][token][rows * kTileRows + row_in_tile] = sum;
-      });
-    }
-  }
-  __syncthreads();
-#pragma unroll
-  for (unsigned base = 0; base < kTokens * kRows; base += Warps * 32) {
-    const unsigned token = (base + threadIdx.x) / kRows, own_row = threadIdx.x % kRows;
-    if (token >= tokens || first_row + own_row >= p.n) break;
-    const Finisher<T> finish(p, first_row + own_row);
-    float total = warp_sums[0][token][own_row];
-#pragma unroll
-    for (int other = 1; other < Warps; ++other) total += warp_sums[other][token][own_row];
-    static_cast<T*>(p.y)[static_cast<size_t>(first_token + token) * p.n + first_row + own_row] =
-        finish(total, Where == Factor::kAtTheEnd ? kExponentBias : 1.0f);
-  }
+  warp_sums.put(cores, tokens);
+  warp_sums.add_and_write(p, first_token, first_row, Where == Factor::kAtTheEnd ? kExponentBias : 1.0f);
   if constexpr (kMayWait) p.lookahead.prefetch();
 }
 

@@ -14,12 +14,7 @@ constexpr int kTiledWarps = kOldestArchitecture >= 800 ? 4 : 8;
 // Copies 16 bytes, or zeros, to shared memory. Volta has no cp.async, so there they wait in registers until `end`.
 struct Copy {
 #if __CUDA_ARCH__ >= 800
-  __device__ void begin(uint4& to, const uint4* from, bool exists) {
-    asm volatile(
-        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(&to))),
-        "l"(from), "r"(exists ? 16 : 0)
-        : "memory");
-  }
+  __device__ void begin(uint4& to, const uint4* from, bool exists) { begin_copy(to, from, exists); }
   __device__ void end(uint4&) const { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #else
   uint4 held;

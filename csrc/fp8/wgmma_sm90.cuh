@@ -147,6 +147,7 @@ __global__ void __launch_bounds__(Teams * Warps * 32, WgmmaTile<Tokens, Warps, T
     return p.block_scales && block + lane < end ? load_scale(scales + block + lane) : 1.0f;
   };
 
+  prefetch_inputs(p, block_index());
   if (warp == 0 && sm90::elect_one()) {
     sm90::prefetch_map(weight_map);
     sm90::prefetch_map(x_map);
@@ -186,6 +187,8 @@ __global__ void __launch_bounds__(Teams * Warps * 32, WgmmaTile<Tokens, Warps, T
   // happen once all of these are in flight, and each fills an SM.
   if (Teams * Warps == 16 && ahead == end - begin) let_next_kernel_start();
   wait_for_previous_kernel();
+  // A short block would otherwise end before the next kernel has its weights.
+  if (Tile::kRoomy && !p.in_place && end - begin <= ahead + 1) let_next_kernel_start();
   // Two warps share the first copies, so that neither kind waits for the other.
   if (warp == 0 && sm90::elect_one()) {
 #pragma unroll 1

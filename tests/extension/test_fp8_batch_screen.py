@@ -7,7 +7,7 @@ import torch
 
 from kernelgate.extension import fp8_batches
 from kernelgate.ops import fp8_division
-from kernelgate.ops.fp8_kernels import SETTLED_WARPS, Kernel
+from kernelgate.ops.fp8_kernels import SETTLED_WARPS, STAGED, Kernel
 from kernelgate.ops.weights import Layout
 
 from ..ops.test_fp8_plans import CHIPS, each_chip
@@ -45,6 +45,13 @@ def test_every_kernel_that_a_servers_graph_runs_meets_float64(name):
     assert {plan.warps for plan in reached if plan.kernel == Kernel.SETTLED} == set(SETTLED_WARPS)
 
 
+@pytest.mark.parametrize("name", ["H100", "H100 PCIe", "H20"])
+def test_every_block_of_the_staged_kernel_meets_float64(name):
+    reached = [plans(m, n, k, CHIPS[name])[0] for m, n, k, *_ in fp8_batches.staged_edges(CHIPS[name])]
+    assert {plan.kernel for plan in reached} == {Kernel.STAGED}
+    assert {(plan.rows, plan.stages) for plan in reached} == set(STAGED)
+
+
 @each_chip
 def test_a_cut_batch_meets_float64_on_every_chip_that_cuts(chip):
     assert len(fp8_division.launches(*fp8_batches.cut_sizes(chip), chip)) == 1 + chip.wgmma
@@ -64,4 +71,5 @@ def test_the_sanitizer_meets_each_kernel_in_cases_of_its_own(chip, monkeypatch):
     titles = [case.title for case in fp8_batches.every_kernel(torch.device("cpu"))]
     assert len(set(titles)) == len(titles)
     assert sum("settled" in title for title in titles) == len(SETTLED_WARPS) * chip.wgmma
+    assert sum("staged" in title for title in titles) == len(STAGED) * chip.wgmma
     assert sum(title.startswith("dequantised") for title in titles) == 2  # as many as racecheck takes

@@ -210,6 +210,23 @@ def test_every_plan_for_a_settled_weight_is_right_and_ignores_the_rest_of_the_ba
 
 
 @pytest.mark.on("cuda")
+@pytest.mark.parametrize("per_row", [False, True])
+@pytest.mark.parametrize(("n", "k"), [(1, 16), (161, 1024), (40, 1040), (131, 2100), (288, 4096)])
+def test_every_plan_for_a_small_packed_layer_is_right_and_ignores_the_rest_of_the_batch(
+    n, k, per_row, dtype, device, fp8_case, assert_linear
+):
+    w, true = fp8_case(n, k, 1.37, per_row)
+    x, bias = torch.randn(32, k, device=device).to(dtype), torch.randn(n, device=device).to(dtype)
+    chip = fp8_cuda.chip(x.device)
+    for plan in {fp8_plans.plan(32, n, k, chip), *fp8_kernels.staged_plans(k, chip)}:
+        y = fp8_cuda.launch(x, w, bias, plan, out=torch.full((32, n), torch.nan, dtype=dtype, device=device))
+        assert_linear(y, x, true, bias)
+        for m in (9, 17, 31):
+            followed_by_nan = torch.full_like(x, torch.nan)[:m].copy_(x[:m])
+            assert torch.equal(fp8_cuda.launch(followed_by_nan, w, bias, plan), y[:m]), plan
+
+
+@pytest.mark.on("cuda")
 @pytest.mark.parametrize("piece_bytes", [1 << 18, fp8_division.PIECE_BYTES])
 def test_prefill_is_the_product_with_rounded_weights(
     piece_bytes, layout, monkeypatch, dtype, device, fp8_case, assert_linear

@@ -1,6 +1,7 @@
 """The planner is arithmetic, so every chip's is tested on any machine."""
 
 import random
+from itertools import product
 
 import pytest
 
@@ -71,6 +72,27 @@ def test_up_to_eight_tokens_are_summed_in_one_order(layout, chip):
 def test_the_settled_kernel_gets_only_whole_tiles_of_a_settled_weight_on_hopper(m, n, k, layout, chip):
     takes = chip.wgmma and layout == Layout.SETTLED and (m, n, k) == (8, 4096, 4096)
     assert (fp8_plans.plan(m, n, k, chip, layout).kernel == Kernel.SETTLED) == takes
+
+
+@each_chip
+@pytest.mark.parametrize("layout", Layout)
+def test_the_staged_kernel_gets_only_small_packed_layers_on_hopper(layout, chip):
+    staged = [
+        (m, n, k, plan)
+        for m, n, k in product((8, 9, 16, 17, 32, 33), range(100, 12000, 700), range(112, 5000, 304))
+        if (plan := fp8_plans.plan(m, n, k, chip, layout)).kernel == Kernel.STAGED
+    ]
+    assert bool(staged) == (chip.wgmma and layout == Layout.PACKED)
+    for m, n, k, plan in staged:
+        assert 8 < m <= 32
+        assert k <= plan.warps * plan.stages * 128
+        assert -(-m // plan.tokens) * -(-n // plan.rows) <= 2 * chip.sms
+
+
+@pytest.mark.parametrize(("n", "k"), [(1536, 2240), (544, 10304), (1280, 3072), (2816, 1536)])
+def test_a_33rd_token_does_not_take_three_blocks_of_16(n, k):
+    """On an H100, those take 1.53 to 1.64 times as long as 32 tokens."""
+    assert fp8_plans.plan(33, n, k, CHIPS["H100"]).tokens > 16
 
 
 @pytest.mark.parametrize("m", [65, 96, 97, 112])

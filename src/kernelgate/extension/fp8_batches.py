@@ -59,7 +59,8 @@ def cases(device: torch.device) -> Iterator[Case]:
     for n, k in LAYERS["cuda"]:
         weight, dense = synthetic(n, k, device, scales="block")
         yield from _timed(weight, dense.to(dtypes[-1]), dtypes[-1], changes_of_route(n, k, chip))
-    yield from _edge_cases((*EDGES, *SETTLED_EDGES, *batch_kernel_edges(chip)), dtypes, device)
+    edges = (*EDGES, *SETTLED_EDGES, *batch_kernel_edges(chip), *staged_edges(chip))
+    yield from _edge_cases(edges, dtypes, device)
     m, n, k = cut_sizes(chip)  # in place and in FP16, no GPU dequantises it
     weight, dense = synthetic(n, k, device, scales="row", layout=IN_PLACE)
     bias = torch.randn(n, device=device).half()
@@ -99,6 +100,16 @@ def batch_kernel_edges(chip: Chip) -> Iterator[Edge]:
             if plan.kernel != fp8_kernels.Kernel.STREAMING and (plan.splits > 1) == split:
                 yield m, n, k, scales, layout
                 break
+
+
+def staged_edges(chip: Chip) -> Iterator[Edge]:
+    """For each block of Hopper's kernel for small layers, with a second tile of tokens where it may get one."""
+    if chip.wgmma:
+        yield 9, 10 * chip.sms - 3, 1168, "row", PACKED
+        yield 15, 12 * chip.sms + 5, 3088, "block", PACKED
+        yield 11, 24 * chip.sms + 3, 720, "block", PACKED
+        yield 29, 14 * chip.sms + 1, 1552, "row", PACKED
+        yield 18, 6 * chip.sms + 7, 2000, "block", PACKED
 
 
 def cut_sizes(chip: Chip) -> tuple[int, int, int]:
@@ -171,12 +182,16 @@ def every_kernel(device: torch.device) -> Iterator[Case]:
             if plan.kernel == fp8_kernels.Kernel.STREAMING or plan.splits == (4 if weight.in_place else 1):
                 name = f"{plan.kernel.name.lower()} {plan[1:]}, {layout}, {dtype}"
                 yield replace(case, name=name, candidate=partial(_launch, plan))
-    m, n, k = 5, 144, 4224
-    for dtype in activation_dtypes(device):
-        weight, dense = synthetic(n, k, device, layout=SETTLED)
+    chip = fp8_cuda.chip(weight.device)
+    particular = [(plan, 5, 144, 4224, SETTLED) for plan in fp8_kernels.settled_plans(144, 4224, chip)]
+    particular += [
+        (plan, 19, 131, 1024 * plan.stages - 368, PACKED) for plan in fp8_kernels.staged_plans(1, chip)
+    ]
+    for dtype, (plan, m, n, k, layout) in product(activation_dtypes(device), particular):
+        weight, dense = synthetic(n, k, device, layout=layout)
         case = against_float64("", weight, dense, "plain", m, dtype, torch.randn(n, device=device).to(dtype))
-        for plan in fp8_kernels.settled_plans(n, k, fp8_cuda.chip(weight.device)):
-            yield replace(case, name=f"settled {plan[1:]}, {dtype}", candidate=partial(_launch, plan))
+        name = f"{plan.kernel.name.lower()} {plan[1:]}, {dtype}"
+        yield replace(case, name=name, candidate=partial(_launch, plan))
     # Without the product that follows: racecheck has crashed in a case that ran cuBLAS's kernel.
     for dtype, layout in product(activation_dtypes(device), (PACKED, IN_PLACE)):
         yield _dequantizing(*synthetic(131, 528, device, layout=layout), dtype)

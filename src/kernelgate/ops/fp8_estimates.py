@@ -71,7 +71,9 @@ def microseconds(plan: Plan, m: int, n: int, k: int, chip: Chip, layout: Layout)
         # Each block of tokens reads the weights again, and only those of a small layer are sure to be in L2.
         read = megabytes * (ceil_div(m, plan.tokens) if megabytes > 12 else 1)
         time = _streaming(plan, ceil_div(blocks, chip.sms), steps, read)
-        return 1.12 * time if chip.wgmma and m > ROOMY_TOKENS else time + 2.68 * waits
+        if waits or not chip.wgmma:
+            return time + 2.68 * waits
+        return time * (1.12 if m > ROOMY_TOKENS else 1.06 if m > 16 else 1)
     costs = _BATCH if m > ROOMY_TOKENS else _SETTLED if layout == Layout.SETTLED else _FEW_TOKENS
     # A grid that takes more than half of the chip keeps the next kernel from loading its weights early.
     crowded = min(1, max(0, 2 * blocks / (chip.sms * blocks_per_sm(plan)) - 1)) * min(megabytes, 8)

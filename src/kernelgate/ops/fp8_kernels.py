@@ -39,6 +39,8 @@ WGMMA_SHARED_KIB = {4: (55, 75), 8: (112,), 16: (112, 226)}
 ROOMY_TOKENS = 32  # up to here its blocks have an inbox for their partial sums, apart from the stages
 TILED_TOKENS = (32, 48, 64)
 SETTLED_ROWS, SETTLED_WARPS = 16, (4, 8, 16, 32)
+STAGED_TOKENS, STAGED_WARPS = 16, 8  # of a block
+STAGED = ((16, 2), (16, 4), (32, 1), (32, 2))  # its blocks, as rows and a warp's steps
 
 
 class Kernel(IntEnum):
@@ -48,6 +50,7 @@ class Kernel(IntEnum):
     TILED = 1
     WGMMA = 2
     SETTLED = 3
+    STAGED = 4
 
 
 class Plan(NamedTuple):
@@ -87,7 +90,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def candidates(m: int, n: int, k: int, chip: Chip) -> Iterator[Plan]:
-    """Plans that give a right result, with every compiled kernel among them but those of `settled_plans`."""
+    """Plans that give a right result in any layout. Only `settled_plans` and `staged_plans` name other kernels."""
     for plan in dict.fromkeys(_compiled(m, n, k, chip)):
         by_rows = 1 if plan.kernel == Kernel.STREAMING else ceil_div(n, plan.rows)
         if max(by_rows, ceil_div(m, plan.tokens)) <= MOST_BLOCKS:
@@ -113,6 +116,12 @@ def settled_plans(n: int, k: int, chip: Chip) -> list[Plan]:
     if not chip.wgmma or n % SETTLED_ROWS or k % BLOCK:
         return []
     return [Plan(Kernel.SETTLED, SETTLED_ROWS, TILE_TOKENS, warps) for warps in SETTLED_WARPS]
+
+
+def staged_plans(k: int, chip: Chip) -> list[Plan]:
+    """For up to 32 tokens on a packed weight, with the fewest steps first. That kernel is Hopper's, and has no loop."""
+    fitting = (block for block in STAGED if chip.wgmma and k <= STAGED_WARPS * block[1] * BLOCK)
+    return [Plan(Kernel.STAGED, rows, STAGED_TOKENS, STAGED_WARPS, stages=steps) for rows, steps in fitting]
 
 
 def _wgmma_plans(splits: int, steps: int) -> Iterator[Plan]:

@@ -10,6 +10,7 @@ from kernelgate.ops import fp8_estimates
 from kernelgate.ops.fp8_kernels import (
     ROOMY_TOKENS,
     SETTLED_ROWS,
+    STAGED_TOKENS,
     TILE_TOKENS,
     Chip,
     Kernel,
@@ -18,28 +19,50 @@ from kernelgate.ops.fp8_kernels import (
     candidates,
     ceil_div,
     settled_plans,
+    staged_plans,
 )
 from kernelgate.ops.weights import BLOCK, Layout
 
 
 @lru_cache(maxsize=1 << 14)
 def plan(m: int, n: int, k: int, chip: Chip, layout: Layout = Layout.PACKED) -> Plan:
+    may_stage = TILE_TOKENS < m <= 2 * STAGED_TOKENS and layout == Layout.PACKED
+    return (may_stage and _staged(m, n, k, chip)) or _estimable(m, n, k, chip, layout)
+
+
+def microseconds(m: int, n: int, k: int, chip: Chip) -> float:
+    """The estimate for one launch on packed weights, right after another. The staged kernel takes a little less."""
+    return fp8_estimates.microseconds(_estimable(m, n, k, chip, Layout.PACKED), m, n, k, chip, Layout.PACKED)
+
+
+@lru_cache(maxsize=1 << 14)
+def _estimable(m: int, n: int, k: int, chip: Chip, layout: Layout) -> Plan:
     if m <= TILE_TOKENS:  # the plan does not depend on the batch, so neither does a token's result
         settled = settled_plans(n, k, chip) if layout == Layout.SETTLED else []
         return _one_settled_tile(settled, n, k, chip) if settled else _one_tile(n, k, chip)
     if m % TILE_TOKENS:
-        return plan(m + -m % TILE_TOKENS, n, k, chip, layout)
+        return _estimable(m + -m % TILE_TOKENS, n, k, chip, layout)
     if not (plans := list(candidates(m, n, k, chip))):
         raise ValueError(f"About {m:,} rows of x are too many for one launch. Split x into smaller batches.")
     if layout == Layout.SETTLED or (layout == Layout.IN_PLACE and m > ROOMY_TOKENS):
         # There the streaming kernel wins only on tiny layers, and by little.
         plans = [plan for plan in plans if plan.kernel == Kernel.WGMMA] or plans
+    if m > ROOMY_TOKENS:  # so many blocks of 16 tokens crowd onto a few SMs, which the estimate misses
+        plans = [plan for plan in plans if plan.kernel != Kernel.WGMMA or plan.tokens > 16] or plans
     return min(plans, key=lambda plan: fp8_estimates.microseconds(plan, m, n, k, chip, layout))
 
 
-def microseconds(m: int, n: int, k: int, chip: Chip) -> float:
-    """The estimate for one launch on packed weights, right after another."""
-    return fp8_estimates.microseconds(plan(m, n, k, chip), m, n, k, chip, Layout.PACKED)
+def _staged(m: int, n: int, k: int, chip: Chip) -> Plan | None:
+    """Where it is one wave that keeps a third of the SMs busy, and most of its warps have work."""
+    tiles = ceil_div(m, STAGED_TOKENS)
+    rows = 16 if tiles * n <= 16 * chip.sms else 32
+    # With a second tile of tokens, the wgmma kernel soon wins.
+    most_blocks, most_columns = (2 * chip.sms, 4096) if tiles == 1 else (chip.sms * 9 // 8, 2048)
+    blocks = tiles * ceil_div(n, rows)
+    if not chip.sms / 3 < blocks <= most_blocks or k > most_columns or tiles * n * k > chip.sms * 76_000:
+        return None
+    fewest = next((plan for plan in staged_plans(k, chip) if plan.rows == rows), None)
+    return fewest if fewest and 2 * k > fewest.warps * fewest.stages * BLOCK else None
 
 
 def _one_tile(n: int, k: int, chip: Chip) -> Plan:

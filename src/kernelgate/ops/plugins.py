@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-INTERFACE = 6  # kInterface in csrc/binding.cpp
+INTERFACE = 7  # kInterface in csrc/binding.cpp
 
 Capability = tuple[int, int]
 
