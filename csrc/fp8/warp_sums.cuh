@@ -5,13 +5,6 @@
 
 namespace kernelgate::fp8 {
 
-// threadIdx.x, but the compiler cannot keep what it derived from that before the main loop, at the cost of spills.
-__device__ __forceinline__ unsigned thread_afresh() {
-  unsigned thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread;
-}
-
 // With `WarpBytes`, each warp's sums start so far after the last one's, and can reuse memory that was the warp's own.
 template <class T, unsigned Rows, unsigned Tokens, unsigned Warps, unsigned WarpBytes = 0>
 class WarpSums {
@@ -23,14 +16,13 @@ class WarpSums {
   // Takes all of a warp's sums.
   template <class Core, unsigned TokenTiles, unsigned RowTiles>
   __device__ void put(const Core (&cores)[TokenTiles][RowTiles], unsigned tokens) {
-    const unsigned thread = thread_afresh();
 #pragma unroll
     for (unsigned tile = 0; tile < TokenTiles; ++tile) {
 #pragma unroll
       for (unsigned rows = 0; rows < RowTiles; ++rows) {
-        cores[tile][rows].finish(thread % 32, [&](unsigned token, unsigned row, float sum) {
+        cores[tile][rows].finish(threadIdx.x % 32, [&](unsigned token, unsigned row, float sum) {
           token += tile * kTileTokens;
-          if (token < tokens) at(thread / 32, token, rows * Rows / RowTiles + row) = sum;
+          if (token < tokens) at(threadIdx.x / 32, token, rows * Rows / RowTiles + row) = sum;
         });
       }
     }
@@ -41,7 +33,7 @@ class WarpSums {
                                 float factor = kExponentBias) {
     constexpr unsigned kApart = Warps * 32 / Rows, kEach = ceil_div(Tokens, kApart);
     __syncthreads();
-    const unsigned thread = thread_afresh(), row = thread % Rows, token = thread / Rows;
+    const unsigned row = threadIdx.x % Rows, token = threadIdx.x / Rows;
     const unsigned tokens = min(Tokens, p.m - first_token);
     if (token >= tokens || first_row + row >= p.n) return;
     const Finisher<T> finish(p, first_row + row);
