@@ -199,7 +199,7 @@ class Candidate:
             self.graph, self.outputs = self._capture(self._work)
             self.in_graph = self.allocations.captured
 
-    def _capture(self, work: Callable[[], Tensors]) -> tuple[torch.cuda.CUDAGraph, Tensors]:
+    def _capture(self, work: Callable[[], Tensors], when: str = "") -> tuple[torch.cuda.CUDAGraph, Tensors]:
         try:
             # Keeping `replay` would make a cycle, and so keep the graph's memory until the next collection.
             replay = Replay(work, self.device)
@@ -207,7 +207,7 @@ class Candidate:
             if "captur" not in (problem := str(error.__context__ or error).partition("\n")[0]):
                 raise
             raise BadInput(
-                f"A CUDA graph cannot hold the candidate of {self.case.title} ({problem}). "
+                f"A CUDA graph cannot hold the candidate of {self.case.title}{when} ({problem}). "
                 "Launch it on torch's current stream and never wait for the GPU, or set `capturable=False`."
             ) from None
         assert replay.graph
@@ -244,17 +244,20 @@ class Candidate:
         with self._late(varying, spans, earlier):
             return self._run()
 
-    def call_plainly_with_late_inputs(
+    def replay_plainly(
         self, varying: Mapping[str, Any], spans: Sequence[Span], earlier: Sequence[torch.Tensor]
-    ) -> Call:
-        """In a graph of its own, since a launch from Python may come too late to start early."""
+    ) -> tuple[Call, Call]:
+        """With no guarded allocations: with its inputs on time, and late. Only in a graph is it sure to start early."""
         if not self.plain_graph:
             self.varying.load(varying, spans)
-            self.plain_graph = self._capture(self._plain_work)
+            self.plain_graph = self._capture(self._plain_work, " in a plain call")
         graph, outputs = self.plain_graph
+        self.varying.load(varying, spans)
+        graph.replay()
+        on_time = self._noted(outputs)
         with self._late(varying, spans, earlier):
             graph.replay()
-            return self._noted(outputs)
+            return on_time, self._noted(outputs)
 
     @contextmanager
     def _late(

@@ -172,23 +172,32 @@ class Trials:
         found += self._errors(first, expected, inputs, special)
         if self.case.deterministic:
             found += _variations(first, second, expected, "in {name}, {} change between two runs")
-            found += _variations(late, first, expected, f"{EARLY}: in {{name}}, {{}} change") if late else []
         else:
             found += self._errors(second, expected, inputs, special)
-            found += [d.when(EARLY) for d in self._errors(late, expected, inputs, special)] if late else []
+        found += self._too_early(late, first, expected, inputs, special) if late else []
         fault = first_fault(found)
         # Without guard zones, a kernel that is known to stray could corrupt the screen's own memory.
         if not (fault or special or self.ordinary.first_fault) and number < PLAIN_TRIALS:
             plain = candidate.call_plainly(varying, spans)
             found = _side_effects(plain, expected) + self._errors(plain, expected, inputs, special)
             if late and earlier and not first_fault(found):
-                plain = candidate.call_plainly_with_late_inputs(varying, spans, earlier)
-                found = [d.when(EARLY) for d in self._errors(plain, expected, inputs, special)]
+                plain, late = candidate.replay_plainly(varying, spans, earlier)
+                found = _side_effects(plain, expected) + self._errors(plain, expected, inputs, special)
+                found += self._too_early(late, plain, expected, inputs, special)
             found += changes(self.fixed.before, self.fixed.watched) if not number or last else []
             fault = first_fault([difference.when("in a plain call") for difference in found])
         if not special:
             self._note_expected(inputs, _results(expected, expected, first))
         return fault
+
+    def _too_early(
+        self, late: Call, on_time: Call, expected: Call, inputs: Sequence[torch.Tensor], special: bool
+    ) -> list[Difference]:
+        if self.case.deterministic:
+            found = _variations(late, on_time, expected, "in {name}, {} change")
+        else:
+            found = self._errors(late, expected, inputs, special)
+        return [difference.when(EARLY) for difference in found + _side_effects(late, expected)]
 
     def _is_unused(self, position: int, inputs: Sequence[torch.Tensor], expected: Call) -> bool:
         """Whether the reference leaves an argument alone, and gives the same with other values in it."""
