@@ -24,9 +24,11 @@ CLIFF_SHAPES = (
     (736, 27200),
     (768, 4096),
     (1000, 1008),
+    (1024, 2048),
     (1152, 896),
     (256, 12288),
     (2304, 9216),
+    (2816, 2048),
     (3072, 8192),
     (4099, 4112),
     (4096, 1001),
@@ -78,9 +80,10 @@ def cliffs(peers: list[str]) -> Iterator[Table]:
         codes, scales = _weight(n, k)
         for copy in (True,) if k % 16 else (True, False):
             copies = calls.cold_copies([ops.prepare_fp8(codes, scales, copy=copy)], GPU)
-            weights = [w for (w,) in copies[:8]]
-            steps = {m: _step(m, weights) for m in _changes_of_plan(n, k, weights[0].layout)}
+            weights = [w for (w,) in copies]
+            steps = {m: _step(m, weights[:8]) for m in _changes_of_plan(n, k, weights[0].layout)}
             # The largest of many ratios is likely to be one that was disturbed, so the top few are timed afresh.
+            # They get all the copies, since a short graph's own launch flattens a step.
             steps = {m: _step(m, weights) for m in _steepest(steps)[:3]}
             m = _steepest(steps)[0]
             rows[f"{m}×{n}×{k}{'' if copy else ', in place'}"] = steps[m]

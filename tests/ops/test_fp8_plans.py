@@ -95,6 +95,24 @@ def test_a_33rd_token_does_not_take_three_blocks_of_16(n, k):
     assert fp8_plans.plan(33, n, k, CHIPS["H100"]).tokens > 16
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k", "layout", "slow"),
+    [
+        (9, 704, 1040, Layout.PACKED, (Kernel.STREAMING, 16, 8, 8)),
+        (9, 640, 3072, Layout.IN_PLACE, (Kernel.STREAMING, 16, 8, 16)),
+        (17, 1152, 2368, Layout.PACKED, (Kernel.STREAMING, 16, 8, 8)),
+        (17, 1152, 1728, Layout.IN_PLACE, (Kernel.STREAMING, 16, 8, 8)),
+        (17, 2400, 2048, Layout.PACKED, (Kernel.WGMMA, 64, 32, 8)),
+        (17, 2816, 2048, Layout.PACKED, (Kernel.WGMMA, 64, 32, 8)),
+        (33, 1024, 2048, Layout.PACKED, (Kernel.STREAMING, 16, 24, 8)),
+        (65, 2112, 2048, Layout.IN_PLACE, (Kernel.WGMMA, 128, 80, 8, 6)),
+    ],
+)
+def test_a_launch_that_was_timed_as_a_cliff_is_not_chosen(m, n, k, layout, slow):
+    """On an H100 or H200, each takes 1.5 to 1.7 times as long as one token fewer."""
+    assert fp8_plans.plan(m, n, k, CHIPS["H100"], layout)[: len(slow)] != slow
+
+
 @pytest.mark.parametrize("m", [65, 96, 97, 112])
 def test_a_wide_layer_stays_one_wave_past_64_tokens(m):
     plan = fp8_plans.plan(m, 22016, 2048, CHIPS["H100"])

@@ -71,8 +71,10 @@ def microseconds(plan: Plan, m: int, n: int, k: int, chip: Chip, layout: Layout)
         # Each block of tokens reads the weights again, and only those of a small layer are sure to be in L2.
         read = megabytes * (ceil_div(m, plan.tokens) if megabytes > 12 else 1)
         time = _streaming(plan, ceil_div(blocks, chip.sms), steps, read)
-        if waits or not chip.wgmma:
+        if not chip.wgmma:
             return time + 2.68 * waits
+        if waits:
+            return time + 2.68 + 0.6 * (m > plan.tokens)
         return time * (1.12 if m > ROOMY_TOKENS else 1.06 if m > 16 else 1)
     costs = _BATCH if m > ROOMY_TOKENS else _SETTLED if layout == Layout.SETTLED else _FEW_TOKENS
     # A grid that takes more than half of the chip keeps the next kernel from loading its weights early.
@@ -125,5 +127,5 @@ def _busiest_sm(plan: Plan, blocks: int, steps: int, chip: Chip, costs: _WgmmaCo
 
 def _usable_sms(chip: Chip, splits: int, one_to_an_sm: bool) -> int:
     """A cluster must fit in one group of SMs, which leaves some unused. The counts are of a chip with 132."""
-    usable = 102 if splits == 6 and one_to_an_sm else 116 if splits % 3 == 0 else 120 if splits > 2 else 132
+    usable = 96 if splits == 6 and one_to_an_sm else 116 if splits % 3 == 0 else 120 if splits > 2 else 132
     return chip.sms * usable // 132

@@ -26,12 +26,14 @@ from kernelgate.ops.weights import BLOCK, Layout
 
 @lru_cache(maxsize=1 << 14)
 def plan(m: int, n: int, k: int, chip: Chip, layout: Layout = Layout.PACKED) -> Plan:
-    may_stage = TILE_TOKENS < m <= 2 * STAGED_TOKENS and layout == Layout.PACKED
-    return (may_stage and _staged(m, n, k, chip)) or _estimable(m, n, k, chip, layout)
+    by_rule = None
+    if TILE_TOKENS < m <= 2 * STAGED_TOKENS and layout == Layout.PACKED and chip.wgmma:
+        by_rule = _staged(m, n, k, chip) or _just_past_staged(m, n, k, chip)
+    return by_rule or _estimable(m, n, k, chip, layout)
 
 
 def microseconds(m: int, n: int, k: int, chip: Chip) -> float:
-    """The estimate for one launch on packed weights, right after another. The staged kernel takes a little less."""
+    """The estimate for one launch on packed weights, right after another. A plan by rule takes a little less."""
     return fp8_estimates.microseconds(_estimable(m, n, k, chip, Layout.PACKED), m, n, k, chip, Layout.PACKED)
 
 
@@ -47,22 +49,35 @@ def _estimable(m: int, n: int, k: int, chip: Chip, layout: Layout) -> Plan:
     if layout == Layout.SETTLED or (layout == Layout.IN_PLACE and m > ROOMY_TOKENS):
         # There the streaming kernel wins only on tiny layers, and by little.
         plans = [plan for plan in plans if plan.kernel == Kernel.WGMMA] or plans
-    if m > ROOMY_TOKENS:  # so many blocks of 16 tokens crowd onto a few SMs, which the estimate misses
-        plans = [plan for plan in plans if plan.kernel != Kernel.WGMMA or plan.tokens > 16] or plans
+    plans = [plan for plan in plans if not _underestimated(plan, m, chip)] or plans
     return min(plans, key=lambda plan: fp8_estimates.microseconds(plan, m, n, k, chip, layout))
 
 
+def _underestimated(plan: Plan, m: int, chip: Chip) -> bool:
+    """On Hopper these make cliffs: with several blocks of tokens, they take up to a third longer than predicted."""
+    if plan.kernel == Kernel.WGMMA:
+        return m > ROOMY_TOKENS and plan.tokens == 16
+    return chip.wgmma and (plan.stages > 1 or (m > ROOMY_TOKENS and plan.tokens == 24))
+
+
 def _staged(m: int, n: int, k: int, chip: Chip) -> Plan | None:
-    """Where it is one wave that keeps a third of the SMs busy, and most of its warps have work."""
+    """Where it is one wave that keeps a quarter of the SMs busy, and most of its warps have work."""
     tiles = ceil_div(m, STAGED_TOKENS)
     rows = 16 if tiles * n <= 16 * chip.sms else 32
     # With a second tile of tokens, the wgmma kernel soon wins.
-    most_blocks, most_columns = (2 * chip.sms, 4096) if tiles == 1 else (chip.sms * 9 // 8, 2048)
+    most_blocks, most_columns = (2 * chip.sms, 4096) if tiles == 1 else (chip.sms, 2048)
     blocks = tiles * ceil_div(n, rows)
-    if not chip.sms / 3 < blocks <= most_blocks or k > most_columns or tiles * n * k > chip.sms * 76_000:
+    if not chip.sms / 4 < blocks <= most_blocks or k > most_columns or tiles * n * k > chip.sms * 76_000:
         return None
     fewest = next((plan for plan in staged_plans(k, chip) if plan.rows == rows), None)
     return fewest if fewest and 2 * k > fewest.warps * fewest.stages * BLOCK else None
+
+
+def _just_past_staged(m: int, n: int, k: int, chip: Chip) -> Plan | None:
+    """Here the estimate's choice leaves a third of the SMs idle, which makes the 17th token a cliff."""
+    if m <= STAGED_TOKENS or not 1280 < k <= 2048 or not chip.sms < 4 * ceil_div(n, 64) <= 1.37 * chip.sms:
+        return None
+    return Plan(Kernel.WGMMA, rows=64, tokens=32, warps=4, splits=4, stages=ceil_div(k, 4 * BLOCK))
 
 
 def _one_tile(n: int, k: int, chip: Chip) -> Plan:
