@@ -11,7 +11,7 @@ import sglang_engine
 import vllm_engine
 from report import OURS, Table
 
-BATCHES, ROUNDS = (1, 8, 16, 32, 64, 256), 3
+BATCHES, ROUNDS = (1, 8, 16, 32, 64, 256), 5
 COMPARISONS = {
     "block FP8": {
         OURS: "blocks",
