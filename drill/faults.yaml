@@ -214,7 +214,7 @@ faults:
         new: total += shared[row, token, other].to(BFloat16).to(Float32)
 
   slower:
-    what: the prescaled route is 5% slower (on the CPU, whose floors are wider, 25%)
+    what: the prescaled route is about 8% slower (on the CPU, whose floors are wider, 25%)
     only: prescaled against plain*
     timed: true
     reason: the floor is
