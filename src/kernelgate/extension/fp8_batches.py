@@ -172,17 +172,17 @@ def _one_more_token(m: int, weight: Any, dtype: torch.dtype) -> Case:
 
 def every_kernel(device: torch.device) -> Iterator[Case]:
     """Each compiled kernel on one small, ragged problem, whichever sizes it would be chosen for."""
+    chip = fp8_cuda.chip(device)
     m, n, k = 19, 131, 1168
     for dtype, layout in product(activation_dtypes(device), (PACKED, IN_PLACE)):
         weight, dense = synthetic(n, k, device, layout=layout)
         weight = replace(weight, prescaled=weight.scales * EXPONENT_BIAS)  # as a model's layer has it
         case = against_float64("", weight, dense, "plain", m, dtype, torch.randn(n, device=device).to(dtype))
         # In place, a kernel that can split the columns does. Packed, it goes round its pipeline instead.
-        for plan in fp8_kernels.candidates(m, n, k, fp8_cuda.chip(weight.device)):
+        for plan in fp8_kernels.candidates(m, n, k, chip):
             if plan.kernel == fp8_kernels.Kernel.STREAMING or plan.splits == (4 if weight.in_place else 1):
                 name = f"{plan.kernel.name.lower()} {plan[1:]}, {layout}, {dtype}"
                 yield replace(case, name=name, candidate=partial(_launch, plan))
-    chip = fp8_cuda.chip(weight.device)
     particular = [(plan, 5, 144, 4224, SETTLED) for plan in fp8_kernels.settled_plans(144, 4224, chip)]
     particular += [
         (plan, 19, 131, 1024 * plan.stages - 368, PACKED) for plan in fp8_kernels.staged_plans(1, chip)
