@@ -15,6 +15,7 @@ import sys
 import sysconfig
 import tempfile
 import zipfile
+from importlib.metadata import entry_points
 from pathlib import Path
 
 DATE = (2000, 1, 1, 0, 0, 0)
@@ -60,6 +61,20 @@ def library_headers() -> list[str]:
     return sorted(str(folder) for folder in folders if folder.parent.name != "cuda_runtime")
 
 
+def asks_git_for_files() -> bool:
+    """With a plugin such as setuptools-scm, setuptools ships each committed file of a package's folder."""
+    return bool(entry_points(group="setuptools.file_finders"))
+
+
+def answer_for_git(site: Path) -> None:
+    """There is no repository here, so that plugin finds nothing, and the wheel would lack its data files."""
+    files = sorted(str(Path(folder, name)) for folder, _, names in os.walk(".") for name in names)
+    (site / "committed_files.py").write_text(f"def find(folder=''): return {files!a}\n")
+    (plugin := site / "committed_files-0.dist-info").mkdir()
+    (plugin / "METADATA").write_text("Metadata-Version: 2.1\nName: committed-files\nVersion: 0\n")
+    (plugin / "entry_points.txt").write_text("[setuptools.file_finders]\ncommitted = committed_files:find\n")
+
+
 def compile_newer_symbols(tools: Path) -> None:
     """For real-ld. It is no part of the project, so it goes neither through the compile cache nor into the tally."""
     compiler = f"{os.environ['KERNELGATE_TRIPLET']}-g++"
@@ -73,6 +88,8 @@ def main() -> None:
     options = parser.parse_args()
     if "KERNELGATE_CROSS" in os.environ:
         compile_newer_symbols(Path(__file__).parent)
+    if asks_git_for_files():
+        answer_for_git(Path(__file__).parent / "site")
     if headers := library_headers():
         os.environ["CPATH"] = ":".join(filter(None, [os.environ.get("CPATH"), *headers]))
     with tempfile.TemporaryDirectory() as folder:

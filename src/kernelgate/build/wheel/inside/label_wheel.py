@@ -4,12 +4,14 @@ Packing happens here because compressed bytes depend on the zlib, and this one i
 """
 
 import argparse
+import email
 import gzip
 import importlib
 import io
 import os
 import re
 import tarfile
+from collections import Counter
 from pathlib import Path
 
 packing = importlib.import_module("make_wheel")  # compile/inside/make_wheel.py, copied beside this
@@ -54,6 +56,8 @@ def pack_sources(wheel: Path, sources: Path, sdist: Path, epoch: int) -> None:
         if path.is_file()
     }
     files["PKG-INFO"] = members[f"{packing.metadata_folder(members)}/METADATA"]
+    if packing.asks_git_for_files():
+        files |= list_for_setuptools(files, members)
     with (
         sdist.open("wb") as file,
         gzip.GzipFile("", "wb", fileobj=file, mtime=epoch) as compressed,
@@ -63,6 +67,17 @@ def pack_sources(wheel: Path, sources: Path, sdist: Path, epoch: int) -> None:
             info = tarfile.TarInfo(f"{top}/{name}")
             info.size, info.mtime, info.mode = len(content), epoch, 0o755 if executable else 0o644
             archive.addfile(info, io.BytesIO(content))
+
+
+def list_for_setuptools(files: Members, wheel: Members) -> Members:
+    """In an sdist, this answers for git. setuptools looks for it in the folder that holds the packages."""
+    name = re.sub(r"[^\w.]+", "_", email.message_from_bytes(files["PKG-INFO"][0])["Name"])
+    modules = [it for it in wheel if it.endswith(".py")]
+    folders = Counter(
+        path.removesuffix(it) for it in modules for path in files if f"/{path}".endswith(f"/{it}")
+    )
+    folder = min(folders, key=lambda it: (-folders[it], len(it), it), default="")
+    return {f"{folder}{name}.egg-info/SOURCES.txt": (os.fsencode("\n".join(sorted(files))), False)}
 
 
 def main() -> None:
