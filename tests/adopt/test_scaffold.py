@@ -15,7 +15,7 @@ from kernelgate.build.record import read_build
 from kernelgate.config.torch_builds import TorchBuild
 from kernelgate.errors import BadInput
 from kernelgate.sandbox.locks import request
-from tests.adopt.adopting import adopted, setup_py
+from tests.adopt.adopting import adopted, run_init, setup_py
 from tests.extensions import KERNEL, PYTHON, ROOT, Extension
 from tests.indexes import offline
 
@@ -149,6 +149,47 @@ def test_a_subfolder_that_reads_files_above_it_gets_them(tmp_path, no_index):
 def test_several_packages_are_named(tmp_path, no_index):
     with pytest.raises(BadInput, match="several packages: one, two"):
         adopted(tmp_path, {"one/setup.py": "", "two/setup.py": ""})
+
+
+def test_of_several_packages_the_one_for_torch_is_taken(tmp_path, no_index):
+    files = {"for_jax/setup.py": "import jax  # not torch", "for_torch/setup.py": setup_py()}
+    assert adopted(tmp_path, files).matrix.packages[0].path == "for_torch"
+
+
+def test_the_projects_own_settings_for_actionlint_are_not_in_the_way(tmp_path, no_index):
+    _, said = run_init(tmp_path, {"setup.py": setup_py(), ".github/actionlint.yaml": "# its own"})
+    assert "kept   .github/actionlint.yaml" in said
+    assert "rename" not in said
+
+
+@pytest.mark.parametrize(
+    ("settings", "tags", "version"),
+    [
+        ("[tool.setuptools_scm]", ["v9.0", "toy-v1.2.9", "nightly"], "1.2.10"),
+        ("[tool.hatch.version]\nsource = 'vcs'", ["2.0rc1"], "2.0"),
+        ("[tool.setuptools_scm]", [], "0.1.0"),
+        ("[tool.setuptools.dynamic]\nversion = {attr = 'toy.__version__'}", ["v1.0"], None),
+    ],
+)
+def test_a_version_that_comes_from_git_is_stated(tmp_path, no_index, settings, tags, version):
+    extension = Extension(tmp_path)
+    for tag in tags:
+        extension.commit({"README.md": tag})
+        extension.git("tag", tag)
+    pyproject = f"[build-system]\nrequires = ['setuptools-scm']\n{settings}"
+    project, said = run_init(tmp_path, {"setup.py": setup_py(), "pyproject.toml": pyproject})
+    assert project.matrix.packages[0].env.get("SETUPTOOLS_SCM_PRETEND_VERSION") == version
+    assert ("PRETEND_VERSION" in said) == bool(version)
+
+
+@pytest.mark.parametrize(
+    ("tag", "reach"),
+    [("'cp39'", ("python",)), ("torch.cuda.is_available() and 'cp39'", ()), ("False", ())],
+)
+def test_a_wheel_that_is_abi3_for_every_target_is_compiled_once(tmp_path, no_index, tag, reach):
+    modules = "[CUDAExtension('a', ['a.cu' if torch.cuda.is_available() else 'a.cpp'])]"
+    setup = setup_py(modules=modules, arguments=f"options={{'bdist_wheel': {{'py_limited_api': {tag}}}}}")
+    assert adopted(tmp_path, {"setup.py": setup}).matrix.one_build_for == reach
 
 
 def test_a_cmake_project_that_needs_three_settings(tmp_path, no_index):

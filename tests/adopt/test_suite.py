@@ -43,6 +43,11 @@ def test_tests_beside_a_package_in_a_subfolder(tmp_path):
     assert (gate.paths, gate.args) == (("tests",), ())
 
 
+def test_a_package_in_a_subfolder_keeps_tests_that_pytest_runs_only_by_name(tmp_path):
+    files = {f"python/{name}": text for name, text in (TOY | {"toy/test.py": TEST}).items()}
+    assert adopted(tmp_path, files).policy.gates["tests"].paths == ("python/toy/test.py",)
+
+
 def test_they_get_what_they_import_and_the_plugins_that_they_use_and_no_other_tool(tmp_path):
     extras = ["apache-tvm-ffi>=1", "pytest-timeout<9", "pytest-cov", "black", "seaborn"]
     files = {
@@ -64,6 +69,21 @@ def test_they_get_what_they_import_and_the_plugins_that_they_use_and_no_other_to
     assert " ".join(gate.args) == "-p asyncio -p timeout --ignore=tests/long --ignore=tests/test_b.py"
     assert gate.may_skip == ("mark:slow", "tests/long", "tests/test_b.py")
     assert "leave out 1 of 2 test files, which import undeclared" in said
+
+
+@pytest.mark.parametrize(
+    ("text", "pip", "conda"),
+    [
+        ("from torch.testing._internal.common_utils import TestCase", ("expecttest",), ()),
+        ("from torch.testing._internal import hypothesis_utils", ("expecttest", "hypothesis"), ()),
+        ("def check(f): return torch.compile(f)", (), ("gxx 11.*",)),
+        ("from triton import jit", (), ("gxx 11.*",)),
+        ("import torch.testing  # not torch.compile(f)", (), ()),
+    ],
+)
+def test_they_get_what_torch_needs_on_their_behalf(tmp_path, text, pip, conda):
+    gate = adopted(tmp_path, TOY | {"tests/test_a.py": f"{text}\n{TEST}"}).matrix.environments.get("gate")
+    assert ((gate.pip, gate.conda) if gate else ((), ())) == (pip, conda)
 
 
 SCRIPT = "def test_it(case): assert case\nif __name__ == '__main__': test_it(1)\n"

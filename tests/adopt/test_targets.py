@@ -287,7 +287,9 @@ def test_aarch64_is_kept_for_the_targets_that_ship_it(tmp_path, matrix, on_arm):
     setup = setup_py("cuda = torch.cuda.is_available()", modules=EITHER)
     project, said = run_init(tmp_path, {"setup.py": setup, RELEASE: workflow(matrix=matrix)})
     assert [name for name, it in project.matrix.targets.items() if "aarch64" in it.platforms] == on_arm
-    assert ("aarch64" in project.policy.channels["rehearsal"].audit_only) == bool(on_arm)
+    first, for_cpu = (project.policy.channels[it] for it in ("rehearsal", "cpu"))
+    assert (first.targets, for_cpu.targets) == (("gpu",), ("cpu",))
+    assert [it.targets[0] for it in (first, for_cpu) if "aarch64" in it.audit_only] == on_arm
     assert [(it.platform, it.architecture) for it in project.matrix.exclude] == [("aarch64", "sm_75")] * (
         "gpu" in on_arm
     )
@@ -303,3 +305,18 @@ def test_a_project_that_sends_only_its_sdist_to_pypi_goes_on_doing_so(tmp_path, 
         tmp_path, {"setup.py": setup_py(), RELEASE: workflow(f"{build}; twine upload a")}
     ).policy.pypi
     assert (pypi and pypi.wheels) is (False if only_sdist else None)
+
+
+@pytest.mark.parametrize(
+    ("header", "targets"),
+    [
+        ("#ifndef A_H\n#define A_H\n#if A\n#endif\n#include <cuda_runtime.h>\n#endif", ["gpu"]),
+        ("#pragma once\n#include <ATen/cuda/CUDAContext.h>", ["gpu"]),
+        ("#ifndef A_H\n#define A_H\n#ifdef WITH_CUDA\n#include <cuda.h>\n#endif\n#endif", ["gpu", "cpu"]),
+        ('/*\n#include <cuda.h>\n*/\n#include "a.h"\n#include "cuda_stubs.h"', ["gpu", "cpu"]),
+    ],
+)
+def test_a_branch_for_the_cpu_that_needs_cudas_headers_gets_no_target(tmp_path, header, targets):
+    modules = "[CUDAExtension('toy._C', ['a.cpp', *['a.cu'] * torch.cuda.is_available()])]"
+    files = {"a.cpp": '#include "a.h"', "include/a.h": header, "include/cuda_stubs.h": ""}
+    assert [*adopted(tmp_path, files | {"setup.py": setup_py(modules=modules)}).matrix.targets] == targets

@@ -46,6 +46,7 @@ class Outcome(BaseModel):
     imports: list[str] = []  # libraries
     writes: bool = False  # among its sources
     asks_gpu: bool = False  # for its capability
+    is_abi3: bool = False  # the wheel is, by the options of `setup`
 
     @property
     def has_kernels(self) -> bool:

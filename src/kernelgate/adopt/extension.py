@@ -33,6 +33,7 @@ class Extension:
     # Beyond what `lock` reads from pyproject.toml.
     build_requires: list[str]
     gate_requires: list[str]
+    gate_compilers: list[str]
     notes: list[str]
 
 
@@ -80,6 +81,7 @@ def inspect(root: Path, folder: Path, own_gpu: Architecture | None = None) -> Ex
         workflows=workflows,
         build_requires=beyond(wanted.build, {*in_pyproject, *SETUPTOOLS}),
         gate_requires=beyond(sorted([*wanted.run, *wanted.tests]), gate_has),
+        gate_compilers=build.run_time_compilers(suite.files),
         notes=[
             *(it.note for it in limits if it.narrows(needs.torch)),
             *choice.notes,

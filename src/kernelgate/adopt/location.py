@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from kernelgate.adopt.build_files import BuildFiles
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.git import git
 
@@ -11,7 +12,7 @@ BUILD_TABLE = re.compile(r"(?m)^\W*\[(build-system|project)\b")  # many a pyproj
 
 
 def locate(start: Path) -> tuple[Path, Path]:
-    """The project's root, and the package's folder: `start`, or else the only one in the two levels below."""
+    """The project's root, and the package's folder: `start`, or else the only one for torch, up to two levels below."""
     if not start.is_dir():
         raise BadInput(f"{start} is not a folder. Name the one that has the setup.py or pyproject.toml.")
     start = start.resolve()
@@ -20,6 +21,7 @@ def locate(start: Path) -> tuple[Path, Path]:
         raise BadInput(
             f"No package's pyproject.toml or setup.py in {start}. Run this in an extension's folder."
         )
+    found = [it for it in found if re.search(r"torch|triton", BuildFiles(it).text)] or found
     if len(found) > 1:
         names = ", ".join(str(folder.relative_to(start)) for folder in found)
         raise BadInput(f"{start} holds several packages: {names}. Name one, as in `kernelgate init FOLDER`.")

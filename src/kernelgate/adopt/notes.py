@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from packaging.utils import canonicalize_name
-
+from kernelgate.adopt import git_version
 from kernelgate.adopt.own_workflows import OwnWorkflows
 from kernelgate.adopt.package_build import PackageBuild
 from kernelgate.adopt.requirements import Requirements
@@ -31,7 +30,7 @@ def on_the_build(build: PackageBuild, needs: Requirements, workflows: OwnWorkflo
             f"setup.py takes its GPUs from {name}, in a form that no dry run shows. Set it under the target's "
             "`env`, and give `architectures` the suffixes that the build adds."
         )
-    if re.search(r"py_limited_api|wheel\.py-api", files.text):
+    if not build.is_abi3 and re.search(r"py_limited_api|wheel\.py-api", files.text):
         yield "If the wheel is abi3, add `one_build_for: [python]` to the matrix. The workflows then build it once."
     if READS_THE_CLOCK.search(files.text) and "SOURCE_DATE_EPOCH" not in files.text:
         yield (
@@ -48,9 +47,11 @@ def on_the_build(build: PackageBuild, needs: Requirements, workflows: OwnWorkflo
             f"Your workflows also build for {' and '.join(others)}. Keep those jobs: a target with `prebuilt` "
             "takes their wheels into the same release."
         )
-    states_version = "version" in files.table("project")
+    if version := build.variables.get(git_version.VARIABLE):
+        yield (
+            f"Builds see no git tags, so the matrix sets the version to {version}, in {git_version.VARIABLE}. "
+            "Raise it there for each release."
+        )
     for requirement in (*needs.build, *needs.run):
         if requirement.url:
             yield f"{requirement.name} comes from a URL, which cannot be locked, so it was left out."
-        if canonicalize_name(requirement.name) in ("setuptools-scm", "hatch-vcs") and not states_version:
-            yield "Builds see no .git folder. Set SETUPTOOLS_SCM_PRETEND_VERSION under the package's `env`."

@@ -1,20 +1,30 @@
 """Works out how a package is built: what it compiles, for which GPUs, and what that needs."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from kernelgate.adopt import architectures, gpu_code, instructions, known_torches, switches
+from kernelgate.adopt import (
+    architectures,
+    cuda_headers,
+    git_version,
+    gpu_code,
+    instructions,
+    known_torches,
+    switches,
+)
 from kernelgate.adopt.architectures import Gpus
-from kernelgate.adopt.build_files import BuildFiles, read_text
+from kernelgate.adopt.build_files import BuildFiles, read_text, without_comments
 from kernelgate.adopt.dry_run import ARCH_LIST, DryRun, Outcome
 from kernelgate.adopt.gpu_code import GpuCode
 from kernelgate.adopt.own_workflows import OwnWorkflows
 from kernelgate.adopt.served_gpus import served_by
 from kernelgate.adopt.source_tree import SourceTree
-from kernelgate.adopt.switches import ANY_GPU, Switches
+from kernelgate.adopt.switches import ANY_GPU, Switches, Variables
 from kernelgate.build.compile import hints
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.torch_builds import TorchBuild
@@ -26,6 +36,7 @@ CUDA_IN_CMAKE = re.compile(r"(?is)\b(project|enable_language)\s*\([^)]*\bCUDA\b|
 OUTSIDE = re.compile(r"\.\./|[\"']\.\.[\"']|\.parent\.parent|\.parents\[|pardir|dirname\([\w.]*dirname")
 DEFINES_A_KERNEL = re.compile(r"__global__|_GLOBAL\b")
 CALLS_NVCC = re.compile(r"\bload_inline\b|cpp_extension\.load\b|cpp_extension import[^\n]*\bload\b|\bnvcc\b")
+CALLS_INDUCTOR = re.compile(r"@torch\.compile\b|\btorch\.compile\(|\btorch\._inductor\b|\bflex_attention\(")
 
 
 @dataclass(frozen=True)
@@ -114,9 +125,8 @@ class PackageBuild:
     def is_jit(self) -> bool:
         return not self.is_pure and not self.compiles_kernels and self._run_time_kernels
 
-    @cached_property
-    def run_time_compilers(self) -> list[str]:
-        """The conda packages that its gates need, to compile what the wheel leaves to run time."""
+    def run_time_compilers(self, tests: Iterable[Path]) -> list[str]:
+        """The conda packages that its gates need, for what the wheel or its `tests` compile at run time."""
         modules = self.tree.shipped(".py")
         ships_cuda = self.is_jit and self.tree.shipped(*KERNEL_SOURCES)
         if ships_cuda or (
@@ -126,8 +136,12 @@ class PackageBuild:
             dumps = any("cuobjdump" in read_text(it) for it in sources)
             tools = ["cuda-nvcc", "cuda-cuobjdump"] if dumps else ["cuda-nvcc"]
             return ["gxx 11.*", "ninja", *(f"{it} {(self.torch.cuda or (13,))[0]}.*" for it in tools)]
-        imported = (it.top for file in modules for it in self.tree.imports(file))
-        return [] if KERNEL_LANGUAGES.isdisjoint(imported) else ["gxx 11.*"]  # for their launchers
+        return ["gxx 11.*"] if any(map(self._compiles_host_code, [*modules, *tests])) else []
+
+    def _compiles_host_code(self, file: Path) -> bool:
+        """A kernel language does for its launchers, and torch.compile for those and for the CPU."""
+        in_a_language = any(it.top in KERNEL_LANGUAGES for it in self.tree.imports(file))
+        return in_a_language or bool(CALLS_INDUCTOR.search(without_comments(read_text(file))))
 
     @property
     def _written_for(self) -> GpuCode:
@@ -165,16 +179,34 @@ class PackageBuild:
         read = [it for it in self.outcome.variables if re.search(r"(CUDA|GPU)_?ARCH", it)]
         return [] if self._is_followed or {ARCH_LIST, "CUDAARCHS"} & {*read} else read
 
-    @property
+    @cached_property
     def also_for_cpu(self) -> bool:
-        return self.compiles_kernels and self.switches.cpu is not None
+        """Many a setup.py has a branch for the CPU, copied from another project, that cannot compile."""
+        if not self.compiles_kernels or self.switches.cpu is None:
+            return False
+        sources = (self.files.folder / it for it in self._for_cpu.sources)
+        return not cuda_headers.always_included(sources, self.tree.files)
+
+    @property
+    def _for_cpu(self) -> Outcome:
+        return self._dry.for_cpu(self.switches.package | (self.switches.cpu or {}))
+
+    @property
+    def is_abi3(self) -> bool:
+        """For every target."""
+        return self.outcome.is_abi3 and (not self.also_for_cpu or self._for_cpu.is_abi3)
+
+    @cached_property
+    def variables(self) -> Variables:
+        """For every target."""
+        return self.switches.package | git_version.variables(self.files)
 
     @property
     def required_modules(self) -> list[str]:
         """The compiled modules of every target that its Python files need. Its first file may not load them."""
         built = self.outcome.names if not (self.gpus and self.gpus.apart) else set()
         if self.also_for_cpu:
-            built &= self._dry.for_cpu(self.switches.package | (self.switches.cpu or {})).names
+            built &= self._for_cpu.names
         required = {it for file in self.tree.shipped(".py") for it in self.tree.required_modules(file)}
         return sorted(name for name in built if any(f"{it}.".startswith(f"{name}.") for it in required))
 

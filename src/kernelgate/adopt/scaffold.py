@@ -70,7 +70,8 @@ def _in_the_way(project: Project, package: str) -> Iterator[str]:
     if "kernelgate" not in read_text(project.root / "noxfile.py"):
         lines = "; ".join(filter(None, starter_files.NOXFILE.splitlines()))
         yield f"For the pipeline's sessions, add to your noxfile.py: {lines}"
-    own = [path for path in workflows.generate(project) if workflows.is_the_users(project, path)]
+    needed = (it for it in workflows.generate(project) if "actionlint" not in it)
+    own = [path for path in needed if workflows.is_the_users(project, path)]
     if "kernelgate" not in read_text(project.root / starter_files.REQUIREMENTS_FILE):
         own.append(starter_files.REQUIREMENTS_FILE)
     if own:

@@ -21,6 +21,13 @@ NOT_SHIPPED = {
 }
 OUTPUTS = ("build", "ci", "dist", "evidence", "releases")
 IMPORT_ROOTS = (".", "src", "python", "lib")
+# Parts of torch that import a library which torch does not require.
+UNDECLARED = {
+    "torch.testing._internal": "expecttest",
+    "torch.testing._internal.hypothesis_utils": "hypothesis",
+    "torch._dynamo.test_case": "expecttest",
+    "torch._inductor.test_case": "expecttest",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,13 @@ class Import:
     @property
     def top(self) -> str:
         return self.module.partition(".")[0]
+
+    @property
+    def libraries(self) -> list[str]:
+        return [
+            self.top,
+            *(it for part, it in UNDECLARED.items() if f"{self.module}.".startswith(f"{part}.")),
+        ]
 
 
 @dataclass(frozen=True)
@@ -117,7 +131,7 @@ class SourceTree:
                 if (key := (file.parent, it.module)) not in self._found:
                     self._found[key] = self._own_files(file, it.module)
                 if (own := self._found[key]) is None:
-                    found[it.top] = found.get(it.top, False) or it.required
+                    found |= {name: found.get(name, False) or it.required for name in it.libraries}
                 elif it.required:
                     pending += set(own) - visited
                     visited |= set(own)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,13 @@ class Suite:
     @cached_property
     def home(self) -> SourceTree:
         """The tests of a package in a subfolder may lie beside that folder."""
-        has_own = self.tree.folder == self.root or any(map(_is_test, self.tree.files))
-        return self.tree if has_own else SourceTree(self.root, also=self.tree.folder)
+        if self.tree.folder == self.root:
+            return self.tree
+        beside = SourceTree(self.root, also=self.tree.folder)
+        for patterns, tree in product(((), OTHER_NAMES), (self.tree, beside)):
+            if any(_is_test(it, patterns) for it in tree.files):
+                return tree
+        return beside
 
     @cached_property
     def settings(self) -> dict[str, list[str]]:

@@ -57,6 +57,11 @@ class Targets:
         return [(platform, chip) for platform in self.for_gpus[0].other_platforms for chip in unserved]
 
     @property
+    def rehearsed(self) -> list[Target]:
+        """Those of the first channel. A build for the CPU as well has a channel of its own."""
+        return self.for_gpus or self.all
+
+    @property
     def audit_only(self) -> list[str]:
         """What the first channel does not run: all but the maintainer's own GPU and platform."""
-        return [*(self.gpus.others if self.gpus else ()), *self.other_platforms]
+        return [*(self.gpus.others if self.gpus else ()), *self.rehearsed[0].other_platforms]

@@ -256,7 +256,13 @@ def setup(**given: Any) -> NoReturn:
     arguments = {key: texts(given[key]) for key in LISTS if key in given}
     arguments |= {key: [given[key]] for key in ("name", "python_requires") if isinstance(given.get(key), str)}
     own_list = os.environb.get(ARCH_LIST.encode(), b"").decode()
-    finish(extensions=extensions, arguments=arguments, own_list=own_list if own_list != GIVEN_LIST else "")
+    limited_api = (given.get("options") or {}).get("bdist_wheel", {}).get("py_limited_api")
+    finish(
+        extensions=extensions,
+        arguments=arguments,
+        own_list=own_list if own_list != GIVEN_LIST else "",
+        is_abi3=isinstance(limited_api, str) and limited_api.startswith("cp3"),
+    )
 
 
 def finish(**result: Any) -> NoReturn:
