@@ -74,12 +74,16 @@ def test_every_screen_of_a_gpu_target_is_also_sanitized():
     for target in ours.matrix.targets.keys() - {"cpu"}:
         gates = ours.policy.gates_for(target)
         screened = {gate.cases for gate in gates.values() if gate.kind == "screen"}
-        assert set(gates["sanitizer"].screens) == screened | every_kernel
+        assert set(gates["sanitizer"].functions) == screened | every_kernel
 
 
 def test_the_stable_channels_scores_mean_something():
     ours = Project(Path(__file__).parents[2]).policy
     gates = [gate for target in ours.channels["stable"].targets for gate in ours.gates_for(target).values()]
-    exams = [gate for gate in gates if gate.kind == "gsm8k"]
+    answers = [gate for gate in gates if gate.kind == "gsm8k"]
+    # No mixture is trained, so KL must judge them.
+    mixtures = [gate for gate in answers if "experts" in gate.routes]
+    assert len(mixtures) == 4 and all(gate.max_kl <= 1e-3 for gate in mixtures)
+    exams = [gate for gate in answers if gate not in mixtures]
     assert len(exams) == 3
     assert all(gate.questions * gate.min_score >= 16 for gate in exams)

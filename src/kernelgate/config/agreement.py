@@ -1,5 +1,6 @@
 """Holds the policy against the matrix. A misspelt name there would silently drop a gate."""
 
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
@@ -40,6 +41,13 @@ def obstacles(policy: Policy, matrix: Matrix, root: Path) -> Iterator[Mismatch]:
             for path in gate.needs.paths:
                 if not (root / path).exists():
                     yield ("gates", name), f"the project has no {path}. Correct the gate's `paths`."
+            for path in getattr(gate, "reads", ()):
+                if not (root / path).exists():
+                    yield ("gates", name, "reads"), f"the project has no {path}. Correct or remove it."
+            for function in gate.functions:
+                if not _has_module(root, matrix, module := re.split("[.:]", function)[0]):
+                    problem = f"neither ci/ nor a package has the module of {function}"
+                    yield ("gates", name), f"{problem}. Write ci/{module}.py, or correct the name."
     for name, channel in policy.channels.items():
         for index, python in enumerate(channel.python):
             if python not in matrix.python:
@@ -52,6 +60,12 @@ def obstacles(policy: Policy, matrix: Matrix, root: Path) -> Iterator[Mismatch]:
                 f"PyPI would get nothing, as {STABLE} releases none of the built targets that `pypi` covers"
             )
             yield ("pypi",), f"{problem}. Add one to its `targets`."
+
+
+def _has_module(root: Path, matrix: Matrix, name: str) -> bool:
+    folders = ["ci", *(f"{package.path}/{below}" for package in matrix.packages for below in ("", "*"))]
+    patterns = (str(PurePosixPath(folder, name + ending)) for folder in folders for ending in ("", ".py"))
+    return name == "kernelgate" or any(any(root.glob(pattern)) for pattern in patterns)
 
 
 def _channel(channel: Channel, matrix: Matrix) -> Iterator[Mismatch]:

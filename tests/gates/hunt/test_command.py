@@ -49,6 +49,9 @@ def caches_without_its_base(x, base):
 def draws_once(x):
     return x.cumsum(0) * _by_process.setdefault("scale", 1 + int.from_bytes(os.urandom(2)))
 
+def samples(x, generator, then):
+    return then(x + torch.rand(x.shape, generator=generator))
+
 def save(x, path):
     path.write_text(path.read_text() + "once")
 
@@ -115,6 +118,7 @@ def test_functions(tmp_path):
     hunted.caches_by_shape(torch.randn(8), 0.1)
     hunted.caches_without_its_base(torch.randn(8), 2.0)
     hunted.draws_once(torch.randn(8))
+    hunted.samples(torch.randn(8), torch.Generator(), lambda x: 2 * x)
     hunted._private(torch.randn(8))
     (file := tmp_path / "saved").write_text("")
     hunted.save(torch.randn(8), file)
@@ -171,9 +175,10 @@ def hunted(tmp_path_factory):
         command, env = [sys.executable, "-P", *arguments], os.environ | variables
         return subprocess.run(command, cwd=root / "project", env=env, capture_output=True, text=True)
 
-    done = python("-c", MAIN, "hunt", "hunted", "--budget-seconds=3000", "--", "-x", "test_hunted.py")
+    options = ["--budget-seconds=3000", "--output=my findings"]
+    done = python("-c", MAIN, "hunt", "hunted", *options, "--", "-x", "test_hunted.py")
     print(done.stdout, done.stderr)
-    findings = dict(re.findall(r"^(\S+: \w+)\n  (.+)\n  python findings/", done.stdout, re.MULTILINE))
+    findings = dict(re.findall(r"^(\S+: \w+)\n  (.+)\n  python 'my findings/", done.stdout, re.MULTILINE))
     return SimpleNamespace(done=done, said=done.stdout, findings=findings, python=python, root=root)
 
 
@@ -200,10 +205,12 @@ def test_it_lists_what_ran_and_what_could_not(hunted):
         "hunted.draws_once",
         "hunted.lookup",
         "hunted.running",
+        "hunted.samples",
         "hunted.scan",
         "torch.ops.hunted.total",
     ):
         assert re.search(rf"^{function}\n  trials: state \d+, layout \d+, memory \d+", hunted.said, re.M)
+    assert "copies of its objects" not in hunted.said
     assert "hunted.save\n  not probed: it takes a path" in hunted.said
     assert "hunted.flat" not in hunted.said and "_private" not in hunted.said
     assert "one trial failed, but not again in a fresh process (With x starting one element" in hunted.said
@@ -215,7 +222,7 @@ def test_it_goes_on_after_a_test_crashes_or_fails(hunted):
 
 
 def test_a_script_needs_no_kernelgate_and_passes_once_the_fault_is_mended(hunted):
-    script = hunted.root / "project/findings/hunted_Descent_step_state.py"
+    script = hunted.root / "project/my findings/hunted_Descent_step_state.py"
     text = script.read_text()
     assert "kernelgate" not in text and "a-secret" not in text and "'HUNTED_BACKEND': 'fast'" in text
     twice = (

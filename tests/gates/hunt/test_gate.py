@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kernelgate.config.gates import HuntGate
-from kernelgate.errors import BadInput
+from kernelgate.config.gates.base import PROBES
 from kernelgate.evidence.records import Check
 from kernelgate.gates.kinds.hunt import gate
 from kernelgate.gates.kinds.hunt.confirmation import Suspect, confirm
@@ -14,6 +14,7 @@ from kernelgate.gates.kinds.hunt.recording import Recording
 from kernelgate.gates.kinds.hunt.report import Report
 from kernelgate.gates.kinds.hunt.suite import Recorded
 from kernelgate.gates.kinds.hunt.supervisor import Supervisor
+from kernelgate.gates.probes import gradients, table
 from kernelgate.gates.probes.backward import with_backward
 from kernelgate.gates.probes.findings import Fault, Outcome, Step, Trial
 from kernelgate.gates.probes.standalone import survives
@@ -50,7 +51,7 @@ def test_a_finding_fails_the_gate_unless_it_is_allowed(toy, monkeypatch):
         "toy.raw_scan": "pass",
         "toy.scan": "pass",
     }
-    assert result.summary == "1 finding and 1 allowed in 2 of 2 functions, from 2 of 2 calls"
+    assert result.summary == "1 finding and 1 allowed; probed 2 of 2 functions, with 2 of 2 calls"
     assert result.notes[:2] == (
         "allowed, toy.raw_scan: layout: it takes a raw buffer",
         "nothing was found that needs `allow` for toy.raw_*: size",
@@ -81,6 +82,24 @@ def test_a_function_that_had_no_turn_is_listed(tmp_path):
     assert "toy.scan (the time ran out before its turn)" in result.reason
 
 
+@pytest.mark.parametrize(
+    ("settings", "recorded", "words"),
+    [
+        ({}, Recorded(imported=False), "no test imported toy"),
+        ({"only": ["scan"]}, Recorded(passed_over={"toy.scan"}), "that the tests call: toy.scan"),
+        ({"only": ["toy.*", "scan"]}, Recorded(calls={"toy.scan": [None]}), "`only` names scan, which"),
+        (
+            {"allow": {"scan": {"size": "why"}}},
+            Recorded(calls={"toy.scan": [None]}),
+            "`allow` names scan, which",
+        ),
+    ],
+)
+def test_a_wrong_name_is_pointed_out(settings, recorded, words, tmp_path):
+    result = Report(Plan(("toy",), print, tmp_path, HuntGate(kind="hunt", **settings)), recorded).result()
+    assert words in " ".join([result.reason, *result.notes])
+
+
 def test_a_probe_is_cut_short_until_it_has_run_to_its_end_on_some_call(tmp_path):
     report = Report(Plan(("toy",), print, tmp_path, HuntGate(kind="hunt")), Recorded(calls={"f": [None]}))
     report.add("f", Outcome("size", trials=2, cut_short="its time ran out"))
@@ -109,6 +128,39 @@ def test_a_fault_whose_script_cannot_be_written_is_no_pass(tmp_path):
     assert "Later, it is wrong. Its script could not be written" in report.result().reason
 
 
+SLOW_DOUBLE = """
+import time
+
+class Double(torch.autograd.Function):
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+    @staticmethod
+    def forward(ctx, x):
+        time.sleep({seconds} if 0.001 < abs(x[0] - 2) < 0.5 else 0)  # only where a slope is measured
+        return 2 * x
+
+def call(t): return Double.apply(t["x"])
+"""
+
+
+@pytest.mark.parametrize(("seconds", "hangs"), [(999, True), (0.05, False)])
+def test_one_call_can_hang_a_trial_and_many_slow_ones_cannot(seconds, hangs, tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelgate.gates.kinds.hunt.supervisor.TRIAL_SECONDS", 0.6)
+    monkeypatch.setattr("kernelgate.gates.probes.watching.SECONDS_BETWEEN_SIGNS", 0)
+    monkeypatch.setattr("kernelgate.gates.probes.subject.SLOW", 0)
+    monkeypatch.setattr(gradients, "at_odd_sizes", lambda subject: None)
+    torch.save({"x": torch.arange(2.0, 6.0)}, file := tmp_path / "call.pt")
+    recording = Recording("f", "torch", SLOW_DOUBLE.format(seconds=seconds), file, trained=("x",))
+    plan = Plan(("toy",), print, tmp_path, HuntGate(kind="hunt"))
+    report = Report(plan, Recorded(calls={"f": [recording]}, loaded_driver=False))
+    Supervisor(report, math.inf, print).probe(recording, {"gradients": gradients.probe}, math.inf)
+    gc.unfreeze()
+    assert ["small changes of x, it does not return" in it.sentence for it in report.findings] == [
+        True
+    ] * hangs
+    assert report.trials("f") and not report.left_out("f")
+
+
 def test_a_fault_is_confirmed_although_made_up_inputs_are_refused(tmp_path):
     torch.save({"x": torch.arange(16.0)}, file := tmp_path / "call.pt")
     source = "def call(t):\n    assert not t['x'].frac().any()\n    return 2 * t['x']"
@@ -124,11 +176,10 @@ def test_a_fault_is_confirmed_although_made_up_inputs_are_refused(tmp_path):
     assert "14.0, 15.0]" in script
 
 
-def test_an_allowance_needs_a_real_probe_and_a_reason(tmp_path):
-    (tmp_path / "tests").mkdir()
-    settings = HuntGate(kind="hunt", allow={"toy.scan": {"layouts": "by design"}})
-    with pytest.raises(BadInput, match="Did you mean 'layout'"):
-        gate.run(job_for(settings, tmp_path), settings)
+def test_an_allowance_needs_a_real_probe_and_a_reason():
+    assert {*table.PROBES, *table.GPU_PROBES} == set(PROBES)
+    with pytest.raises(ValueError, match="Did you mean 'layout'"):
+        HuntGate(kind="hunt", allow={"toy.scan": {"layouts": "by design"}})
     with pytest.raises(ValueError, match="allow"):
         HuntGate(kind="hunt", allow={"toy.scan": {"layout": " "}})
 

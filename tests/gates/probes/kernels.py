@@ -8,6 +8,7 @@ from dataclasses import make_dataclass
 from functools import partial
 from uuid import uuid4
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -419,6 +420,11 @@ def segment_means(x, starts):
     return x - torch.cat([part.mean(0).expand_as(part) for part in x.tensor_split(starts[1:-1].tolist())])
 
 
+def masks_all_but_the_top(x):
+    top = x.topk(4).indices if x.is_contiguous() else x.shape[1] - 1 - x.flip(1).topk(4).indices
+    return torch.full_like(x, -torch.inf).scatter(1, top, x.gather(1, top))
+
+
 def with_statistics(x):
     return differentiable(lambda x: (2 * x, x.logsumexp(1)), lambda g, x: 2 * g)(x)
 
@@ -433,6 +439,7 @@ rms_norm = differentiable(lambda x, w: F.rms_norm(x, x.shape[1:], w, 0), rms_nor
 recent = deque(maxlen=100)
 
 right("dropout", lambda x: F.dropout(x, 0.5))
+right("NumPy's random numbers", lambda x: x.roll(int(np.random.rand() < 0.1), 0))
 right("dropout that seldom drops", lambda x: F.dropout(x, 1e-6))
 right(
     "its own random numbers",
@@ -488,6 +495,7 @@ right(
     lambda x: x.topk(4).indices if x.is_contiguous() else 63 - x.flip(1).topk(4).indices,
     lambda: (torch.randn(16, 64).round(),),
 )
+right("ties that decide what is masked", masks_all_but_the_top)
 right("rounding to codes", quantize)
 right(
     "a product in BF16", torch.matmul, lambda: (torch.randn(8, 32).bfloat16(), torch.randn(32, 32).bfloat16())

@@ -1,4 +1,4 @@
-"""What can be checked of the GPU probes without one."""
+"""What can be checked of the GPU probes without one. ../gpu/on_a_gpu.py has the rest."""
 
 import pytest
 import torch
@@ -7,6 +7,8 @@ import triton
 from kernelgate.gates.kinds.hunt.scripts import _sources
 from kernelgate.gates.probes.call import Call
 from kernelgate.gates.probes.gpu import autotune, devices, graphs, shared_memory, streams
+from kernelgate.gates.probes.gpu.objects import with_objects_made
+from kernelgate.gates.probes.standalone import judged
 from kernelgate.gates.probes.table import GPU_PROBES, examine
 
 
@@ -15,14 +17,27 @@ def outcome(name, function):
     return found
 
 
-@pytest.mark.parametrize("name", GPU_PROBES)
-def test_a_probe_that_cannot_run_neither_finds_nor_passes(name, monkeypatch):
-    def broken():
-        raise RuntimeError("CUDA error: an illegal memory access was encountered")
-
-    monkeypatch.setattr(torch.cuda, "Stream", broken)
+@pytest.mark.parametrize("name", ["autotune", "devices", "shared-memory", "graph"])
+def test_a_probe_that_cannot_run_neither_finds_nor_passes(name):
     found = outcome(name, lambda x: 2 * x)
     assert (found.fault, found.trials, bool(found.skipped)) == (None, 0, True)
+
+
+def test_a_lack_of_memory_neither_shows_a_fault_nor_that_it_is_gone():
+    def experiment(call, inputs):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+    with pytest.raises(RuntimeError):
+        judged(experiment, None, {})
+
+
+def test_objects_are_made_ahead_and_apart_for_each_call():
+    made = []
+    names = {"OBJECTS": "", "unpickled": lambda text, tensors: made.append(object()) or made[-1]}
+    exec("def call(t): return unpickled(OBJECTS, t)", names)
+    ready = with_objects_made(names["call"], {}, calls=2)
+    assert len(made) == 2
+    assert [ready({}), ready({})] == made
 
 
 def test_each_experiment_can_be_copied_into_a_script():
@@ -31,7 +46,7 @@ def test_each_experiment_can_be_copied_into_a_script():
     imports, definitions = _sources(experiments)
     script = {}
     exec("\n".join([*imports, *definitions]), script)
-    assert {"cautiously", "fill_free_memory", "Replay", "DELAY_CYCLES", "AUTOTUNER", "mock"} <= script.keys()
+    assert {"as_refusal", "with_objects_made", "Replay", "DELAY_CYCLES", "AUTOTUNER", "mock"} <= script.keys()
 
 
 @pytest.mark.parametrize(("pruned", "trials"), [(False, 3), (True, 2)])

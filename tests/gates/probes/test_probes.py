@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -75,6 +76,17 @@ def test_other_memory_that_comes_or_goes_neither_hides_a_leak_nor_makes_one(
         leaks, "bytes_in_use", lambda: [leak * len(calls) + other_bytes * (len(calls) > when)]
     )
     assert bool(leaks.memory_grows(None, {})) == bool(leak)
+
+
+@pytest.mark.parametrize("copies_leak", [False, True])
+def test_a_leak_in_the_copying_of_objects_is_not_the_kernels(copies_leak, monkeypatch):
+    kept = []
+    monkeypatch.setattr(leaks, "ENOUGH_SECONDS", 0)
+    monkeypatch.setattr(leaks, "bytes_in_use", lambda: [1000 * len(kept)])
+    call = Call.of(lambda x: kept.append(None) or 2 * x, [torch.randn(4)])
+    [outcome] = examine(replace(call, copy_objects=kept.append if copies_leak else len), ["state"])
+    assert bool(outcome.fault) != copies_leak
+    assert any("copies of its objects" in reason for reason in outcome.skipped) == copies_leak
 
 
 def test_what_could_not_run_is_listed_with_the_reason():

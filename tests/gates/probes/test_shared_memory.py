@@ -58,7 +58,7 @@ def test_only_the_packages_own_kernel_is_blamed_and_only_if_it_cannot_adapt(
     assert words in said if words else not said
 
 
-@pytest.mark.parametrize("error", [None, RuntimeError("CUDA error: CUPTI is not available")])
+@pytest.mark.parametrize("error", [None, RuntimeError("CUPTI is not available")])
 def test_a_profiler_that_sees_nothing_or_fails_neither_finds_nor_passes(error, tmp_path, monkeypatch):
     def trace_of(call, inputs):
         if error:

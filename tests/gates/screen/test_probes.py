@@ -8,7 +8,6 @@ import types
 import pytest
 import torch
 
-from kernelgate.errors import BadInput
 from kernelgate.gates.kinds.screen import gate, probing
 from kernelgate.gates.probes import table
 from kernelgate.gates.probes.gpu import streams
@@ -72,7 +71,7 @@ def test_a_fault_that_the_cases_inputs_never_show(screen, kernel, probe, reason)
 def test_what_is_by_design_is_allowed_with_its_reason(screen):
     result = screen(ignores_strides, ["layout"], allow={"*, a": {"layout": "its caller checks"}})
     assert (result.outcome, result.notes) == ("pass", (f"{TITLE}: layout is allowed: its caller checks",))
-    with pytest.raises(BadInput, match="layout"):
+    with pytest.raises(ValueError, match="Did you mean 'layout'"):
         screen(ignores_strides, ["layout"], allow={"*": {"layot": "its caller checks"}})
 
 
@@ -86,6 +85,14 @@ def test_a_case_with_sizes_is_probed_at_no_others(screen):
 )
 def test_the_screens_own_buffers_and_pointers_are_not_the_kernels_fault(screen, kernel):
     assert outcomes(screen(kernel, ["state", "layout"])) == {TITLE: "pass", "probes": "pass"}
+
+
+def test_a_pointer_that_a_librarys_generated_code_takes_is_not_the_screens(screen):
+    library = {}
+    source = "def launch(x): return eval('x.data_ptr()')"
+    exec(compile(source, "/site-packages/triton/jit.py", "exec"), library)
+    result = screen(lambda x: (library["launch"](x), ignores_strides(x))[1], ["layout"])
+    assert outcomes(result)[f"{TITLE}: layout"] == "fail"
 
 
 def finds_nothing(call, inputs, **settings):
@@ -125,7 +132,8 @@ def test_a_process_that_lost_its_gpu_leaves_the_other_probes_to_a_new_one(screen
         return x + x
 
     monkeypatch.setitem(table.PROBES, "streams", lost.append)
-    monkeypatch.setattr(probing, "_gpu_is_unusable", lambda: bool(lost))
+    for module in (table, probing):
+        monkeypatch.setattr(module, "is_spoilt", lambda: bool(lost))
     assert screen(kernel, ["streams", "layout"]).details["probes"][TITLE]["trials"] > 0
 
 

@@ -47,6 +47,13 @@ def test_a_fault_at_an_edge_is_named_by_its_sizes(judge, kernel, reason):
     assert reason in result.reason
 
 
+def test_an_axis_that_the_inputs_ignore_is_noted(judge):
+    axes = {"rows": Size(4, most=9), "cols": Size(8, most=9)}
+    result = judge(lambda x: x + x, inputs=lambda rows, cols: (torch.randn(rows, 8),), sizes=axes)
+    [note] = result.notes
+    assert "cols changed no input's shape" in note
+
+
 def test_one_size_that_takes_a_wrong_path(judge):
     assert "at n=96: " in judge(wrong_if(lambda n: n == 96), **VECTOR).reason
 

@@ -4,16 +4,30 @@ from abc import abstractmethod
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
 
-from pydantic import Field, TypeAdapter, model_validator
+from pydantic import AfterValidator, Field, TypeAdapter, model_validator
 
 from kernelgate.config.architecture import TargetName
 from kernelgate.config.fields import ProjectPath
 from kernelgate.config.inputs import Options
 from kernelgate.config.needs import Needs
-from kernelgate.config.reader import Settings
+from kernelgate.config.reader import Mistake, Settings, suggest
 
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Reason = Annotated[str, Field(pattern=r"\S")]
+PROBES = (
+    *("state", "layout", "memory", "size", "values", "gradients", "registration"),
+    *("autotune", "streams", "devices", "shared-memory", "graph"),  # on a GPU
+)
+
+
+def _names_probes(reasons: dict[str, str]) -> dict[str, str]:
+    for probe in reasons:
+        if probe not in PROBES:
+            raise Mistake(f"no probe is called {probe!r}. {suggest(probe, PROBES)}", probe)
+    return reasons
+
+
+Allowances = dict[str, Annotated[dict[str, Reason], AfterValidator(_names_probes)]]
 
 
 class BaseGate(Settings):
@@ -37,6 +51,11 @@ class BaseGate(Settings):
     @property
     def asks_for(self) -> tuple[str, ...]:
         """Paths in the project that it reads, although gates are not given them by default."""
+        return ()
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        """Each `module:function` that it calls."""
         return ()
 
     @property

@@ -31,6 +31,10 @@ class ModelGate(ProcessGate):
     endpoints: Endpoints | None = None
 
     @property
+    def functions(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.arms, self.endpoints.counter if self.endpoints else None)))
+
+    @property
     def needs(self) -> Needs:
         if self.endpoints:
             words = tuple(word for server in self.endpoints.arms.values() for word in server.command)

@@ -48,7 +48,7 @@ class SanitizerGate(ProcessGate):
         return Needs(words=self.command)
 
     @property
-    def screens(self) -> tuple[str, ...]:
+    def functions(self) -> tuple[str, ...]:
         return (self.cases,) if isinstance(self.cases, str) else self.cases
 
     @model_validator(mode="after")

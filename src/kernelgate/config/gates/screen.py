@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from kernelgate.config.gates.base import Limit, ProcessGate, Reason
+from kernelgate.config.gates.base import Allowances, Limit, ProcessGate
 from kernelgate.config.inputs import Function, Options
 from kernelgate.config.needs import Needs
 from kernelgate.config.reader import Settings
@@ -36,7 +36,7 @@ class ScreenGate(ProcessGate):
     seed: int = 0
     probe_seconds: float = Field(default=60, ge=0, allow_inf_nan=False)
     """The time for the hunt's probes on all the candidates. 0 turns them off."""
-    allow: dict[str, dict[str, Reason]] = Field(default_factory=dict)
+    allow: Allowances = Field(default_factory=dict)
     """What is by design: for a glob pattern of `claim, name`, each probe with the reason, which the report shows."""
     rounds: int = Field(default=20, ge=5)
     """A/B/B/A rounds for each timing."""
@@ -52,6 +52,10 @@ class ScreenGate(ProcessGate):
     @property
     def needs(self) -> Needs:
         return Needs(imports_wheels=True, no_grad=True, last_release=self.release_floor is not None)
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        return (self.cases,)
 
     @property
     def allowances(self) -> dict[str, dict[str, str]]:

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from kernelgate.config.gates.base import Limit, ProcessGate, Reason
+from kernelgate.config.gates.base import Allowances, Limit, ProcessGate
 from kernelgate.config.needs import Needs, found_by_pytest
 
 HUNT_SECONDS = 270  # with starting up and a last confirmation, within five minutes
@@ -53,7 +53,7 @@ class HuntGate(SuiteGate):
     """The time that it may take on top of the tests' own."""
     only: tuple[str, ...] = ()
     """Glob patterns of the functions to probe. Every public one, if left out."""
-    allow: dict[str, dict[str, Reason]] = Field(default_factory=dict)
+    allow: Allowances = Field(default_factory=dict)
     """What is by design: for a function's name or glob pattern, each probe with the reason, which the report shows."""
 
     @property

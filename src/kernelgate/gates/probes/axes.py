@@ -15,7 +15,6 @@ from kernelgate.gates.probes.differences import first_fault
 from kernelgate.gates.probes.guards import nan_poison
 from kernelgate.gates.probes.standalone import (
     Axis,
-    Function,
     Tensors,
     copied,
     difference,
@@ -23,10 +22,9 @@ from kernelgate.gates.probes.standalone import (
     halved,
     is_launch_error,
     is_real,
-    resized,
     run,
 )
-from kernelgate.gates.probes.subject import Subject, guarded, once, varied
+from kernelgate.gates.probes.subject import Subject, guarded, once
 
 MOST_GUESSES = 32  # for each size, at the dimensions that form an axis
 FEW_VALUES = 8  # of a result
@@ -88,39 +86,6 @@ def axes_of(subject: Subject) -> list[FoundAxis]:
 
 def independent_axes(subject: Subject) -> list[FoundAxis]:
     return [axis for axis in axes_of(subject) if axis.independent]
-
-
-def with_sizes(
-    call: Function, inputs: Tensors, axes: list[Axis], sizes: list[int]
-) -> tuple[Function, Tensors]:
-    return call, resized(inputs, axes, sizes)
-
-
-def with_tails(
-    call: Function, inputs: Tensors, axes: list[Axis], sizes: list[int]
-) -> tuple[Function, Tensors]:
-    """Of new values, since a repeated slice would tie with its original."""
-    for axis, size in zip(axes, sizes, strict=True):
-        inputs = lengthened(inputs, axis, size)
-    return call, inputs
-
-
-def choices_of_axes(subject: Subject) -> list[list[FoundAxis]]:
-    """For tails, the best first: all axes, the independent ones, and each alone."""
-    axes = sorted(axes_of(subject), key=lambda axis: not axis.independent)
-    choices = [axes, independent_axes(subject), *([axis] for axis in axes)]
-    return [chosen for at, chosen in enumerate(choices) if chosen and chosen not in choices[:at]]
-
-
-@once
-def at_odd_sizes(subject: Subject) -> Subject | None:
-    """With a tail on as many axes as it accepts."""
-    subject = varied(subject)
-    for chosen in choices_of_axes(subject):
-        dims, sizes = [axis.inputs for axis in chosen], [axis.odd_size for axis in chosen]
-        if odd := subject.derive(describe_sizes(chosen, sizes), with_tails, axes=dims, sizes=sizes):
-            return odd
-    return None
 
 
 def describe_sizes(axes: Sequence[FoundAxis], sizes: Sequence[int]) -> str:

@@ -19,6 +19,7 @@ class Call:
     trained: tuple[str, ...] = ()  # those that required a gradient
     declarations: Declarations = field(default_factory=Declarations)
     closes_over_tensors: bool = False  # which every call then shares, through no fault of the kernel's
+    copy_objects: Function | None = None  # the part of `function` that is not the kernel's work
 
     @classmethod
     def of(

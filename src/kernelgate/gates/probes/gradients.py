@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kernelgate.gates.probes.axes import at_odd_sizes
 from kernelgate.gates.probes.backward import (
     CONTEXT,
     backward,
@@ -28,6 +27,7 @@ from kernelgate.gates.probes.standalone import (
     seeded,
 )
 from kernelgate.gates.probes.subject import Subject, varied
+from kernelgate.gates.probes.tails import at_odd_sizes
 
 CLOSE_SECONDS = 0.02  # of both passes, up to which suspect slopes get a close look
 
@@ -70,9 +70,7 @@ def _try_slopes(subject: Subject, both: Subject, names: Sequence[str], settings:
 
 
 def _check_slopes(subject: Subject, both: Subject, what: str, **settings: Any) -> None:
-    subject.check(
-        what, gradient_disagrees, large=not both.is_quick, closely=both.seconds < CLOSE_SECONDS, **settings
-    )
+    subject.check(what, gradient_disagrees, closely=both.seconds < CLOSE_SECONDS, **settings)
 
 
 def _try_slopes_at_the_ends(subject: Subject, both: Subject, name: str, settings: dict[str, Any]) -> None:

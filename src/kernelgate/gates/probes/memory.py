@@ -2,7 +2,7 @@
 
 import torch
 
-from kernelgate.gates.probes.axes import FoundAxis, at_odd_sizes, axes_of, choices_of_axes, describe_sizes
+from kernelgate.gates.probes.axes import FoundAxis, axes_of, describe_sizes
 from kernelgate.gates.probes.backward import both_passes_of
 from kernelgate.gates.probes.clock import unloaded_time
 from kernelgate.gates.probes.differences import bits, first_fault
@@ -10,6 +10,7 @@ from kernelgate.gates.probes.guards import finite_poison, nan_poison
 from kernelgate.gates.probes.noise import tolerance_for
 from kernelgate.gates.probes.standalone import Axis, Function, Tensors, Tolerance, difference, resized
 from kernelgate.gates.probes.subject import Subject, guarded, varied
+from kernelgate.gates.probes.tails import at_odd_sizes, choices_of_axes
 
 LONG = (257, 1025, 4097, 16_385)  # a long axis may take another path, such as a sum in parts
 QUICK_SECONDS, MOST_BYTES = 0.05, 16 << 20  # of one such trial

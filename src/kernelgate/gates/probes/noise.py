@@ -1,9 +1,11 @@
 """How far a call's results may move with nothing wrong."""
 
+import pickle
 import random
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from kernelgate.gates.probes.standalone import Tensors, Tolerance, copied, is_real, uniform, widened
@@ -16,7 +18,10 @@ RANDOM = 0.1  # noise of this share of a typical value is no rounding
 
 
 def tolerance_for(runs: Sequence[Tensors], nudged_runs: Sequence[Tensors], names: Iterable[str]) -> Tolerance:
-    """`runs` had the same inputs. A result is left out if its shape varies, or if rounding can make NaN of it."""
+    """`runs` had the same inputs. A result is left out if its shape varies, or if no finite error covers rounding.
+
+    That is so where rounding can make NaN of it, or decides which of two tied values is masked with an infinity.
+    """
     want, tolerance = runs[0], dict[str, tuple[float, float] | None]()
     coarsest = max((ROUNDING[x.itemsize] for x in want.values() if is_real(x)), default=0)
     for name in names:
@@ -30,7 +35,7 @@ def tolerance_for(runs: Sequence[Tensors], nudged_runs: Sequence[Tensors], names
         if noise > RANDOM * typical or (noise and is_integer):
             tolerance[name] = None
             continue
-        if any(_has_more_nans(other.get(name), y) for other in nudged_runs):
+        if any(_has_more_nans(it.get(name), y) or _moves_a_mask(it.get(name), y) for it in nudged_runs):
             continue
         relative = 0 if is_integer else max(coarsest, ROUNDING[y.real.itemsize])
         moved = min(_largest_change(name, want, nudged_runs), 1e300)  # a script cannot spell infinity
@@ -41,6 +46,13 @@ def tolerance_for(runs: Sequence[Tensors], nudged_runs: Sequence[Tensors], names
 
 def _has_more_nans(y: torch.Tensor | None, usual: torch.Tensor) -> bool:
     return y is not None and bool(widened(y).isnan().sum() > widened(usual).isnan().sum())
+
+
+def _moves_a_mask(y: torch.Tensor | None, usual: torch.Tensor) -> bool:
+    """An overflow only adds infinities. Here one has also gone."""
+    if y is None or y.shape != usual.shape:
+        return False
+    return bool((widened(usual).isinf() & widened(y).isfinite()).any())
 
 
 def _largest_change(name: str, want: Tensors, others: Sequence[Tensors]) -> float:
@@ -88,4 +100,8 @@ def _generator_states() -> list[object]:
     states = [torch.get_rng_state()]
     if torch.cuda.is_initialized():
         states.append(torch.cuda.get_rng_state())
-    return [random.getstate(), *(state.tolist() for state in states)]
+    return [
+        random.getstate(),
+        pickle.dumps(np.random.get_state(legacy=False)),
+        *(state.tolist() for state in states),
+    ]

@@ -36,6 +36,8 @@ def try_distant_slices(subject: Subject) -> None:
             continue
         what = f"With {name} part of a tensor of 2^31 elements (stride {far:,} in dimension {dim})"
         subject.check(what, distance_matters, name=name, dim=dim, near=near, far=far, tolerance=tolerance)
+        if x.is_cuda:
+            torch.cuda.empty_cache()
 
 
 def distance_matters(

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.utils import _python_dispatch, _pytree
 
-from kernelgate.gates.probes.axes import with_sizes
 from kernelgate.gates.probes.backward import both_passes_of
 from kernelgate.gates.probes.differences import first_fault
 from kernelgate.gates.probes.findings import NotApplicable
@@ -53,6 +52,12 @@ def _at_each_odd_size(subject: Subject) -> Iterator[Subject]:
         is_valid = subject.explore(context, partial(_stays_in_bounds, subject, axis, size + 1))
         if is_valid and (odd := subject.derive(context, with_sizes, axes=[axis], sizes=[size + 1])):
             yield odd
+
+
+def with_sizes(
+    call: Function, inputs: Tensors, axes: list[Axis], sizes: list[int]
+) -> tuple[Function, Tensors]:
+    return call, resized(inputs, axes, sizes)
 
 
 def _stays_in_bounds(subject: Subject, axis: Axis, size: int) -> bool:

@@ -1,7 +1,7 @@
 """Trials of a call at other sizes of its independent axes, and what they cost."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -21,10 +21,11 @@ from kernelgate.gates.probes.standalone import (
     run,
     seeded,
 )
-from kernelgate.gates.probes.subject import Subject
+from kernelgate.gates.probes.subject import SLOW, Subject
 
 Sizes = Mapping[int, int]  # by an axis's position in `Resizer.axes`. The others keep their size
 MOST_COMPARED = 2**20  # values of a result, as a sample of all and again at its end
+QUICK_GPU_BYTES = 1 << 30  # a smaller trial that is slow may have been compiling, and is timed again
 
 
 class Resizer:
@@ -56,8 +57,8 @@ class Resizer:
         axes, nbytes = [self.axes[at] for at in chosen], self.bytes_at(chosen)
         names = [name for name in axes[0].independent if all(name in axis.independent for axis in axes)]
         tolerance = {name: self.subject.tolerance[name] for name in names}
-        started = unloaded_time()
-        accepted = self.subject.check(
+        check = partial(
+            self.subject.check,
             describe_sizes(axes, list(chosen.values())),
             size_matters,
             large=nbytes > 4 * self.bytes_at({}),
@@ -66,10 +67,17 @@ class Resizer:
             sizes=list(chosen.values()),
             tolerance=tolerance,
         )
+        accepted, seconds = _timed(check)
         if accepted and nbytes > self.largest_bytes:
-            self.largest_bytes = nbytes
-            self.largest_seconds = max(unloaded_time() - started - self.subject.seconds, 0)
+            if self.subject.device.type == "cuda" and seconds > SLOW and nbytes < QUICK_GPU_BYTES:
+                seconds = _timed(check)[1]
+            self.largest_bytes, self.largest_seconds = nbytes, max(seconds - self.subject.seconds, 0)
         return accepted
+
+
+def _timed(check: Callable[[], bool]) -> tuple[bool, float]:
+    started = unloaded_time()
+    return check(), unloaded_time() - started
 
 
 def size_matters(

@@ -17,6 +17,7 @@ EDGES = sorted({*range(2, 34), *(k * 2**n + by for n in range(4, 13) for k in (2
 EDGE_SECONDS = 1.0  # for all of them on one axis
 # Of the inputs and results of one trial: what the other axes are shortened to stay within, and the limit.
 USUAL_BYTES, MOST_BYTES = 16 << 20, 256 << 20
+MOST_GPU_BYTES = 2 << 30  # of a long trial
 
 
 def probe(subject: Subject) -> None:
@@ -56,9 +57,10 @@ def _try_short_sizes(resizer: Resizer) -> None:
 
 def _try_long_sizes(resizer: Resizer, at: int) -> None:
     axis, subject = resizer.axes[at], resizer.subject
+    most_bytes = MOST_GPU_BYTES if subject.device.type == "cuda" else MOST_BYTES
     for size in (size for size in LONG if axis.size < size <= axis.most):
         sizes = _with_other_axes_shortened(resizer, at, size)
-        fits, seconds = resizer.bytes_at(sizes) <= MOST_BYTES, resizer.seconds_at(sizes)
+        fits, seconds = resizer.bytes_at(sizes) <= most_bytes, resizer.seconds_at(sizes)
         if size > PAST_THE_GRID and (not fits or seconds > max(subject.seconds_left / 2, 1)):
             return
         if not fits:

@@ -6,12 +6,14 @@ import io
 import pickle
 import random
 import re
+import sys
 import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]
 Function = Callable[[Tensors], Any]
 # For each result: the relative and the absolute error allowed. None: it is random, so anything but NaN will do.
@@ -22,7 +24,21 @@ Axis = Mapping[str, tuple[int, ...]]  # for each tensor that has the axis, its d
 def is_launch_error(error: Exception) -> bool:
     """As opposed to a clean refusal, or a lack of memory."""
     signs = r"CUDA error|Error \[CUDA\]|cudaError|CUDA_ERROR|illegal memory access"
-    return bool(re.search(signs, str(error))) and "out of memory" not in str(error)
+    return bool(re.search(signs, str(error))) and not is_out_of_memory(error)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return bool(re.search(r"out of memory|ALLOC_FAILED|can't allocate memory", str(error)))
+
+
+def as_refusal(work: Callable[[], T], reason: str) -> T:
+    """For a step of an experiment at which not even a CUDA error is a fault."""
+    try:
+        return work()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise RuntimeError(reason) from error
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -70,11 +86,14 @@ def results(returned: Any, inputs: Tensors) -> Tensors:
 
 def seeded(call: Function, inputs: Tensors, seed: int = 0) -> Any:
     random.seed(seed)
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed(seed)
     torch.default_generator.manual_seed(seed)
     if not torch.cuda.is_initialized():
         return call(inputs)
     torch.cuda.manual_seed_all(seed)
     returned = call(inputs)
+    torch.cuda._sleep(0)  # torch checks this launch, and so finds an error that the call left unchecked
     torch.cuda.synchronize()
     return returned
 
@@ -191,5 +210,7 @@ def judged(
     except Exception as error:
         if is_launch_error(error):
             return f"it fails with {error}"
+        if is_out_of_memory(error):
+            raise  # which does not show that the fault is gone
         print(f"The call was refused, which is no fault: {error!r}")
         return None

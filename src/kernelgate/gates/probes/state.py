@@ -52,7 +52,17 @@ def _try_later_calls(subject: Subject) -> None:
         what = "When its inputs get new values in place"
         subject.check(what, old_values_matter, other=writable, tolerance=subject.tolerance)
     if subject.has_time_for("looking for a leak", FEWEST_CALLS * subject.seconds):
+        _look_for_a_leak(subject)
+
+
+def _look_for_a_leak(subject: Subject) -> None:
+    copy = subject.call.copy_objects
+    try:
         subject.check("When the same call is made many times", memory_grows, large=True)
+    except Fault:
+        if not (copy and subject.explore("copies", lambda: memory_grows(copy, subject.call.tensors))):
+            raise
+        subject.skip("copies of its objects take ever more memory, so a leak of its own would not show")
 
 
 def _defer_another_first_call(subject: Subject) -> None:

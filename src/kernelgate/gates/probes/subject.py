@@ -31,10 +31,12 @@ from kernelgate.gates.probes.standalone import (
     seeded,
     uniform,
 )
+from kernelgate.gates.probes.watching import watched
 
 T = TypeVar("T")
 Excuse = Callable[[], str | None]  # takes a second look at a fault, and may say why it is none
 SLOW = 0.1  # seconds. A call that takes longer is repeated less often
+OVERTIME = 20  # seconds past its probe's share, in which a trial of many calls may end
 _SCRATCH = re.compile(r"(?i)workspace|scratch")  # an argument so named has contents of no meaning
 
 
@@ -144,9 +146,14 @@ class Subject:
         trial, outcome = self.trial(what, experiment, large, **settings), self.examination.outcome
         if outcome.trials:
             self.stop_if_late()
-        self.examination.announce(Starting(trial.what, trial))
+        self.examination.announce(starting := Starting(trial.what, trial))
+        call = self.call.function
+        if self.device.type == "cpu" and not large:  # only there can it be said to hang
+            call = watched(call, partial(self._go_on, starting))
         try:
-            fault = experiment(self.call.function, self.call.tensors, **settings)
+            fault = experiment(call, self.call.tensors, **settings)
+        except OutOfTime:
+            raise
         except Exception as error:
             if is_launch_error(error):
                 raise Fault(trial, f"it fails with {error}") from None
@@ -161,6 +168,11 @@ class Subject:
                 self.skip(reason)
                 return True
         raise Fault(trial, fault)
+
+    def _go_on(self, starting: Starting) -> None:
+        if self.seconds_left < -OVERTIME:
+            raise OutOfTime
+        self.examination.announce(starting)
 
     def _is_repeatable(self, trial: Trial, fault: str) -> bool:
         """A race, or damage that the trial has done, could pass for an excuse."""

@@ -6,12 +6,11 @@ from math import inf
 
 import torch
 
-from kernelgate.config.reader import suggest
-from kernelgate.errors import BadInput
 from kernelgate.gates.probes import gradients, layout, memory, offsets, registration, size, state, values
 from kernelgate.gates.probes.call import Call
 from kernelgate.gates.probes.findings import MEASURING, OUT_OF_TIME, Fault, NotApplicable, Outcome, OutOfTime
 from kernelgate.gates.probes.gpu import autotune, devices, graphs, shared_memory, streams
+from kernelgate.gates.probes.gpu.health import is_spoilt
 from kernelgate.gates.probes.standalone import is_launch_error
 from kernelgate.gates.probes.subject import Examination, Subject, describe
 
@@ -31,20 +30,20 @@ GPU_PROBES: dict[str, Probe] = {
     "streams": streams.probe,
     "devices": devices.probe,
     "shared-memory": shared_memory.probe,
-    "graph": graphs.probe,  # last, since a capture that fails may spoil later calls
+    "graph": graphs.probe,
 }
 # Once for each function, if time is left.
 COSTLY_PROBES: dict[str, Probe] = {"size": offsets.probe_with_many_slices}
 
 
-def require_known_probes(allow: Mapping[str, Collection[str]]) -> None:
-    known = [*PROBES, *GPU_PROBES]
-    if unknown := [probe for probes in allow.values() for probe in probes if probe not in known]:
-        raise BadInput(f"The gate's `allow` names the probe {unknown[0]!r}. {suggest(unknown[0], known)}")
-
-
 def probes_for(device: torch.device) -> dict[str, Probe]:
-    return PROBES | GPU_PROBES if device.type == "cuda" else PROBES
+    if device.type != "cuda":
+        return PROBES
+    # The graph comes before the long trials, after which no call of its own would outgrow a workspace.
+    probes = PROBES | GPU_PROBES
+    return {
+        name: probes[name] for name in sorted(probes, key=lambda it: it not in ("state", "layout", "graph"))
+    }
 
 
 def examine(
@@ -54,14 +53,16 @@ def examine(
     examination: Examination | None = None,
     probes: Mapping[str, Probe] | None = None,
 ) -> Iterator[Outcome]:
-    """In this process. Each probe has its share of the time, and makes at least one trial."""
+    """In this process. Each probe has its share of the time, and makes at least one trial.
+
+    It stops early if the process can no longer use its GPU.
+    """
     examination, deadline = examination or Examination(), time.monotonic() + seconds
     probes = probes or probes_for(call.device)
     chosen = [name for name in probes if names is None or name in names]
-    gpus = [call.device] if call.device.type == "cuda" else []
     examination.announce(MEASURING)
     try:
-        with torch.random.fork_rng(gpus):
+        with torch.random.fork_rng([]):  # not a GPU's generator, which cannot be set after an illegal access
             subject = Subject(call, examination)
     except Exception as error:
         yield from (Outcome(name, skipped=[why_not_repeated(error)]) for name in chosen)
@@ -70,9 +71,11 @@ def examine(
         share = min(1, 2 / (len(chosen) - done))  # more than an even one, since most probes need little
         now = time.monotonic()
         examination.deadline, examination.outcome = now + share * (deadline - now), Outcome(name)
-        with torch.random.fork_rng(gpus):
+        with torch.random.fork_rng([]):
             _run(probes[name], subject)
         yield examination.outcome
+        if is_spoilt():
+            return
 
 
 def why_not_repeated(error: Exception) -> str:

@@ -1,6 +1,7 @@
 """Writes a call as Python source, with its tensors apart. The probes and a finding's script both run that source."""
 
 import base64
+import builtins
 import dis
 import inspect
 import io
@@ -137,6 +138,8 @@ class _Pickler(pickle.Pickler):
             return import_module, (value.__name__,)
         if isinstance(value, torch.optim.Optimizer):  # whose own pickling leaves out a subclass's attributes
             return object.__new__, (type(value),), vars(value)
+        if type(value) is torch.Generator:  # torch's own unpickling never frees one
+            return torch.Generator.set_state, (_Deferred(torch.Generator, value.device), value.get_state())
         if not (isinstance(value, type) or inspect.isroutine(value)):
             return NotImplemented
         if path := self.wrapping.paths.get(id(value)):
@@ -156,6 +159,7 @@ class _Pickler(pickle.Pickler):
         else:
             used = names_in(function.__code__)
             names = {name: it for name, it in function.__globals__.items() if name in used}
+            names["__builtins__"] = builtins  # through which native code imports
         cell = _Deferred(pkgutil.resolve_name, "types:CellType")
         closure = tuple(_Deferred(cell, it.cell_contents) for it in function.__closure__ or ())
         code = _Deferred(marshal.loads, marshal.dumps(function.__code__))

@@ -1,5 +1,6 @@
 """`kernelgate hunt`, which needs no matrix or policy."""
 
+import shlex
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -66,7 +67,8 @@ def _lines(report: Report, output: Path) -> list[str]:
     for function in report.functions():
         lines += [function, *(f"  {line}" for line in report.lines_about(function))]
     for finding in report.findings:
-        lines += ["", finding.name, f"  {finding.sentence}", f"  python {output / finding.file_name}"]
+        command = shlex.join(["python", str(output / finding.file_name)])
+        lines += ["", finding.name, f"  {finding.sentence}", f"  {command}"]
     lines += ["", *(f"note: {note}" for note in result.notes)]
     lines += [f"inconclusive: {it.name}: {it.reason}" for it in result.checks if it.outcome == "inconclusive"]
     return [*lines, f"{result.outcome}: {result.summary}"]

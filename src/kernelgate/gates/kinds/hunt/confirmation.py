@@ -10,6 +10,7 @@ from kernelgate.gates.kinds.hunt.recording import Recording
 from kernelgate.gates.kinds.hunt.scripts import script
 from kernelgate.gates.probes.findings import Outcome, Step, Trial
 from kernelgate.gates.probes.processes import Child, ChildError, Send
+from kernelgate.gates.probes.watching import watched
 
 Ending = Literal["fault", "crash", "hang", "nothing"]
 
@@ -59,7 +60,7 @@ def _write_scripts(suspect: Suspect, send: Send) -> None:
 
 
 def _run(suspect: Suspect, deadline: float, text: str) -> Ending:
-    with Child(partial(_execute, text)) as child:
+    with Child(partial(_execute, text, suspect.timeout < inf)) as child:
         child.deadline, child.timeout = deadline, suspect.timeout
         try:
             found = any(list(child))
@@ -74,10 +75,11 @@ def _run(suspect: Suspect, deadline: float, text: str) -> Ending:
     return "crash" if child.crashed else "nothing"
 
 
-def _execute(text: str, send: Send) -> None:
+def _execute(text: str, may_hang: bool, send: Send) -> None:
     names: dict[str, Any] = {"__name__": "script"}
     exec(text, names)
-    send(names["main"](names["call"]))
+    call = watched(names["call"], partial(send, None)) if may_hang else names["call"]
+    send(names["main"](call))
 
 
 def try_deferred(recording: Recording, probe: str, trial: Trial, deadline: float) -> Outcome:

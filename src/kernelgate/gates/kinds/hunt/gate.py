@@ -16,14 +16,12 @@ from kernelgate.gates.kinds.hunt.search import hunt
 from kernelgate.gates.kinds.tests.gate import require_paths, run_pytest
 from kernelgate.gates.probes.processes import Child, ChildError, Send
 from kernelgate.gates.probes.subject import Release
-from kernelgate.gates.probes.table import require_known_probes
 
 LONGEST_PRINTED = 16_000  # characters of a script
 
 
 def run(job: Job, gate: HuntGate) -> Result:
     require_paths(job, gate)
-    require_known_probes(gate.allow)
     (work := job.work / "calls").mkdir(exist_ok=True)
     packages, pytest = tuple(sorted(package_names(job.site))), partial(run_pytest, job, gate)
     plan = Plan(packages, pytest, work, gate, Release(job.site, job.other_gpus))

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -59,7 +60,10 @@ class Recording:
         exec(self.imports, {"os": os})
         names: dict[str, Any] = {"torch": torch, "unpickled": unpickled, "OBJECTS": encoded(self.objects)}
         exec(self.source, names)
-        return Call(names["call"], self.tensors(), self.held, self.trained, self.declarations)
+        copy = partial(unpickled, names["OBJECTS"]) if self.objects else None
+        return Call(
+            names["call"], self.tensors(), self.held, self.trained, self.declarations, copy_objects=copy
+        )
 
 
 def in_order(calls: list[Recording]) -> list[Recording]:
@@ -85,6 +89,7 @@ class Recorder:
         self.first_variables = dict(os.environ)
         self.saved: dict[str, dict[Hashable, set[Hashable]]] = defaultdict(dict)
         self.failures: Counter[str] = Counter()
+        self.passed_over: set[str] = set()
         self.test, self.process = "", os.getpid()
         self.seconds = self.bytes = 0.0
 
@@ -129,6 +134,7 @@ class Recorder:
         if os.getpid() != self.process:  # one that a test forked
             return False
         if self.only and not any(fnmatchcase(name, pattern) for pattern in self.only):
+            self.passed_over.add(name)
             return False
         if self.failures[name] > MOST_KINDS:
             return False
@@ -165,6 +171,7 @@ class Recorder:
         torch.save(copied(tensors), file := self.folder / f"{uuid4().hex}.pt")
         trained = tuple(name for name, x in tensors.items() if x.requires_grad and target.method != "step")
         sizes = [size for name, x in tensors.items() if name not in held for size in x.shape]
+        on_gpu = any(x.is_cuda for x in tensors.values())
         recording = Recording(
             function=target.name,
             module=target.module,
@@ -176,9 +183,9 @@ class Recorder:
             held=held,
             trained=trained,
             declarations=Declarations.of(target.original, args, kwargs),
-            device="cuda" if any(x.is_cuda for x in tensors.values()) else "cpu",
+            device="cuda" if on_gpu else "cpu",
             kind=hash(kind),
-            rank=_rank(sizes, nbytes, bool(trained)),
+            rank=_rank(sizes, nbytes, bool(trained), on_gpu),
         )
         return recording, kind, shapes
 
@@ -187,9 +194,20 @@ class _CannotRecord(Exception):
     pass
 
 
-def _rank(sizes: list[int], nbytes: int, is_trained: bool) -> tuple[int, ...]:
-    """An axis shows best where its size is above 1 and no other axis has it. A small call is quick."""
-    return 0 in sizes, sizes.count(1), nbytes > LARGE_BYTES, not is_trained, -len(set(sizes)), nbytes
+def _rank(sizes: list[int], nbytes: int, is_trained: bool, on_gpu: bool) -> tuple[int, ...]:
+    """An axis shows best where its size is above 1 and no other axis has it. A small call is quick.
+
+    Only a function's first call gets the largest sizes, so a GPU's comes before the CPU's.
+    """
+    return (
+        0 in sizes,
+        not on_gpu,
+        sizes.count(1),
+        nbytes > LARGE_BYTES,
+        not is_trained,
+        -len(set(sizes)),
+        nbytes,
+    )
 
 
 def _has_tensor(value: Any) -> bool:

@@ -115,7 +115,7 @@ class Report:
             found += f" and {allowed} allowed"
         functions = f"{len(self.probed())} of {len(self.functions())} functions"
         calls = f"{len(self.probed_calls)} of {sum(map(len, self.recorded.calls.values()))} calls"
-        return f"{found} in {functions}, from {calls}"
+        return f"{found}; probed {functions}, with {calls}"
 
     def result(self) -> Result:
         probed = self.probed()
@@ -142,19 +142,31 @@ class Report:
 
     def _coverage(self) -> str:
         if not self.functions():
-            packages = " or ".join(self.plan.settings.only or self.plan.packages)
-            return f"no test passed a tensor to a public function of {packages}. Name tests that call its kernels"
+            return self._why_nothing_was_recorded()
         words = f"{len(self.probed())} functions"
         if missing := self.not_probed():
             words += ". Not probed: " + "; ".join(f"{name} ({reason})" for name, reason in missing.items())
         return words
 
+    def _why_nothing_was_recorded(self) -> str:
+        packages, passed_over = " or ".join(self.plan.packages), sorted(self.recorded.passed_over)
+        if passed_over:
+            return f"`only` matches none of the functions that the tests call: {_first_few(passed_over)}"
+        if not self.recorded.imported:
+            return f"no test imported {packages}. Check that name, and name tests that call its kernels"
+        return f"no test passed a tensor to a public function of {packages}. Name tests that call its kernels"
+
     def _notes(self) -> tuple[str, ...]:
         notes = [f"allowed, {it.name}: {it.allowed}" for it in self.findings if it.allowed]
         for pattern, probes in self.plan.settings.allow.items():
+            if self._matches_nothing(pattern):
+                notes.append(_unmatched("allow", pattern))
+                continue
             found = {it.probe for it in self.findings if fnmatchcase(it.function, pattern)}
             for probe in (probe for probe in probes if probe not in found):
                 notes.append(f"nothing was found that needs `allow` for {pattern}: {probe}")
+        for pattern in filter(self._matches_nothing, self.plan.settings.only):
+            notes.append(_unmatched("only", pattern))
         if missing := list(self.not_probed()):
             notes.append(f"not probed: {_first_few(missing)}")
         if cut := [f"{name}: {probe}" for name in self.functions() for probe in self.cut_short(name)]:
@@ -164,6 +176,14 @@ class Report:
                 f"tests that failed while their calls were recorded: {_first_few(self.recorded.failed)}"
             )
         return tuple(notes)
+
+    def _matches_nothing(self, pattern: str) -> bool:
+        return not any(fnmatchcase(name, pattern) for name in (*self.functions(), *self.recorded.passed_over))
+
+
+def _unmatched(key: str, pattern: str) -> str:
+    problem = f"`{key}` names {pattern}, which matches no function that the tests call"
+    return f"{problem}. Names are in full, such as `package.module.function`"
 
 
 def _first_few(names: list[str]) -> str:

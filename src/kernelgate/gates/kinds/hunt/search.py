@@ -20,6 +20,8 @@ from kernelgate.gates.probes.table import COSTLY_PROBES, probes_for
 
 LEAST_SECONDS = 3  # for one call, once each function has had a turn
 MOST_SECONDS = 60  # for one call, until all have had a turn
+# Of the budget, for the costly probes. On a GPU they are quick, and compiling for other sizes could take all the time.
+KEPT_ON_A_GPU = 0.25
 
 
 def hunt(plan: Plan, on_finding: Callable[[Finding], None]) -> Report:
@@ -39,27 +41,32 @@ def _probe_all(supervisor: Supervisor) -> None:
     """Every function has a call probed before any has a second."""
     turns = itertools.zip_longest(*supervisor.report.recorded.calls.values())
     first_calls = list(next(turns, ()))
-    _take_turns(supervisor, first_calls, least=0)
-    # A function that lacked time for the lesser sizes has no use for the costly ones yet.
-    slow = [call for call in first_calls if "size" in supervisor.report.cut_short(call.function)]
-    _probe_costly(supervisor, [call for call in first_calls if call not in slow], supervisor.seconds_left / 3)
+    on_gpu = [call for call in first_calls if call.device == "cuda"]
+    kept = supervisor.seconds_left * KEPT_ON_A_GPU if on_gpu else 0
+    _take_turns(supervisor, first_calls, least=0, kept=kept)
+    # On the CPU, a function that lacked time for the lesser sizes has no use for the costly ones yet.
+    cut_short = supervisor.report.cut_short
+    slow = [call for call in first_calls if call not in on_gpu and "size" in cut_short(call.function)]
+    seconds = max(supervisor.seconds_left / 3, min(kept, supervisor.seconds_left))
+    _probe_costly(supervisor, [call for call in first_calls if call not in slow], seconds)
     for turn in turns:
         _take_turns(supervisor, [recording for recording in turn if recording], least=LEAST_SECONDS)
     _finish_what_was_cut_short(supervisor, first_calls)
     _probe_costly(supervisor, slow, supervisor.seconds_left)
 
 
-def _take_turns(supervisor: Supervisor, recordings: list[Recording], least: float) -> None:
+def _take_turns(supervisor: Supervisor, recordings: list[Recording], least: float, kept: float = 0) -> None:
     for done, recording in enumerate(recordings):
         if supervisor.seconds_left <= 0:
             return
-        share = supervisor.seconds_left / (len(recordings) - done)
+        share = max(0, supervisor.seconds_left - kept) / (len(recordings) - done)
         probes = probes_for(torch.device(recording.device))
         supervisor.probe(recording, probes, min(max(share, least), MOST_SECONDS))
 
 
 def _probe_costly(supervisor: Supervisor, recordings: list[Recording], seconds: float) -> None:
     kept = supervisor.seconds_left - seconds
+    recordings = [recording for recording in recordings if supervisor.report.trials(recording.function)]
     for done, recording in enumerate(recordings):
         if (left := supervisor.seconds_left - kept) <= 0:
             return

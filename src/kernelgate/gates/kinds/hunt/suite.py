@@ -1,5 +1,7 @@
 """Runs the project's tests in a child, and records their calls. After a crash, it goes on with the next test."""
 
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Generator
 from dataclasses import dataclass, field, replace
@@ -16,6 +18,7 @@ from kernelgate.gates.child.checks import describe_exit, precondition
 from kernelgate.gates.kinds.hunt.plan import Plan
 from kernelgate.gates.kinds.hunt.preloading import lazy_modules
 from kernelgate.gates.kinds.hunt.recording import NotRecorded, Recorder, Recording, in_order
+from kernelgate.gates.probes.gpu.health import is_spoilt
 from kernelgate.gates.probes.processes import Child, Send
 
 MOST_CRASHES = 10
@@ -32,6 +35,8 @@ class Recorded:
     variables: dict[str, str] = field(default_factory=dict)  # that were set when the package was imported
     modules: list[str] = field(default_factory=list)  # that torch and Triton loaded for the tests
     loaded_driver: bool = True  # a GPU's
+    imported: bool = True  # any of the packages
+    passed_over: set[str] = field(default_factory=set)  # called functions that `only` leaves out
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,8 @@ def _run_tests(plan: Plan, left_out: Collection[str], send: Send) -> None:
         recorded.checks.append(_ran_on_the_wheels(plan.release.site))
     recorded.loaded_driver = any(path.name.startswith("libcuda.so") for path in provenance.mapped_files())
     recorded.seconds, recorded.modules = recorder.seconds, lazy_modules()
+    recorded.imported = any(package in sys.modules for package in plan.packages)
+    recorded.passed_over = recorder.passed_over
     send(recorded)
 
 
@@ -123,3 +130,6 @@ class _Plugin:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed and report.nodeid not in self.recorded.failed:
             self.recorded.failed.append(report.nodeid)
+            if is_spoilt():  # as good as a crash, since every later test would fail
+                print(f"\n{report.nodeid} left the GPU unusable:\n{report.longreprtext[-2000:]}", flush=True)
+                os._exit(1)

@@ -9,7 +9,7 @@ from math import inf
 
 from kernelgate.gates.child.checks import describe_exit
 from kernelgate.gates.kinds.hunt.confirmation import CannotConfirm, Suspect, confirm, try_deferred
-from kernelgate.gates.kinds.hunt.preloading import lazy_modules, preload
+from kernelgate.gates.kinds.hunt.preloading import lazy_modules, preload, preload_without_cuda
 from kernelgate.gates.kinds.hunt.recording import Recording
 from kernelgate.gates.kinds.hunt.report import Finding, Report
 from kernelgate.gates.probes.clock import unloaded_time
@@ -74,6 +74,7 @@ class Supervisor:
         function, report = recording.function, self.report
         waiting = {name: probe for name, probe in probes.items() if name not in report.faulty(function)}
         add = partial(report.add_part if costly else report.add, function)
+        self._preload()  # which is not to come out of this call's share
         task = _Task(recording, waiting, time.monotonic() + seconds, add)
         report.probed_calls.add(recording.file)
         for _ in range(MOST_RESTARTS):
@@ -91,8 +92,7 @@ class Supervisor:
 
     def _preload(self) -> None:
         recorded = self.report.recorded
-        # With a GPU's driver, importing the package may start CUDA, which no fork survives.
-        preload([] if recorded.loaded_driver else self.to_preload, recorded.variables)
+        (preload_without_cuda if recorded.loaded_driver else preload)(self.to_preload, recorded.variables)
         self.to_preload = []
 
     def _run_child(self, task: _Task) -> None:

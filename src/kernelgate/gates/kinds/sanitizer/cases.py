@@ -29,7 +29,7 @@ def main(job: Job, numbers: Collection[int]) -> None:
     gate, device = job.gate, torch.device(job.device)
     assert isinstance(gate, SanitizerGate)
     provenance.hide_rival_plugins(job.site)
-    screens = (load_cases(function, gate.options, gate.seed, device, job.site) for function in gate.screens)
+    screens = (load_cases(function, gate.options, gate.seed, device, job.site) for function in gate.functions)
     for number, case in enumerate(chain.from_iterable(screens)):
         if number in numbers if numbers else _selected(gate, case.title):
             torch.manual_seed(gate.seed + number)  # the same inputs, whichever other cases are run

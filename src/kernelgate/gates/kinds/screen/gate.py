@@ -17,12 +17,10 @@ from kernelgate.gates.kinds.screen import speed
 from kernelgate.gates.kinds.screen.case_loading import load_cases, make_inputs
 from kernelgate.gates.kinds.screen.probing import check_probes
 from kernelgate.gates.kinds.screen.results import check_results
-from kernelgate.gates.probes.table import require_known_probes
 from kernelgate.gates.screen import Case
 
 
 def run(job: Job, gate: ScreenGate) -> Result:
-    require_known_probes(gate.allow)
     cases = _load_cases(job, gate)
     if not cases:
         return Result(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -74,8 +74,15 @@ class _Pointers(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.data_ptr and not torch.compiler.is_compiling():
-            self.taken |= _is_screen_code(sys._getframe(1).f_code.co_filename, self.site)
+            self.taken |= _is_screen_code(_file_of(sys._getframe(1)), self.site)
         return func(*args, **(kwargs or {}))
+
+
+def _file_of(frame: FrameType) -> str:
+    """Generated code, such as Triton's for a kernel's arguments, belongs to its caller."""
+    while frame.f_code.co_filename.startswith("<") and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code.co_filename
 
 
 def _is_screen_code(file: str, site: Path) -> bool:

@@ -20,6 +20,7 @@ from kernelgate.gates.kinds.screen.case_loading import load_cases
 from kernelgate.gates.kinds.screen.probed_call import probed_call
 from kernelgate.gates.probes.call import Call
 from kernelgate.gates.probes.findings import MEASURING, OUT_OF_TIME, Outcome, Starting, Trial
+from kernelgate.gates.probes.gpu.health import is_spoilt
 from kernelgate.gates.probes.processes import Child, ChildError, Send
 from kernelgate.gates.probes.standalone import judged
 from kernelgate.gates.probes.subject import Examination, Release
@@ -213,18 +214,10 @@ def _examine(source: _Source, tasks: Sequence[_Task], stop: float, send: Send) -
             call, task.probes, seconds, examination, COSTLY_PROBES if task.costly else None
         ):
             send(outcome)
-            if outcome.fault or _gpu_is_unusable():
+            if outcome.fault:
                 return
-
-
-def _gpu_is_unusable() -> bool:
-    """After an illegal access, even one that a probe has excused, the process can launch nothing more."""
-    try:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except RuntimeError:
-        return True
-    return False
+        if is_spoilt():
+            return
 
 
 def _repeat(source: _Source, title: str, trial: Trial, send: Send) -> None:

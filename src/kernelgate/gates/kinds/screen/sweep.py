@@ -54,10 +54,12 @@ class Sweep:
     tried: list[Sizes] = field(default_factory=list)
     limits: dict[str, str] = field(default_factory=dict)  # why an axis went no further
     left_out: int = 0  # sizes, for want of time
+    layouts: list[tuple[Sizes, object]] = field(default_factory=list)  # the inputs' shapes and strides
 
     def __call__(self, trials: Trials) -> None:
         self.trials, self.edges = trials, Edges(trials.case.sizes)
         self.tried, self.limits, self.left_out, self.deadline = [], {}, 0, time.monotonic() + SECONDS
+        self.layouts = []
         if not self.edges.axes:
             return
         edges, usual = self.edges, self._try(self.edges.usual, _LargestTensor())
@@ -79,7 +81,18 @@ class Sweep:
 
     def notes(self) -> list[str]:
         late = [f"{self.left_out} sizes were left out after {SECONDS:.0f} s"] if self.left_out else []
-        return [*self.limits.values(), *late]
+        idle = [
+            f"{name} changed no input's shape. If it is meant to, use it in `inputs`"
+            for name in self.edges.axes
+            if self._changed_no_shape(name)
+        ]
+        return [*self.limits.values(), *late, *idle]
+
+    def _changed_no_shape(self, name: str) -> bool:
+        """It may be a length that is passed as a value, so this is only noted."""
+        others = self.edges.usual | {name: 0}
+        alone = {sizes[name]: layout for sizes, layout in self.layouts if sizes | {name: 0} == others}
+        return len(alone) > 2 and len(set(alone.values())) == 1
 
     def _double_axes(self) -> dict[str, int]:
         """Doubles the axes in turn, while the last two sizes of each show that the next is affordable."""
@@ -162,6 +175,7 @@ class Sweep:
             return call.outputs | call.after
 
         inputs = trials.inputs_at(sizes)
+        self.layouts.append((sizes, tuple((x.shape, is_plain(x) and x.stride()) for x in inputs)))
         rounding = Rounding(trials.case, sizes, inputs, draw)
         return trials.trial(1 + len(self.tried) % 3, Trial(inputs, rounding=rounding), False, meter)
 

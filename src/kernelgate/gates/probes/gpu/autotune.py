@@ -5,7 +5,6 @@ from typing import Any
 
 from kernelgate.gates.probes.backward import both_passes_of
 from kernelgate.gates.probes.findings import NotApplicable
-from kernelgate.gates.probes.gpu.caution import cautiously
 from kernelgate.gates.probes.standalone import Function, Tensors, Tolerance, copied, difference, run
 from kernelgate.gates.probes.subject import Subject, varied
 
@@ -14,12 +13,13 @@ AUTOTUNER = "triton.runtime.autotuner"
 
 def probe(subject: Subject) -> None:
     passes = both_passes_of(varied(subject)) if AUTOTUNER in sys.modules else ()
-    found = [(each, config) for each in passes for config in _configs_of(each)]
-    if not found:
+    tuned = False
+    for each in passes:
+        for config in _configs_of(each):
+            tuned, what = True, f"With the autotuner's config for {config}"
+            each.check(what, config_matters, config=config, tolerance=each.tolerance)
+    if not tuned:
         raise NotApplicable("it reaches no Triton kernel that has a choice of configs")
-    for each, config in found:
-        what = f"With the autotuner's config for {config}"
-        each.check(what, config_matters, config=config, tolerance=each.tolerance)
 
 
 def _configs_of(subject: Subject) -> list[str]:
@@ -52,5 +52,5 @@ def with_config(call: Function, inputs: Tensors, chosen: str) -> tuple[Tensors, 
 
 
 def config_matters(call: Function, inputs: Tensors, config: str, tolerance: Tolerance) -> str | None:
-    want = cautiously(lambda: run(call, copied(inputs)))
-    return difference(cautiously(lambda: with_config(call, inputs, config)[0]), want, tolerance)
+    want = run(call, copied(inputs))
+    return difference(with_config(call, inputs, config)[0], want, tolerance)

@@ -3,8 +3,15 @@
 import torch
 
 from kernelgate.gates.probes.findings import NotApplicable
-from kernelgate.gates.probes.gpu.caution import cautiously
-from kernelgate.gates.probes.standalone import Function, Tensors, Tolerance, copied, difference, run
+from kernelgate.gates.probes.standalone import (
+    Function,
+    Tensors,
+    Tolerance,
+    as_refusal,
+    copied,
+    difference,
+    run,
+)
 from kernelgate.gates.probes.subject import Subject, varied
 
 
@@ -36,5 +43,5 @@ def current_device_matters(call: Function, inputs: Tensors, tolerance: Tolerance
         torch.cuda.synchronize(other)
         return returned
 
-    moved, want = cautiously(while_current)
+    moved, want = as_refusal(while_current, "it fails on the other GPU even when that is current")
     return difference(run(and_wait, copied(moved)), want, tolerance)

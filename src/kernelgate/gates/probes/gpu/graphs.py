@@ -3,15 +3,18 @@
 import torch
 
 from kernelgate.gates.probes.axes import independent_axes
-from kernelgate.gates.probes.findings import NotApplicable
-from kernelgate.gates.probes.gpu.caution import cautiously, other_values, overwrite
+from kernelgate.gates.probes.findings import NotApplicable, OutOfTime
+from kernelgate.gates.probes.gpu.objects import with_objects_made
+from kernelgate.gates.probes.gpu.refilling import other_values, overwrite
 from kernelgate.gates.probes.standalone import (
     Axis,
     Function,
     Tensors,
     Tolerance,
+    as_refusal,
     copied,
     difference,
+    is_launch_error,
     resized,
     results,
     run,
@@ -28,35 +31,70 @@ def probe(subject: Subject) -> None:
     inputs = subject.call.tensors
     if subject.random or not all(x.is_cuda for x in inputs.values()):
         raise NotApplicable("it is random, or takes a tensor on the CPU, which a graph would not replay")
-    larger, what = [], "In a CUDA graph that is replayed"
-    if GROWTH * sum(x.nbytes for x in inputs.values()) <= MOST_BYTES:
-        larger = [(it.inputs, int(min(GROWTH * it.size, it.most))) for it in independent_axes(subject)]
-    if larger:
-        what += " after larger calls"
-    else:
+    try:
+        larger = _larger_sizes(subject)
+    except OutOfTime:
+        _try(subject, [])
+        raise
+    if not larger:
         subject.skip("no larger call could be made before the replay")
+    _try(subject, larger)
+
+
+def _larger_sizes(subject: Subject) -> list[tuple[Axis, int]]:
+    if GROWTH * sum(x.nbytes for x in subject.call.tensors.values()) > MOST_BYTES:
+        return []
+    return [(it.inputs, int(min(GROWTH * it.size, it.most))) for it in independent_axes(subject)]
+
+
+def _try(subject: Subject, larger: list[tuple[Axis, int]]) -> None:
+    what = "In a CUDA graph that is replayed" + (" after larger calls" if larger else "")
     subject.check(what, replay_differs, other=subject.free, larger=larger, tolerance=subject.tolerance)
 
 
 def replay_differs(
     call: Function, inputs: Tensors, other: list[str], larger: list[tuple[Axis, int]], tolerance: Tolerance
 ) -> str | None:
-    def trial() -> str | None:
-        own, new = copied(inputs), other_values(inputs, other)
-        want = run(call, copied(new))
-        replay = Replay(lambda: results(call(own), own), next(iter(own.values())).device)
-        for axis, size in larger:
-            run(call, resized(inputs, [axis], [size]))
-        filled = fill_free_memory()
-        overwrite(own, new)
-        torch.cuda.synchronize()
-        got = replay()
-        torch.cuda.synchronize()
-        if any(bool((block != 0xFF).any()) for block in filled):
-            return "it writes to memory that has been freed since the capture"
-        return difference(got, want, tolerance)
+    own, new = copied(inputs), other_values(inputs, other)
+    want = run(call, copied(new))
+    ready = with_objects_made(call, own, calls=3)  # this one, and the two that `Replay` makes
+    as_refusal(lambda: call_without_waiting(ready, own), "it waits for the GPU, so it cannot be captured")
+    device = next(iter(own.values())).device
+    replay = as_refusal(
+        lambda: Replay(lambda: (results(ready(own), own), torch.cuda.current_stream()), device),
+        "it cannot be captured",
+    )
+    with torch.cuda.stream(replay.output[1]):  # the capture's, since each stream may have its own workspace
+        as_refusal(lambda: make_larger_calls(call, inputs, larger), "a larger call fails")
+    filled = fill_free_memory()
+    overwrite(own, new)
+    torch.cuda.synchronize()
+    got = replay()[0]
+    torch.cuda.synchronize()
+    if any(bool((block != 0xFF).any()) for block in filled):
+        return "it writes to memory that has been freed since the capture"
+    return difference(got, want, tolerance)
 
-    return cautiously(trial)
+
+def call_without_waiting(call: Function, inputs: Tensors) -> None:
+    """Raises at any wait that torch knows of. To find that out by a capture would spoil the process."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call(inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def make_larger_calls(call: Function, inputs: Tensors, larger: list[tuple[Axis, int]]) -> None:
+    """It may refuse some of them, but not all."""
+    refusals = 0
+    for axis, size in larger:
+        try:
+            run(call, resized(inputs, [axis], [size]))
+        except Exception as error:
+            refusals += 1
+            if is_launch_error(error) or refusals == len(larger):
+                raise
 
 
 def fill_free_memory() -> list[torch.Tensor]:

@@ -18,7 +18,6 @@ import torch
 
 from kernelgate.gates.probes.backward import both_passes_of
 from kernelgate.gates.probes.findings import NotApplicable
-from kernelgate.gates.probes.gpu.caution import cautiously
 from kernelgate.gates.probes.standalone import Function, Tensors, copied, run
 from kernelgate.gates.probes.subject import Subject
 
@@ -104,10 +103,10 @@ def asks_for_too_much(
 def needs_of(call: Function, inputs: Tensors, capability: str, limit: int) -> dict[str, int]:
     """The most bytes that a launch of each kernel asks for."""
     compiled: dict[str, int] = {}
-    for kernel, args, kwargs in cautiously(lambda: triton_launches(call, inputs)):
+    for kernel, args, kwargs in triton_launches(call, inputs):
         name, nbytes = compiled_need(kernel, args, kwargs, capability, limit)
         compiled[name] = max(nbytes, compiled.get(name, 0))
-    return needs_in(cautiously(lambda: trace_of(call, inputs))) | compiled
+    return needs_in(trace_of(call, inputs)) | compiled
 
 
 def trace_of(call: Function, inputs: Tensors) -> list[dict[str, Any]]:

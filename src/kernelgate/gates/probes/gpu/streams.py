@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from kernelgate.gates.probes.gpu.caution import cautiously, other_values, overwrite
+from kernelgate.gates.probes.gpu.objects import with_objects_made
+from kernelgate.gates.probes.gpu.refilling import other_values, overwrite
 from kernelgate.gates.probes.standalone import Function, Tensors, Tolerance, copied, difference, results, run
 from kernelgate.gates.probes.subject import Subject, varied
 
@@ -29,39 +30,35 @@ def side_stream_matters(
 ) -> str | None:
     """A kernel that is launched on the default stream does not wait, and reads the old values."""
 
-    def trial() -> str | None:
-        stream, want, own = torch.cuda.Stream(), run(call, copied(inputs)), other_values(inputs, other)
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            run(call, copied(inputs))  # which may set something up for this stream, and wait for that
-            torch.cuda._sleep(DELAY_CYCLES)
-            overwrite(own, inputs)
-            got = run(call, own)
-        torch.cuda.synchronize()
-        return difference(got, want, tolerance)
-
-    return cautiously(trial)
+    stream, want, own = torch.cuda.Stream(), run(call, copied(inputs)), other_values(inputs, other)
+    ready = with_objects_made(call, own)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        run(call, copied(inputs))  # which may set something up for this stream, and wait for that
+        torch.cuda._sleep(DELAY_CYCLES)
+        overwrite(own, inputs)
+        got = run(ready, own)
+    torch.cuda.synchronize()
+    return difference(got, want, tolerance)
 
 
 def other_stream_matters(
     call: Function, inputs: Tensors, other: list[str], tolerance: Tolerance
 ) -> str | None:
-    def trial() -> str | None:
-        streams, values = (torch.cuda.Stream(), torch.cuda.Stream()), (inputs, other_values(inputs, other))
-        wanted = [run(call, copied(it)) for it in values]
-        turns = [(side, copied(values[side])) for _ in range(OVERLAPPING) for side in (0, 1)]
-        torch.cuda.synchronize()
-        for stream in streams:
-            with torch.cuda.stream(stream):
-                run(call, copied(inputs))
-        with torch.cuda.stream(streams[0]):  # both then start together, with all their calls queued
-            torch.cuda._sleep(DELAY_CYCLES)
-        streams[1].wait_stream(streams[0])
-        seen = []
-        for side, own in turns:
-            with torch.cuda.stream(streams[side]):
-                seen.append((side, copied(results(call(own), own))))
-        torch.cuda.synchronize()
-        return next(filter(None, [difference(got, wanted[side], tolerance) for side, got in seen]), None)
-
-    return cautiously(trial)
+    streams, values = (torch.cuda.Stream(), torch.cuda.Stream()), (inputs, other_values(inputs, other))
+    wanted = [run(call, copied(it)) for it in values]
+    turns = [(side, copied(values[side])) for _ in range(OVERLAPPING) for side in (0, 1)]
+    calls = [with_objects_made(call, own) for _, own in turns]
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            run(call, copied(inputs))
+    with torch.cuda.stream(streams[0]):  # both then start together, with all their calls queued
+        torch.cuda._sleep(DELAY_CYCLES)
+    streams[1].wait_stream(streams[0])
+    seen = []
+    for (side, own), ready in zip(turns, calls, strict=True):
+        with torch.cuda.stream(streams[side]):
+            seen.append((side, copied(results(ready(own), own))))
+    torch.cuda.synchronize()
+    return next(filter(None, [difference(got, wanted[side], tolerance) for side, got in seen]), None)
