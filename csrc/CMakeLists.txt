@@ -35,6 +35,10 @@ if(architectures)
   target_sources(_native PRIVATE fp8/launch.cu fp4/launch.cu experts/launch.cu bf16/launch.cpp)
   target_compile_definitions(_native PRIVATE KERNELGATE_CUDA)
   target_link_libraries(_native PRIVATE CUDA::cudart_static)
+  if(NOT architectures MATCHES "(^|;)[0-8][0-9]([^0-9]|$)")  # none is older than sm_90
+    target_sources(_native PRIVATE experts/persistent/launch.cu)
+    target_compile_definitions(_native PRIVATE KERNELGATE_PERSISTENT)
+  endif()
   if(architectures MATCHES "^90a?-real$")
     # wgmma exists in sm_90a alone. A wheel for any other set of chips gets the tiled kernel in its place.
     set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES 90a-real)

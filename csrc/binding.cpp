@@ -18,7 +18,7 @@ namespace {
 using python::Value;
 
 // Raise it, here and in kernelgate/ops/native/modules.py, with any change to a call, the kernels or the packed layout.
-constexpr int kInterface = 10;
+constexpr int kInterface = 11;
 
 void allow_early_start(const Value& allowed) { early_start_allowed = allowed; }
 
@@ -86,9 +86,22 @@ void dequantize_cuda(const Value& call) {
 }
 
 experts::Stack stack(const Value& w) {
+  const Value tiles = FIELD(w, tiles);
   return {FIELD(w, codes), FIELD(w, scales), FIELD(w, bias), FIELD(w, expert_bytes), FIELD(w, row_bytes),
           FIELD(w, expert_scales), FIELD(w, row_scales), FIELD(w, column_scales), FIELD(w, per_row), FIELD(w, n),
-          FIELD(w, k), {FIELD(w, format), FIELD(w, group_scales)}};
+          FIELD(w, k), {FIELD(w, format), FIELD(w, group_scales)},
+          {FIELD(tiles, expert_scales), FIELD(tiles, group_scales), FIELD(tiles, swaps_scales),
+           FIELD(tiles, scale_offset), FIELD(tiles, global_factor)}};
+}
+
+experts::Problem experts_problem(const Value& call) {
+  const Value workspace = FIELD(call, workspace);
+  return {FIELD(call, x), FIELD(call, ids), FIELD(call, weights), FIELD(call, y), stack(FIELD(call, up)),
+          stack(FIELD(call, down)), FIELD(call, gate_to_gate), FIELD(call, gate_to_up), FIELD(call, experts),
+          FIELD(call, tokens), FIELD(call, top_k), FIELD(call, wide_ids), FIELD(call, wide_weights),
+          FIELD(call, activation), FIELD(call, limit), FIELD(workspace, hidden), FIELD(workspace, groups),
+          FIELD(workspace, order), FIELD(workspace, products), FIELD(workspace, group_size),
+          FIELD(workspace, most_groups)};
 }
 
 experts::Plan experts_plan(const Value& plan) {
@@ -96,15 +109,17 @@ experts::Plan experts_plan(const Value& plan) {
 }
 
 void experts_cuda(const Value& call) {
-  const Value plan = FIELD(call, plan), workspace = FIELD(call, workspace);
-  experts::run_cuda(
-      {FIELD(call, x), FIELD(call, ids), FIELD(call, weights), FIELD(call, y), stack(FIELD(call, up)),
-       stack(FIELD(call, down)), FIELD(call, gate_to_gate), FIELD(call, gate_to_up), FIELD(call, experts),
-       FIELD(call, tokens), FIELD(call, top_k), FIELD(call, wide_ids), FIELD(call, wide_weights),
-       FIELD(call, activation), FIELD(call, limit), FIELD(workspace, hidden), FIELD(workspace, groups),
-       FIELD(workspace, order), FIELD(workspace, products), FIELD(plan, group_size), FIELD(workspace, most_groups)},
-      dtype(call), experts_plan(FIELD(plan, up)), experts_plan(FIELD(plan, down)), queue(call));
+  const Value plan = FIELD(call, plan);
+  experts::run_cuda(experts_problem(call), dtype(call), experts_plan(FIELD(plan, up)), experts_plan(FIELD(plan, down)),
+                    queue(call));
 }
+
+#ifdef KERNELGATE_PERSISTENT
+bool persistent_experts_cuda(const Value& call) {
+  const Value plan = FIELD(call, plan);
+  return experts::run_persistent(experts_problem(call), dtype(call), FIELD(plan, up), FIELD(plan, down), queue(call));
+}
+#endif
 
 const void* bf16_load(const Value& cubin) { return bf16::load(FIELD(cubin, path).text(), FIELD(cubin, symbol).text()); }
 
@@ -135,6 +150,9 @@ PyMethodDef methods[] = {
     python::method<fp4_cuda>("fp4_cuda"),
     python::method<dequantize_cuda>("dequantize_cuda"),
     python::method<experts_cuda>("experts_cuda"),
+#ifdef KERNELGATE_PERSISTENT
+    python::method<persistent_experts_cuda>("persistent_experts_cuda"),
+#endif
     python::method<bf16_load>("bf16_load"),
     python::method<bf16_cuda>("bf16_cuda"),
 #else

@@ -75,7 +75,7 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
-// Makes a function of one named tuple callable from Python. It returns nothing, or an address.
+// Makes a function of one named tuple callable from Python. It returns nothing, a bool or an address.
 template <auto Function>
 PyMethodDef method(const char* name) {
   const PyCFunction call = [](PyObject*, PyObject* argument) -> PyObject* {
@@ -84,6 +84,8 @@ PyMethodDef method(const char* name) {
       if constexpr (std::is_void_v<decltype(Function(value))>) {
         Function(value);
         return Py_NewRef(Py_None);
+      } else if constexpr (std::is_same_v<decltype(Function(value)), bool>) {
+        return PyBool_FromLong(Function(value));
       } else {
         return PyLong_FromVoidPtr(const_cast<void*>(Function(value)));
       }

@@ -15,7 +15,7 @@ from kernelgate import ops
 from kernelgate.gates.screen import Case
 from kernelgate.ops.experts import cuda
 from kernelgate.ops.experts.block import Block
-from kernelgate.ops.experts.plans import Launch, Plan, Sizes
+from kernelgate.ops.experts.plans import Launch, Plan, Sizes, Splits
 from kernelgate.ops.linear.cuda import chip
 from kernelgate.ops.linear.products import shapes
 
@@ -64,17 +64,21 @@ def every_kernel(device: torch.device) -> Iterator[Case]:
         yield replace(case, name=f"{plan}, {dtype}", candidate=partial(launch, plan))
 
 
-def every_plan(device: torch.device) -> Iterator[Plan]:
+def every_plan(device: torch.device) -> Iterator[Plan | Splits]:
+    if chip(device).built_for >= (9, 0):
+        yield Splits(1, 1)
     yield Plan(False, 8, Launch(16, 4, 2, prefetch_bytes=256), Launch(16, 4, 2))
     for rows, group_size in shapes(chip(device)):
         yield Plan(True, group_size, Launch(rows, 2, 2), Launch(rows, 2, 2))
 
 
 def launch(
-    plan: Plan, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stacks: Any
+    plan: Plan | Splits, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stacks: Any
 ) -> torch.Tensor:
-    up, down = stacks
-    return cuda.launch(x, Block(up, down, None, None, "silu", None), ids, weights, plan, torch.empty_like(x))
+    (up, down), y = stacks, torch.empty_like(x)
+    if not cuda.launch(x, Block(up, down, None, None, "silu", None), ids, weights, plan, y):
+        raise RuntimeError(f"The kernel refused {plan}.")
+    return y
 
 
 def _stack(experts: int, n: int, k: int, scales: str, device: torch.device) -> tuple[Any, torch.Tensor]:

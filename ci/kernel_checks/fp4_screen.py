@@ -15,6 +15,7 @@ from kernel_checks.fp8_cases import LARGEST_ACTIVATION, activation_dtypes, activ
 from kernel_checks.routes import expect_route
 from kernelgate import ops
 from kernelgate.gates.screen import Case
+from kernelgate.ops.formats.fp4_tiles import TILINGS, Tiling, tiled
 from kernelgate.ops.linear import fp4_cuda
 from kernelgate.ops.linear.cuda import chip
 from kernelgate.ops.linear.products import shapes
@@ -33,6 +34,7 @@ SIZES = (
     (2, 256, 90),
 )
 EXPERTS, TOP_K, HIDDEN, INNER = 6, 3, 160, 96
+TILED_HIDDEN, TILED_INNER = 576, 192
 
 
 def cases(device: torch.device) -> Iterator[Case]:
@@ -45,6 +47,10 @@ def cases(device: torch.device) -> Iterator[Case]:
             yield _every_product(name, tokens, dtype, device)
     for name, (tokens, interleaved) in product(FORMATS, ((1, False), (5, True), (40, False))):
         yield _experts(name, tokens, interleaved, next(dtypes), device)
+    for tiling, (tokens, interleaved) in zip(TILINGS.values(), cycle(((1, False), (9, True), (30, False)))):
+        yield _experts(
+            tiling.kind.name.upper(), tokens, interleaved, activation_dtypes(device)[-1], device, tiling
+        )
     if device.type == "cuda":
         for name, m in product(FORMATS, (1, 16, 256)):
             case = _linear(name, m, 4096, 4096, activation_dtypes(device)[-1], device)
@@ -65,6 +71,7 @@ def every_kernel(device: torch.device) -> Iterator[Case]:
         for launches in every_plan(device):
             case = _experts(name, 19, False, dtype, device)
             yield replace(case, name=f"{name}, {launches}, {dtype}", candidate=partial(launch, launches))
+        yield _experts(name, 19, False, dtype, device, TILINGS[f"humming-{name.lower()}"])
 
 
 def _dequantizing(name: str, dtype: torch.dtype, device: torch.device) -> Case:
@@ -156,14 +163,24 @@ def _linear(name: str, m: int, n: int, k: int, dtype: torch.dtype, device: torch
     )
 
 
-def _experts(name: str, tokens: int, interleaved: bool, dtype: torch.dtype, device: torch.device) -> Case:
-    up, up_values = _synthetic(name, (EXPERTS, 2 * INNER, HIDDEN), 2, device)
-    down, down_values = _synthetic(name, (EXPERTS, HIDDEN, INNER), 1, device)
+def _experts(
+    name: str,
+    tokens: int,
+    interleaved: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+    tiling: Tiling | None = None,
+) -> Case:
+    hidden, inner = (TILED_HIDDEN, TILED_INNER) if tiling else (HIDDEN, INNER)
+    up, up_values = _synthetic(name, (EXPERTS, 2 * inner, hidden), 1 if tiling else 2, device)
+    down, down_values = _synthetic(name, (EXPERTS, hidden, inner), 1, device)
+    if tiling:
+        up, down = tiled(up, tiling), tiled(down, tiling)
     step = max(torch.finfo(dtype).eps, 2.0**-17)  # experts_screen.py gives the reasons
 
     def inputs() -> tuple[torch.Tensor, ...]:
         ids = torch.rand(tokens, EXPERTS + 1, device=device).argsort(1)[:, :TOP_K] - 1  # some name no expert
-        return *activations(tokens, HIDDEN, dtype, device), ids, torch.rand(ids.shape, device=device) + 0.2
+        return *activations(tokens, hidden, dtype, device), ids, torch.rand(ids.shape, device=device) + 0.2
 
     def reference(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *_: Any) -> torch.Tensor:
         both = x.double() @ up_values.mT
@@ -179,7 +196,7 @@ def _experts(name: str, tokens: int, interleaved: bool, dtype: torch.dtype, devi
     order = ", interleaved" if interleaved else ""
     return Case(
         claim="experts against float64",
-        name=f"{name}, {tokens} tokens{order}, {str(dtype).removeprefix('torch.')}",
+        name=f"{tiling.name if tiling else name}, {tokens} tokens{order}, {str(dtype).removeprefix('torch.')}",
         inputs=inputs,
         reference=reference,
         candidate=candidate,

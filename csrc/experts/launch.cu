@@ -1,6 +1,7 @@
 // Launches the kernels that the plans name.
 #include "experts/products.cuh"
 #include "experts/project.cuh"
+#include "experts/sort.cuh"
 #include "experts/sum.cuh"
 
 namespace kernelgate::experts {
@@ -46,9 +47,8 @@ void launch_any_format(const Problem& p, const Stack& w, Dtype dtype, const Plan
 }  // namespace
 
 void run_cuda(const Problem& p, Dtype dtype, const Plan& up, const Plan& down, Queue queue) {
-  require(p.up.n == 2 * p.down.k && p.up.k == p.down.n && p.up.k % 16 == 0 && p.down.k % 16 == 0 && p.slots() > 0,
-          "the experts' sizes must match, and be multiples of 16");
-  require(p.up.is_addressable(p.experts) && p.down.is_addressable(p.experts), kNotAddressable);
+  require_valid(p);
+  require(!p.up.tiles.group_scales && !p.down.tiles.group_scales, "only the persistent kernel reads tiles");
   require(p.groups ? p.experts <= kMostExperts : p.slots() <= kMostUnsortedSlots, "too many experts or slots");
   require(p.group_size > 0 && up.splits > 0 && down.splits > 0, "the plan is empty");
   if (p.groups) start(sort, true, 1, kSortingWarps, sizeof(unsigned) * p.experts, queue, p);

@@ -3,8 +3,11 @@
 // nothing. Slots that chose the same expert form a *group*, for which that expert's weights are read once.
 //
 // A few slots take two launches, whose blocks each work out their groups from the ids: `project` for the gate and up,
-// and `project_and_sum` for the rest. Many slots take four: `sort`, `project` twice, and `sum`.
+// and `project_and_sum` for the rest. Many slots take four: `sort`, `project` twice, and `sum`. From sm_90 on, those
+// between take one, that of persistent/.
 #pragma once
+
+#include <stdexcept>
 
 #include "formats.h"
 #include "fp8/problem.h"
@@ -20,6 +23,15 @@ constexpr unsigned kMostExperts = 8192;  // `sort` has a counter for each in sha
 constexpr unsigned kVectorCodes = 32;    // of 4 bits, in one load
 constexpr char kNotAddressable[] = "4-bit weights must be aligned, of under 64 GiB, and a multiple of 32 wide";
 
+// 4-bit weights as a server keeps them for Humming or Marlin. kernelgate/ops/formats/fp4_tiles.py has the layout.
+// A `Stack`'s `row_bytes` are then those of 16 columns.
+struct Tiles {
+  unsigned expert_scales, group_scales;  // the strides of the groups' scales, which are 0 for weights in rows
+  bool swaps_scales;
+  unsigned scale_offset;
+  float global_factor;
+};
+
 // One projection of all the experts, in place: [experts, n, k], with n and k multiples of 16. 4-bit weights are
 // contiguous, and their `scales` are NVFP4's global ones.
 struct Stack {
@@ -32,6 +44,7 @@ struct Stack {
   bool per_row;
   unsigned n, k;
   Groups groups;
+  Tiles tiles;
 
   KERNELGATE_ANYWHERE size_t bytes_of_codes() const {
     return static_cast<size_t>(n) * k / (groups.format == Format::kFp8 ? 1 : 2);
@@ -82,6 +95,14 @@ struct Problem {
   KERNELGATE_ANYWHERE unsigned slots() const { return tokens * top_k; }
 };
 
+inline void require_valid(const Problem& p) {
+  if (p.up.n != 2 * p.down.k || p.up.k != p.down.n || p.up.k % 16 || p.down.k % 16 || p.slots() == 0) {
+    throw std::invalid_argument("the experts' sizes must match, and be multiples of 16");
+  }
+  if (!p.up.is_addressable(p.experts) || !p.down.is_addressable(p.experts))
+    throw std::invalid_argument(kNotAddressable);
+}
+
 // The shape of one projection's launch. kernelgate/ops/experts/plans.py chooses it.
 struct Plan {
   unsigned rows;    // of a warp: 16 or 32
@@ -91,5 +112,9 @@ struct Plan {
 };
 
 void run_cuda(const Problem& problem, Dtype dtype, const Plan& up, const Plan& down, Queue queue);
+
+// The same in one launch, where so many warps share the columns of the same rows. It launches nothing, and returns
+// false, if the problem does not fit that kernel or the GPU.
+bool run_persistent(const Problem& problem, Dtype dtype, unsigned up_splits, unsigned down_splits, Queue queue);
 
 }  // namespace kernelgate::experts

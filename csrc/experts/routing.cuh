@@ -11,7 +11,6 @@ using fp8::uniform;
 using fp8::wait_for_previous_kernel;
 
 constexpr unsigned kNoExpert = ~0u;
-constexpr int kSortingWarps = 32;
 
 // A block that runs ahead of the previous kernel must read `PastL1`, where an older kernel may have left stale lines.
 template <bool PastL1, class T>
@@ -22,9 +21,17 @@ __device__ __forceinline__ T read(const void* values, unsigned index) {
 }
 
 template <bool PastL1 = false>
-__device__ __forceinline__ unsigned expert_of(const Problem& p, unsigned slot) {
-  const unsigned long long id = p.wide_ids ? read<PastL1, long long>(p.ids, slot) : read<PastL1, int>(p.ids, slot);
+__device__ __forceinline__ unsigned long long id_of(const Problem& p, unsigned slot) {
+  return p.wide_ids ? read<PastL1, unsigned long long>(p.ids, slot) : read<PastL1, unsigned>(p.ids, slot);
+}
+
+__device__ __forceinline__ unsigned expert_named(const Problem& p, unsigned long long id) {
   return id < p.experts ? id : kNoExpert;
+}
+
+template <bool PastL1 = false>
+__device__ __forceinline__ unsigned expert_of(const Problem& p, unsigned slot) {
+  return expert_named(p, id_of<PastL1>(p, slot));
 }
 
 template <class T>
@@ -80,37 +87,5 @@ class Choices {
 
   unsigned experts_[kMostUnsortedSlots];
 };
-
-// One block fills `groups` and `order`. The groups that are left over are empty.
-__global__ void __launch_bounds__(kSortingWarps * 32) sort(const Problem p) {
-  constexpr unsigned kThreads = kSortingWarps * 32;
-  extern __shared__ unsigned counters[];  // for each expert: first its slots, and then its next place in `order`
-  __shared__ unsigned places_taken, groups_taken;
-
-  for (unsigned expert = threadIdx.x; expert < p.experts; expert += kThreads) counters[expert] = 0;
-  if (threadIdx.x == 0) places_taken = groups_taken = 0;
-  let_next_kernel_start();
-  wait_for_previous_kernel();
-  __syncthreads();
-  for (unsigned slot = threadIdx.x; slot < p.slots(); slot += kThreads) {
-    if (const unsigned expert = expert_of(p, slot); expert != kNoExpert) atomicAdd(&counters[expert], 1);
-  }
-  __syncthreads();
-  for (unsigned expert = threadIdx.x; expert < p.experts; expert += kThreads) {
-    const unsigned count = counters[expert];
-    if (count == 0) continue;
-    const unsigned first = counters[expert] = atomicAdd(&places_taken, count);
-    SortedGroup* group = p.groups + atomicAdd(&groups_taken, ceil_div(count, p.group_size));
-    for (unsigned done = 0; done < count; done += p.group_size) {
-      *group++ = {expert, first + done, min(p.group_size, count - done), 0};
-    }
-  }
-  __syncthreads();
-  for (unsigned group = groups_taken + threadIdx.x; group < p.most_groups; group += kThreads) p.groups[group] = {};
-  for (unsigned slot = threadIdx.x; slot < p.slots(); slot += kThreads) {
-    const unsigned expert = expert_of(p, slot);
-    if (expert != kNoExpert) p.order[atomicAdd(&counters[expert], 1)] = slot;
-  }
-}
 
 }  // namespace kernelgate::experts

@@ -76,21 +76,31 @@ template <class T>
 class Windows {
  public:
   template <unsigned Count>
-  __device__ void to_factors(uint32_t (&scales)[Count]) {
-    const unsigned width = kIsHalf<T> || top_ != kFirstTop ? kWidth : kFirstTop + 1;
-    bool any_outside = false;
+  __device__ bool holds(const uint32_t (&scales)[Count]) const {
+    unsigned largest = 0, least = 255;
 #pragma unroll
-    for (unsigned i = 0; i < Count; ++i) any_outside |= top_ - scales[i] >= width;
-    if (any_outside) {
+    for (unsigned i = 0; i < Count; ++i) largest = max(largest, scales[i]), least = min(least, scales[i]);
+    return largest <= top_ && least + width() > top_;
+  }
+
+  // For scales that the window holds.
+  template <unsigned Count>
+  __device__ void to_factors_within(uint32_t (&scales)[Count]) const {
+#pragma unroll
+    for (unsigned i = 0; i < Count; ++i) scales[i] = kLargestFactors<T> - (top_ - scales[i]) * kExponentStep;
+  }
+
+  template <unsigned Count>
+  __device__ void to_factors(uint32_t (&scales)[Count]) {
+    if (!holds(scales)) {
 #pragma unroll
       for (unsigned i = 0; i < Count; ++i) {
-        if (top_ - scales[i] < width) continue;
+        if (top_ - scales[i] < width()) continue;
         if (top_ == kFirstTop) needed_ |= 1 << (kHighestTop - scales[i]) / kWidth;
         scales[i] = top_ - kLargestFactors<T> / kExponentStep;
       }
     }
-#pragma unroll
-    for (unsigned i = 0; i < Count; ++i) scales[i] = kLargestFactors<T> - (top_ - scales[i]) * kExponentStep;
+    to_factors_within(scales);
   }
 
   __device__ float rest_of_scale() const { return __uint_as_float((top_ - 1) << 23); }
@@ -110,6 +120,8 @@ class Windows {
   static constexpr unsigned kWidth = 25;  // the least code times the least factor is then FP16's least number
   static constexpr unsigned kHighestTop = kFirstTop + 5 * kWidth;
   static constexpr uint32_t kExponentStep = 0x10001 << (kIsHalf<T> ? 10 : 7);
+
+  __device__ unsigned width() const { return kIsHalf<T> || top_ != kFirstTop ? kWidth : kFirstTop + 1; }
 
   unsigned top_ = kFirstTop;  // the window's largest scale
   unsigned needed_ = 0;       // a bit for each window, from the highest on

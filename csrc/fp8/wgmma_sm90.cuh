@@ -4,8 +4,6 @@
 // a pipeline each. The teams send one another their sums, and add them in a fixed order.
 #pragma once
 
-#include <cudaTypedefs.h>
-
 #include "cuda_launch.h"
 #include "fp8/decode.cuh"
 #include "fp8/instructions_sm90.cuh"
@@ -238,11 +236,7 @@ __global__ void __launch_bounds__(Teams * Warps * 32, WgmmaTile<Tokens, Warps, T
 // Describes a tensor to the copy engine, innermost dimension first. A box is one line wide, and `lines` in the others.
 inline CUtensorMap tensor_map(const void* address, uint32_t element_bytes, const uint64_t (&shape)[3],
                               const uint64_t (&byte_strides)[2], const uint32_t (&lines)[2]) {
-  static const auto encode = [] {
-    void* function;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  const auto encode = tensor_map_encoder();
   const uint32_t box[] = {kLineBytes / element_bytes, lines[0], lines[1]}, steps[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult status =

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from kernelgate import ops
+from kernelgate.ops.experts import plans
 from kernelgate.ops.native import modules
 
 DEVICE = os.environ.get("KERNELGATE_TEST_DEVICE", "cpu")
@@ -55,6 +56,18 @@ def device():
 @pytest.fixture(params=DTYPES, ids=str)
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(
+    params=["planned", *(pytest.param(way, marks=pytest.mark.on("cuda")) for way in ("together", "apart"))]
+)
+def launches(request, monkeypatch):
+    """Small experts would otherwise reach only one of a GPU's two ways to launch a routed block."""
+    planned = plans.persistent
+    if request.param == "together":
+        monkeypatch.setattr(plans, "persistent", lambda *arguments: planned(*arguments[:3], True))
+    elif request.param == "apart":
+        monkeypatch.setattr(plans, "persistent", lambda *_: None)
 
 
 @pytest.fixture

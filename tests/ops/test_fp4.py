@@ -336,6 +336,7 @@ def assert_near(y, true, dtype):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.usefixtures("launches")
 def test_moe_is_right_on_every_route(interleaved, mixture, dtype, device):
     given, true = mixture
     x, *biases = (torch.randn(size, device=device).to(dtype) for size in ((21, 96), (4, 128), (4, 96)))
@@ -353,11 +354,10 @@ def test_moe_is_right_on_every_route(interleaved, mixture, dtype, device):
 
 
 @pytest.mark.parametrize(("tokens", "top_k"), [(1, 4), (7, 2), (45, 2)])
-def test_moe_takes_long_rows_and_another_format_in_each_projection(tokens, top_k, kind, case, dtype, device):
-    (up, true_up), parts = (
-        case(3, 576, 544),
-        random_parts("nvfp4" if kind == "mxfp4" else "mxfp4", 3, 544, 288),
-    )
+@pytest.mark.parametrize("downs", ["mxfp4", "nvfp4"])
+@pytest.mark.usefixtures("launches")
+def test_moe_takes_long_rows_and_any_format_in_each_projection(tokens, top_k, downs, case, dtype, device):
+    (up, true_up), parts = case(3, 576, 544), random_parts(downs, 3, 544, 288)
     down, true_down = ops.prepare_fp4(*(part.to(device) for part in parts)), true_values(*parts).to(device)
     x, weights = torch.randn(tokens, 544, device=device).to(dtype), torch.rand(tokens, top_k, device=device)
     ids, zeros = torch.randint(3, (tokens, top_k), device=device), [torch.zeros(3, 1, device=device)] * 2
@@ -365,6 +365,23 @@ def test_moe_takes_long_rows_and_another_format_in_each_projection(tokens, top_k
         y = ops.moe(x, up, down, ids, weights)
     assert taken == {"experts": 1}
     assert_near(y, true_block(x, true_up, true_down, ids, weights, zeros, False), dtype)
+
+
+@pytest.mark.usefixtures("launches")
+def test_moe_takes_mxfp4_scales_of_any_size(dtype, device):
+    """Each size has rows in which it is the largest, and each result is judged against its own terms."""
+    sizes, stacks, values = torch.tensor([0, 102, 120, 130], dtype=torch.uint8), [], []
+    for n, k in ((128, 608), (608, 64)):
+        codes, _ = random_parts("mxfp4", 2, n, k)
+        choices = torch.randint(4, (2, n, k // 32)).minimum(torch.arange(n)[:, None] % 4)
+        scales = sizes[choices].view(torch.float8_e8m0fnu)
+        stacks.append(ops.prepare_fp4(codes.to(device), scales.to(device)))
+        values.append(true_values(codes, scales).to(device))
+    x, weights = torch.randn(5, 608, device=device).div(256).to(dtype), torch.ones(5, 1, device=device)
+    ids, zeros = torch.randint(2, (5, 1), device=device), [torch.zeros(2, 1, device=device)] * 2
+    y, true = ops.moe(x, *stacks, ids, weights), true_block(x, *values, ids, weights, zeros, False)
+    for size in (2, 3) if dtype == torch.float16 else (1, 2, 3):
+        assert_near(y[:, size::4], true[:, size::4], dtype)
 
 
 def test_gradients_pass_through_moe(mixture, device):

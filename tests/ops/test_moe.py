@@ -9,6 +9,8 @@ from kernelgate.ops.experts import one_by_one, plans
 from kernelgate.ops.experts.block import Block
 from kernelgate.ops.routing import count_routes
 
+pytestmark = pytest.mark.usefixtures("launches")
+
 E4M3 = torch.float8_e4m3fn
 SCALES = {
     "block": lambda e, n, k: (e, -(-n // 128), -(-k // 128)),
@@ -149,6 +151,34 @@ def test_a_nan_stays_with_its_token(tokens, mixture):
     y = mixture(x, ids, weights, limit=5.0)
     assert y[0].isnan().all()
     assert torch.equal(y[1:], clean[1:])
+
+
+@pytest.mark.on("bfloat16")
+@pytest.mark.parametrize("exponent", [-100, -30, 30, 100])
+def test_activations_may_lie_far_outside_fp16(exponent, mixture):
+    """The scales make up for x's size. Some of down's inputs are a million times the others."""
+    x, ids, weights = mixture.inputs(5, 3, torch.bfloat16)
+    x[:, 70:140] *= 2.0**-20
+    for block, power in ((0, -exponent), (2, 20)):
+        mixture.up.scales[:, block:] *= 2.0**power
+        mixture.true_up[:, 128 * block :] *= 2.0**power
+    mixture.check(x * 2.0**exponent, ids, weights)
+
+
+@pytest.mark.on("cuda")
+def test_a_token_does_not_depend_on_the_others_routing(mixture, dtype):
+    x, ids, weights = mixture.inputs(12, 3, dtype)
+    alone = mixture(x, torch.cat([torch.full_like(ids[:-1], -1), ids[-1:]]), weights)[-1]
+    for others in (ids[:-1], ids[-1].expand(11, -1), ids[-1].where(ids[:-1] < 2, -1)):
+        assert torch.equal(mixture(x, torch.cat([others, ids[-1:]]), weights)[-1], alone)
+
+
+@pytest.mark.on("cuda")
+@pytest.mark.parametrize(("hidden", "inner"), [(3344, 400), (1040, 1552)])
+def test_more_work_than_a_gpu_takes_at_once(hidden, inner, dtype, device):
+    mixture = Mixture(device, 24, hidden, inner)
+    for tokens in (2, 9, 50):
+        mixture.check(*mixture.inputs(tokens, 5, dtype))
 
 
 @pytest.mark.parametrize("tokens", [1, 30, 300])

@@ -30,6 +30,9 @@ def test_every_plan_can_be_launched(chip, bits):
         plan, slots = plans.plan(tokens, sizes, chip), tokens * sizes.top_k
         assert plans.most_groups(slots, sizes.experts, plan.group_size) < 1 << 16
         assert slots * max(sizes.hidden, sizes.inner) <= 1 << 31
+        splits, most = plans.persistent(tokens, sizes, chip, True), plans.most_splits(sizes)
+        assert (splits is None) == (chip.built_for < (9, 0))
+        assert all(0 < own <= min(limit, 16) for own, limit in zip(splits or (1, 1), most, strict=True))
         projections = [(plan.up, 2 * sizes.inner)]
         if plan.sorts:
             projections.append((plan.down, sizes.hidden))

@@ -7,11 +7,13 @@ import torch
 
 from kernelgate.ops.experts import plans
 from kernelgate.ops.experts.block import ACTIVATIONS, Block
-from kernelgate.ops.experts.plans import Plan, Sizes
+from kernelgate.ops.experts.plans import Plan, Sizes, Splits
 from kernelgate.ops.formats.fp4 import FP4Weight
+from kernelgate.ops.formats.fp4_tiles import FP4Tiles
 from kernelgate.ops.formats.fp8_experts import FP8Experts
+from kernelgate.ops.formats.prepare import Stack as AnyStack
 from kernelgate.ops.linear.cuda import chip
-from kernelgate.ops.native.calls import FORMATS, ExpertsCuda, Stack, Workspace, address, current_stream
+from kernelgate.ops.native.calls import FORMATS, ExpertsCuda, Stack, Tiles, Workspace, address, current_stream
 from kernelgate.ops.native.modules import native
 from kernelgate.ops.native.operands import aligned
 
@@ -21,32 +23,55 @@ _GROUP_WORDS = 4  # `SortedGroup` in csrc/experts/problem.h
 
 def run(x: torch.Tensor, block: Block, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     experts, hidden, inner = block.down.shape
-    sizes, gpu = Sizes(experts, ids.shape[1], hidden, inner, block.up.bits, block.down.bits), chip(x.device)
-    y, passes = x.new_empty(x.shape), math.ceil(len(x) / plans.most_tokens(sizes))
+    is_tiled = isinstance(block.up, FP4Tiles) or isinstance(block.down, FP4Tiles)
+    sizes = Sizes(experts, ids.shape[1], hidden, inner, block.up.bits, block.down.bits)
+    y, gpu = x.new_empty(x.shape), chip(x.device)
+    splits = plans.persistent(len(x), sizes, gpu, is_tiled)
+    if splits and launch(x, block, ids, weights, splits, y):
+        return y
+    if is_tiled:  # only the persistent kernel reads tiles
+        if splits and len(x) > 1:
+            parts = zip(*(tensor.tensor_split(2) for tensor in (x, ids, weights)), strict=True)
+            return torch.cat([run(inputs, block, *routing) for inputs, *routing in parts])
+        block = block._replace(up=_in_rows(block.up), down=_in_rows(block.down))
+    passes = math.ceil(len(x) / plans.most_tokens(sizes))
     if passes == 1:
-        return launch(x, block, ids, weights, plans.plan(len(x), sizes, gpu), y)
-    parts = (tensor.tensor_split(passes) for tensor in (x, ids, weights, y))
-    for inputs, its_ids, its_weights, outputs in zip(*parts, strict=True):
+        launch(x, block, ids, weights, plans.plan(len(x), sizes, gpu), y)
+        return y
+    parts = zip(*(tensor.tensor_split(passes) for tensor in (x, ids, weights, y)), strict=True)
+    for inputs, its_ids, its_weights, outputs in parts:
         launch(inputs, block, its_ids, its_weights, plans.plan(len(inputs), sizes, gpu), outputs)
     return y
 
 
+def _in_rows(w: AnyStack) -> AnyStack:
+    return w.select(slice(None)) if isinstance(w, FP4Tiles) else w
+
+
 def launch(
-    x: torch.Tensor, block: Block, ids: torch.Tensor, weights: torch.Tensor, plan: Plan, y: torch.Tensor
-) -> torch.Tensor:
-    """The workspace comes from torch's allocator at each call, so streams and graphs never share one."""
+    x: torch.Tensor,
+    block: Block,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    plan: Plan | Splits,
+    y: torch.Tensor,
+) -> bool:
+    """False if the persistent kernel cannot take the call.
+
+    The workspace comes from torch's allocator at each call, so streams and graphs never share one.
+    """
     x, ids, device = aligned(x), ids.contiguous(), x.device
     weights = (weights if weights.dtype == x.dtype else weights.float()).contiguous()
     biases = [None if b is None else b.to(x.dtype).contiguous() for b in (block.up_bias, block.down_bias)]
     (experts, hidden, inner), slots = block.down.shape, ids.numel()
     activations = x.new_empty(slots * inner)
-    workspace = Workspace(activations.data_ptr())
-    if plan.sorts:
+    workspace = Workspace(activations.data_ptr(), plan.group_size if isinstance(plan, Plan) else 0)
+    if isinstance(plan, Plan) and plan.sorts:
         most_groups = plans.most_groups(slots, experts, plan.group_size)
         groups = x.new_empty(most_groups * _GROUP_WORDS, dtype=torch.int32)
         order, products = groups.new_empty(slots), x.new_empty(slots * hidden, dtype=torch.float32)
         workspace = Workspace(
-            workspace.hidden, groups.data_ptr(), order.data_ptr(), products.data_ptr(), most_groups
+            *workspace[:2], groups.data_ptr(), order.data_ptr(), products.data_ptr(), most_groups
         )
     call = ExpertsCuda(
         x.data_ptr(),
@@ -70,8 +95,10 @@ def launch(
         device.index,
         current_stream(device),
     )
+    if isinstance(plan, Splits):
+        return bool(native(device).persistent_experts_cuda(call))
     native(device).experts_cuda(call)
-    return y
+    return True
 
 
 def _fp8_stack(w: FP8Experts, bias: torch.Tensor | None) -> Stack:
@@ -99,4 +126,34 @@ def _fp4_stack(w: FP4Weight, bias: torch.Tensor | None) -> Stack:
     )
 
 
-_STACKS: dict[type, Callable[..., Stack]] = {FP8Experts: _fp8_stack, FP4Weight: _fp4_stack}
+def _tiled_stack(w: FP4Tiles, bias: torch.Tensor | None) -> Stack:
+    (_, n, k), tiling = w.shape, w.tiling
+    return Stack(
+        codes=w.packed.data_ptr(),
+        scales=address(w.global_scales),
+        bias=address(bias),
+        expert_bytes=w.packed.stride(0),
+        row_bytes=w.packed.stride(1),
+        expert_scales=1,
+        row_scales=0,
+        column_scales=0,
+        per_row=w.global_scales is not None,
+        n=n,
+        k=k,
+        format=FORMATS.index(w.kind.name),
+        group_scales=w.scales.data_ptr(),
+        tiles=Tiles(
+            w.scales.stride(0),
+            w.scales.stride(1),
+            tiling.swaps_scales,
+            tiling.scale_offset,
+            tiling.global_factor,
+        ),
+    )
+
+
+_STACKS: dict[type, Callable[..., Stack]] = {
+    FP8Experts: _fp8_stack,
+    FP4Weight: _fp4_stack,
+    FP4Tiles: _tiled_stack,
+}

@@ -3,6 +3,7 @@
 csrc/experts/problem.h explains slots and groups. The `experts-plans` benchmark times these rules against other plans.
 """
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,11 +11,16 @@ from kernelgate.ops.linear.kernels import TILE_TOKENS, Chip, ceil_div
 from kernelgate.ops.linear.products import steps_of, warps_per_sm, whole_turns
 
 MOST_EXPERTS = 8192  # as in csrc/experts/problem.h
+PERSISTENT_WARPS, PERSISTENT_STEP_BYTES = 16, 256  # as in csrc/experts/persistent/
 
 WORKSPACE_BYTES = 256 << 20
 PREFETCH_BYTES = 6 << 20  # of down's weights, which keep memory busy between the two launches
 # Sorting takes two more launches. It pays beyond so many slots, or half as many where down's rows are short.
 MOST_UNSORTED_SLOTS, STEPS_OF_A_SHORT_ROW = 160, 2
+FEWEST_PERSISTENT_SLOTS = {8: 48, 4: 24}  # by a code's bits
+MOST_PERSISTENT_TOKENS = 32  # as far as it has been timed
+# Of down, in the persistent kernel's shared memory. More would leave too little L1 for the inputs.
+MOST_SUMS_BYTES = 48 << 10
 
 
 class Sizes(NamedTuple):
@@ -40,6 +46,51 @@ class Plan(NamedTuple):
     group_size: int
     up: Launch
     down: Launch
+
+
+class Splits(NamedTuple):
+    """The plan of csrc/experts/persistent/: the warps that share the columns of the same rows."""
+
+    up: int
+    down: int
+
+
+@lru_cache(maxsize=1 << 12)
+def persistent(tokens: int, sizes: Sizes, chip: Chip, is_tiled: bool = False) -> Splits | None:
+    """None where separate launches are faster. The kernel may still refuse a call that does not fit it."""
+    slots, down_tasks = tokens * sizes.top_k, ceil_div(sizes.hidden, 16 * chip.sms)
+    sums_bytes, most = slots * down_tasks * 64, most_splits(sizes)
+    has_enough_work = slots >= FEWEST_PERSISTENT_SLOTS[sizes.up_bits] or (
+        sizes.up_bits == 4 and most.down > 2
+    )
+    is_faster = has_enough_work and tokens <= MOST_PERSISTENT_TOKENS and sums_bytes <= MOST_SUMS_BYTES
+    if chip.built_for < (9, 0) or not (is_faster or is_tiled):
+        return None
+    groups = math.ceil(sizes.experts * (1 - (1 - 1 / sizes.experts) ** slots))  # with even routing
+    up_tasks = ceil_div(groups * sizes.inner // 8, chip.sms)
+    if sizes.up_bits == 8:
+        up = _quickest((4, 8), up_tasks, most.up, 0.3)
+    else:
+        # Decoding sets the pace, so few warps share a task. But rows that start within a line of memory are read faster
+        # in long runs.
+        up = _quickest((3, 4) if sizes.hidden % 256 and not is_tiled else (1, 2, 4), up_tasks, most.up, 1)
+    down_choices = (1, 2) if 2 * sums_bytes <= MOST_SUMS_BYTES else (1,)
+    return Splits(up, _quickest(down_choices, groups * down_tasks, most.down, 0.3))
+
+
+def _quickest(choices: tuple[int, ...], tasks: int, steps: int, steps_to_begin: float) -> int:
+    """The splits with which a block is first done with its tasks."""
+
+    def time(splits: int) -> float:
+        return ceil_div(tasks, PERSISTENT_WARPS // splits) * (ceil_div(steps, splits) + steps_to_begin)
+
+    return min((min(splits, steps) for splits in choices), key=time)
+
+
+def most_splits(sizes: Sizes) -> Splits:
+    """One for each step of a row."""
+    step = 8 * PERSISTENT_STEP_BYTES
+    return Splits(ceil_div(sizes.hidden * sizes.up_bits, step), ceil_div(sizes.inner * sizes.down_bits, step))
 
 
 def most_tokens(sizes: Sizes) -> int:

@@ -1,26 +1,30 @@
 """From a checkpoint's tensors to a weight that the ops take."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeGuard
 
 import torch
 
 from kernelgate.ops.formats import fp8, fp8_experts
 from kernelgate.ops.formats.fp4 import MXFP4, NVFP4, FP4Weight
+from kernelgate.ops.formats.fp4_tiles import TILINGS, FP4Tiles
 
 Matrix = fp8.FP8Weight | FP4Weight
-Stack = fp8_experts.FP8Experts | FP4Weight
+Stack = fp8_experts.FP8Experts | FP4Weight | FP4Tiles
 
 # By a stack's `format`, what makes it from its `tensors()`.
-STACKS: dict[str, type[Stack]] = {
+STACKS: dict[str, Callable[..., Stack]] = {
     fp8_experts.FP8Experts.format: fp8_experts.FP8Experts,
     MXFP4.name: FP4Weight,
     NVFP4.name: FP4Weight,
+    **{name: partial(FP4Tiles, tiling) for name, tiling in TILINGS.items()},
 }
 
 
 def is_stack(w: object) -> TypeGuard[Stack]:
     """torch 2.10 cannot compile an `isinstance` with a union such as `Stack`."""
-    return isinstance(w, (fp8_experts.FP8Experts, FP4Weight)) and len(w.shape) == 3
+    return isinstance(w, (fp8_experts.FP8Experts, FP4Weight, FP4Tiles)) and len(w.shape) == 3
 
 
 def prepare_fp8(weight: torch.Tensor, scale: torch.Tensor, *, copy: bool = True) -> Any:

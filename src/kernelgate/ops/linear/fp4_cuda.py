@@ -1,6 +1,6 @@
 """Runs the linear op for 4-bit weights on a GPU: by our kernel, or by writing the weights out for cuBLAS.
 
-The plans follow from the sizes and the chip's count of SMs. No timings have tuned them.
+The plans follow from the sizes and the chip's count of SMs. They were compared with others on an H200.
 """
 
 from functools import lru_cache
@@ -37,8 +37,9 @@ def plan(m: int, n: int, k: int, chip: Chip) -> Plan:
     """Up to 8 tokens the plan is the same, and so a token's result does not depend on its batch."""
     tokens = TILE_TOKENS if m <= TILE_TOKENS else 2 * TILE_TOKENS
     batches = ceil_div(m, tokens)
-    # Wide blocks read x half as often. They are taken where there are enough for nearly every SM.
-    rows = 32 if chip.built_for >= (8, 0) and n // 32 * batches >= 0.9 * chip.sms else 16
+    # Wide blocks read x half as often. That pays beyond 8 tokens, where there are enough for nearly every SM.
+    is_wide = chip.built_for >= (8, 0) and m > TILE_TOKENS and n // 32 * batches >= 0.9 * chip.sms
+    rows = 32 if is_wide else 16
     blocks_per_sm = ceil_div(ceil_div(n, rows) * batches, chip.sms)
     one_wave = warps_per_sm(rows, tokens, chip, bits=4) // blocks_per_sm
     return Plan(rows, tokens, whole_turns(steps_of(k, bits=4), max(2, one_wave)))

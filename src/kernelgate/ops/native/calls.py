@@ -70,9 +70,17 @@ class Dequantize(NamedTuple):
     stream: Address
 
 
-class Stack(NamedTuple):
-    """csrc/experts/problem.h explains this and the next two."""
+class Tiles(NamedTuple):
+    """csrc/experts/problem.h explains this and the next three."""
 
+    expert_scales: int = 0
+    group_scales: int = 0
+    swaps_scales: bool = False
+    scale_offset: int = 0
+    global_factor: float = 1.0
+
+
+class Stack(NamedTuple):
     codes: Address
     scales: Address
     bias: Address
@@ -86,10 +94,12 @@ class Stack(NamedTuple):
     k: int
     format: int = 0
     group_scales: Address = 0
+    tiles: Tiles = Tiles()
 
 
 class Workspace(NamedTuple):
     hidden: Address
+    group_size: int = 0
     groups: Address = 0
     order: Address = 0
     products: Address = 0
@@ -113,7 +123,7 @@ class ExpertsCuda(NamedTuple):
     activation: int
     limit: float
     workspace: Workspace
-    plan: tuple[object, ...]  # `Plan` in ops/experts/plans.py
+    plan: tuple[object, ...]  # `Plan` or `Splits` in ops/experts/plans.py
     bfloat16: bool
     device: int
     stream: Address

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-INTERFACE = 10  # kInterface in csrc/binding.cpp
+INTERFACE = 11  # kInterface in csrc/binding.cpp
 
 Capability = tuple[int, int]
 
