@@ -58,11 +58,11 @@ def load_random(layer):
     return loaded
 
 
-def calls_of_ours(layer, forward, tokens, activation=silu, held=None, factor=1.0):
+def calls_of_ours(layer, forward, tokens, activation=silu, held=None, factor=1.0, loaded=None):
     """The result must be right, whoever computes it. `held` lists the ids of this GPU's experts."""
-    (up, up_bias), (down, down_bias) = load_random(layer)
+    (up, up_bias), (down, down_bias) = loaded or load_random(layer)
     held = range(len(up)) if held is None else held
-    x = torch.randn(tokens, HIDDEN, dtype=torch.bfloat16)
+    x = torch.randn(tokens, up.shape[2], dtype=torch.bfloat16)
     weights, ids = torch.rand(tokens, max(EXPERTS, len(up))).topk(layer.top_k)
     ids[0, 0] = held[-1]
     ids[1::4] = -1  # padding

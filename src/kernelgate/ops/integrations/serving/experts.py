@@ -1,7 +1,6 @@
-"""A server's routed experts in FP8. vLLM and SGLang keep them in the same tensors, and call them differently."""
+"""A server's routed experts, whatever their format. vLLM and SGLang call them differently."""
 
 import inspect
-import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,9 +9,8 @@ from torch import nn
 
 from kernelgate.ops.experts.block import Block
 from kernelgate.ops.experts.op import decide, moe
-from kernelgate.ops.formats.fp8 import BLOCK, E4M3
-from kernelgate.ops.formats.fp8_experts import FP8Experts, arranged_scales
 from kernelgate.ops.integrations.serving import layers, probes, tally
+from kernelgate.ops.integrations.serving.expert_tensors import ExpertTensors, FP8Tensors
 from kernelgate.ops.integrations.serving.server import DoesNotFit, reason_of
 from kernelgate.ops.integrations.serving.tally import MOST_TOKENS
 
@@ -67,6 +65,10 @@ class ExpertLayers(ABC):
     def apply(self, method: Any, *arguments: Any, **options: Any) -> Any:
         """Takes the place of `quant_method.apply`."""
 
+    def tensors(self, layer: Any) -> ExpertTensors:
+        """For a layer with no obstacle."""
+        return FP8Tensors(layer)
+
     def probed_ids(self, layer: Any, ids: torch.Tensor) -> torch.Tensor:
         """What the server's method would be given for this choice of a router."""
         return ids
@@ -90,8 +92,9 @@ class ExpertLayers(ABC):
         activation = self.activation(layer)
         if activation is None:
             raise DoesNotFit("their experts have an activation or a clamp that ours do not")
-        stacks = _stack(layer, "w13"), _stack(layer, "w2")
-        biases = _bias(layer, "w13"), _bias(layer, "w2")
+        tensors = self.tensors(layer)
+        stacks = tensors.stack("w13"), tensors.stack("w2")
+        biases = tensors.bias("w13"), tensors.bias("w2")
         return Block(*stacks, *biases, activation.name, activation.limit, activation.interleaved)
 
     def check(self, layer: Any) -> None:
@@ -100,8 +103,6 @@ class ExpertLayers(ABC):
         method = layer.quant_method
         if tuple(inspect.signature(method.apply).parameters)[: len(self.arguments)] != self.arguments:
             raise DoesNotFit(f"{type(method).__name__}.apply takes other arguments")
-        if getattr(layer, "w13_input_scale", None) is not None:
-            raise DoesNotFit("their activations have static scales")
         self._check_layout(layer)
         layout = tuple((name, t.shape, t.stride(), t.dtype) for name, t in layer.named_parameters())
         kind = layout, layer.top_k, self.settings(layer)
@@ -111,19 +112,11 @@ class ExpertLayers(ABC):
             raise DoesNotFit(self._verdicts[kind])
 
     def _check_layout(self, layer: Any) -> None:
-        if layer.w13_weight.dtype != E4M3 or layer.w2_weight.dtype != E4M3:
-            raise DoesNotFit("their experts are not FP8")
-        try:
-            block = self._block(layer)
-        except ValueError:
-            raise DoesNotFit(
-                f"their experts' scales are not for {BLOCK}×{BLOCK} blocks, rows or tensors"
-            ) from None
+        self.tensors(layer).check(self.activations)
+        block = self._block(layer)
         experts, hidden, inner = block.down.shape
         if block.up.shape != (experts, 2 * inner, hidden):
             raise DoesNotFit("their experts have no gate, or have been padded or reshaped")
-        if inner % BLOCK and _scales(layer, "w13")[0].numel() not in (1, 2 * inner):
-            raise DoesNotFit("their experts' gate ends within a block of scales")
         x = torch.zeros(1, hidden, dtype=self.activations, device=block.up.device)
         decision = decide(x, block.up, None, block.down)
         if decision.route == "torch":
@@ -137,9 +130,10 @@ class ExpertLayers(ABC):
 
     @torch.no_grad()
     def _results_agree(self, layer: Any) -> bool:
-        probe = probes.Probe(layer.w13_weight.device)
-        twin = probes.with_values(layer, _probed_values(layer, probe))
-        tokens, hidden = sum(probes.BATCHES), layer.w13_weight.shape[2]
+        probe, tensors, twin = probes.Probe(layer.w13_weight.device), self.tensors(layer), layer
+        for projection, gain in _PROBED_GAINS.items():
+            twin = probes.with_values(twin, tensors.made_up(projection, probe, gain))
+        tokens, hidden = sum(probes.BATCHES), tensors.stack("w13").shape[2]
         for size in _PROBED_SIZES:
             x = probe.activations(tokens, hidden, dtype=self.activations) * size
             weights, ids = probe.routing(tokens, self.held_here(layer), layer.top_k)
@@ -158,41 +152,4 @@ class ExpertLayers(ABC):
         return weight
 
     def label(self, layer: Any) -> str:
-        return "FP8 experts'"
-
-
-def _name_of_scales(layer: Any, projection: str) -> str:
-    return layers.name_in_use(layer, f"{projection}_weight_scale_inv", f"{projection}_weight_scale")
-
-
-def _name_of_bias(layer: Any, projection: str) -> str:
-    return layers.name_in_use(layer, f"{projection}_bias", f"{projection}_weight_bias")
-
-
-def _scales(layer: Any, projection: str) -> torch.Tensor:
-    scales: torch.Tensor = getattr(layer, _name_of_scales(layer, projection)).data
-    return scales
-
-
-def _bias(layer: Any, projection: str) -> torch.Tensor | None:
-    bias = getattr(layer, _name_of_bias(layer, projection), None)
-    return None if bias is None else bias.data
-
-
-def _stack(layer: Any, projection: str) -> FP8Experts:
-    codes = getattr(layer, f"{projection}_weight").data
-    return FP8Experts(codes.view(torch.uint8), arranged_scales(_scales(layer, projection), *codes.shape))
-
-
-def _probed_values(layer: Any, probe: probes.Probe) -> dict[str, torch.Tensor]:
-    values = {}
-    for projection, gain in _PROBED_GAINS.items():
-        weight = getattr(layer, f"{projection}_weight")
-        values[f"{projection}_weight"] = probe.weight(weight)
-        # Three neighbouring powers of two: with a wider range, a few experts would drown the others.
-        least = round(math.log2(gain / math.sqrt(weight.shape[2]))) - 1
-        scales = probe.scales(_scales(layer, projection), exponents=range(least, least + 3))
-        values[_name_of_scales(layer, projection)] = scales
-        if (bias := _bias(layer, projection)) is not None:
-            values[_name_of_bias(layer, projection)] = probe.activations(*bias.shape, dtype=bias.dtype) * gain
-    return values
+        return f"{self.tensors(layer).label} experts'"

@@ -1,16 +1,37 @@
 """vLLM's routed experts. It runs them inside an op that its compiler does not trace, so each call sees its batch."""
 
 import copy
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
+from kernelgate.ops.formats.fp4 import MXFP4, NVFP4
+from kernelgate.ops.integrations.serving.expert_tensors import ExpertTensors, FP8Tensors
 from kernelgate.ops.integrations.serving.experts import Activation, ExpertLayers
 from kernelgate.ops.integrations.serving.server import DoesNotFit
+from kernelgate.ops.integrations.vllm.fp4_tensors import HummingTensors, MarlinTensors
 
-# By exact name, as a subclass is another thing. Other kernels reorder the weights, or talk to other GPUs.
-_METHODS = ("Fp8MoEMethod", "CompressedTensorsW8A8Fp8MoEMethod")
-_KERNELS = ("TritonExperts", "TritonOrCutlassExperts", "TritonOrDeepGemmExperts")
+_FP8 = dict.fromkeys(("TritonExperts", "TritonOrCutlassExperts", "TritonOrDeepGemmExperts"), FP8Tensors)
+_FP4 = {
+    "HummingIndexedExperts": HummingTensors,
+    "HummingGroupedExperts": HummingTensors,
+    "MarlinExperts": MarlinTensors,
+}
+_MXFP4, _NVFP4 = ({name: partial(cls, kind) for name, cls in _FP4.items()} for kind in (MXFP4, NVFP4))
+# By the exact names of the method and its kernel, as a subclass is another thing. Other kernels order the weights
+# otherwise, or talk to other GPUs.
+_TENSORS: dict[str, Mapping[str, Callable[[Any], ExpertTensors]]] = {
+    "Fp8MoEMethod": _FP8,
+    "CompressedTensorsW8A8Fp8MoEMethod": _FP8,
+    "Mxfp4MoEMethod": _MXFP4,
+    "GptOssMxfp4MoEMethod": _MXFP4,
+    "PackedMxfp4MoEMethod": _MXFP4,
+    "CompressedTensorsW4A4Mxfp4MoEMethod": _MXFP4,
+    "ModelOptNvFp4FusedMoE": _NVFP4,
+    "CompressedTensorsW4A4Nvfp4MoEMethod": _NVFP4,
+}
 _DISPATCHERS = ("MoEPrepareAndFinalizeNoDPEPModular",)
 _FUSED_WORK = ("defer_finalize", "post_gemm2_hook", "_lora_context")
 # vLLM's general SwiGLU is gate · sigmoid(alpha · gate) · (up + beta). Our names for it, by alpha and beta.
@@ -29,13 +50,14 @@ class VllmExperts(ExpertLayers):
 
     def obstacle(self, layer: Any) -> str:
         method = layer.quant_method
-        if (name := type(method).__name__) not in _METHODS:
+        if (name := type(method).__name__) not in _TENSORS:
             return f"their experts use {name}"
-        kernel = method.moe_kernel
-        for part, known in ((kernel.fused_experts, _KERNELS), (kernel.prepare_finalize, _DISPATCHERS)):
+        kernel, kernels = method.moe_kernel, _TENSORS[name]
+        for part, known in ((kernel.fused_experts, kernels), (kernel.prepare_finalize, _DISPATCHERS)):
             if (name := type(part).__name__) not in known:
                 return f"their experts use {name}"
-        if method.moe.moe_backend != "auto":
+        # For some 4-bit models, that flag is the only way to a layout that we read.
+        if method.moe.moe_backend != "auto" and kernels is _FP8:
             return f"--moe-backend is {method.moe.moe_backend}"
         if layer.apply_router_weight_on_input:
             return "their experts' inputs are weighted"
@@ -45,6 +67,10 @@ class VllmExperts(ExpertLayers):
         if any(fused_work) or kernel.can_overlap_shared_experts or method.moe.use_deferred_moe_finalize:
             return "their experts' kernel has other work fused into it"
         return ""
+
+    def tensors(self, layer: Any) -> ExpertTensors:
+        method = layer.quant_method
+        return _TENSORS[type(method).__name__][type(method.moe_kernel.fused_experts).__name__](layer)
 
     def activation(self, layer: Any) -> Activation | None:
         config = layer.quant_method.moe_kernel.fused_experts.activation_config
@@ -84,12 +110,22 @@ class VllmExperts(ExpertLayers):
 
     def theirs(self, layer: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> object:
         """vLLM's kernel holds on to a layer's scales and biases, so this one gets a kernel of its own."""
+        from vllm.forward_context import ForwardContext, override_forward_context
+        from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
         from vllm.model_executor.layers.fused_moe.oracle.fp8 import make_fp8_moe_kernel
 
         method = copy.copy(layer.quant_method)
         config = method.moe_quant_config = method.get_fused_moe_quant_config(layer)
-        method.moe_kernel = make_fp8_moe_kernel(config, method.moe, method.experts_cls, method.fp8_backend)
-        return method.apply(layer, x, weights, ids, shared_experts=_shared_experts, shared_experts_input=x)
+        if hasattr(method, "fp8_backend"):
+            method.moe_kernel = make_fp8_moe_kernel(
+                config, method.moe, method.experts_cls, method.fp8_backend
+            )
+        else:
+            method.moe_kernel = make_moe_kernel(config, method.moe, method.experts_cls)
+        with override_forward_context(ForwardContext({}, {}, {})):  # Humming asks it for other GPUs' tokens
+            return method.apply(
+                layer, x, weights, ids, shared_experts=_shared_experts, shared_experts_input=x
+            )
 
 
 def _shared_experts(*_: object, **__: object) -> None:
