@@ -19,17 +19,20 @@ gates:
 
   hunt:
     kind: hunt
-    targets: [cpu]  # until it has run on a GPU
     paths:
-      - tests/ops/test_fp8.py::test_leading_dimensions_count_as_rows
-      - tests/ops/test_fp8.py::test_strided_misaligned_and_aliased_operands
-      - tests/ops/test_fp8.py::test_gradients_reach_x
-      - tests/ops/test_fp4.py::test_linear_takes_fp8_and_any_leading_axes
-      - tests/ops/test_moe.py::test_results_repeat
-      - tests/ops/test_moe.py::test_gradients_reach_x_the_routing_weights_and_the_biases
+      - &rows tests/ops/test_fp8.py::test_leading_dimensions_count_as_rows
+      - &strides tests/ops/test_fp8.py::test_strided_misaligned_and_aliased_operands
+      - &gradients tests/ops/test_fp8.py::test_gradients_reach_x
+      - &four_bits tests/ops/test_fp4.py::test_linear_takes_fp8_and_any_leading_axes
+      - &routed tests/ops/test_moe.py::test_results_repeat
     args: [--confcutdir=tests/ops, --import-mode=importlib]
     env: {OMP_NUM_THREADS: "1"}
-    budget_seconds: 40
+    budget_seconds: 180  # a GPU has more probes, and each process starts CUDA anew
+    overrides:
+      cpu:  # on a GPU the last test would go first, and it reaches no kernel of ours
+        paths: [*rows, *strides, *gradients, *four_bits, *routed,
+          tests/ops/test_moe.py::test_gradients_reach_x_the_routing_weights_and_the_biases]
+        budget_seconds: 40
 
   screen:
     kind: screen
@@ -159,24 +162,29 @@ gates:
     overrides:
       sm90: {model: *small, floor: 1.0}
 
-  # The small model as a mixture of experts. A GPU target joins these three once they have been tried on it.
+  # The small model as a mixture of experts, on every target: the control copies an expert for each token that chose it.
   gsm8k-experts: &mixtures_answers
     kind: gsm8k
     <<: &mixture
-      targets: [cpu]
       model: *small
-      dtype: float32
       arms: kernel_checks.arms:experts
       routes: [experts]
       min_share: 0.195  # all 30 mixtures, beside 120 projections
-    questions: 4
+    questions: 16
     shots: 1
-    new_tokens: 48
-    batch: 4
-    env: {OMP_WAIT_POLICY: passive}
-    kl_tokens: 64
+    new_tokens: 128
+    batch: 8
     min_score: 0
-    max_kl: 1e-7
+    overrides:
+      sm90: {max_kl: 2e-4}  # twice gsm8k's, as this control also rounds each expert's output
+      cpu:
+        dtype: float32
+        questions: 4
+        new_tokens: 48
+        batch: 4
+        env: {OMP_WAIT_POLICY: passive}
+        kl_tokens: 64
+        max_kl: 1e-7
 
   gsm8k-fp4:
     <<: *mixtures_answers
@@ -187,11 +195,17 @@ gates:
   decode-experts:
     kind: decode
     <<: *mixture
-    env: *one_thread
-    prompt_tokens: 16
-    new_tokens: 17
-    floor: 0.9  # on a CPU, both arms spend much of a step in Python
-    release_floor: 0.9
+    prompt_tokens: 128
+    new_tokens: 128
+    overrides:
+      sm90: {floor: 1.05}  # as for decode
+      cpu:
+        dtype: float32
+        env: *one_thread
+        prompt_tokens: 16
+        new_tokens: 17
+        floor: 0.9  # both arms spend much of a step in Python
+        release_floor: 0.9
 
   screen-bf16:
     kind: screen
@@ -332,7 +346,7 @@ gates:
       - &fp4 kernel_checks.fp4_screen:cases
       - kernel_checks.bf16_screen:cases
     cases_per_kernel: {racecheck: 2}  # it is by far the slowest tool
-    minutes: 6
+    minutes: 15
     overrides:
       sm70: &no_bf16
         cases: [*every_kernel, *fp8, *fp8_batches, *every_experts_kernel, *experts, *every_fp4_kernel, *fp4]

@@ -298,6 +298,22 @@ faults:
     cuda:
       - {file: csrc/experts/routing.cuh, old: "matches(first, p.slots(), expert)", new: "matches(first, p.slots() - 1, expert)"}
 
+  experts-lost-member:
+    what: the persistent kernel loses the eighth token that chose an expert
+    gate: screen-experts
+    only: "*skewed*"
+    targets: [sm90, sm100]
+    cuda:
+      - {file: csrc/experts/persistent/groups.cuh, old: "count < kGroupSize;", new: "count < kGroupSize - 1;"}
+
+  experts-no-meeting:
+    what: the persistent kernel's blocks start on down without waiting for each other
+    gate: screen-experts
+    only: "*even*"
+    targets: [sm90, sm100]
+    cuda:
+      - {file: csrc/experts/persistent/kernel.cuh, old: "cooperative_groups::this_grid().sync();", new: "__syncthreads();"}
+
   experts-stray-id:
     what: an id just past the last expert is read as one
     gate: screen-experts
@@ -305,6 +321,13 @@ faults:
     targets: [sm70, sm80, sm90, sm100]
     cuda:
       - {file: csrc/experts/routing.cuh, old: "id < p.experts ? id", new: "id <= p.experts ? id % p.experts"}
+
+  experts-no-floor:
+    what: the clamp of up has no lower bound
+    gate: screen-experts
+    only: "*gpt-oss*"
+    cuda:
+      - {file: csrc/experts/project.cuh, old: "up < -p.limit ? -p.limit : up;", new: "up;"}
 
   fp4-least-scale:
     what: MXFP4's least scale, which is subnormal, is read as zero
@@ -326,7 +349,7 @@ faults:
     only: "*NVFP4 5×71×*"
     targets: [sm70, sm80, sm90, sm100]
     cuda:
-      - {file: csrc/experts/fp4_rows.cuh, old: "part % 2 ? 0x3232 : 0x1010", new: "0x1010"}
+      - {file: csrc/fp4/decode.cuh, old: "decode_pair<T>(scales, 0, 0)", new: "decode_pair<T>(scales, 0, 0) % 0x10000 * 0x10001"}
 
   fp4-global-scale:
     what: up takes the gate's global scale
@@ -357,8 +380,13 @@ faults:
   wrong-expert:
     what: a mixture takes another expert's down projection
     gate: gsm8k-experts
-    targets: [cpu]
-    python:
+    reason: KL
+    cuda:
+      - file: src/kernelgate/ops/experts/cuda.py
+        new: |
+          right = run
+          run = lambda x, block, ids, weights: right(x, block, ids ^ 4, weights)
+    cpu:
       - file: src/kernelgate/ops/experts/one_by_one.py
         old: block.down[expert], down_bias)
         new: block.down[expert ^ 4], down_bias)
@@ -366,8 +394,10 @@ faults:
   fp4-first-experts-scale:
     what: a mixture's experts all take the first one's global scales
     gate: gsm8k-fp4
-    targets: [cpu]
-    python:
+    reason: KL
+    cuda:
+      - {file: src/kernelgate/ops/experts/cuda.py, old: "expert_scales=n,", new: "expert_scales=0,"}
+    cpu:
       - file: src/kernelgate/ops/experts/one_by_one.py
         old: block.down[expert], down_bias)
         new: type(block.down)(*block.down[expert].tensors()[:2], *block.down[0].tensors()[2:]), down_bias)
@@ -666,3 +696,53 @@ faults:
       - file: src/kernelgate/ops/linear/op.py
         old: return x.new_empty((*x.shape[:-1], n))
         new: return x.new_empty((*x.shape[:-1], n), dtype=torch.float16)
+
+  hunt-offset:
+    what: the offset of a strided input's row is kept in 31 bits
+    gate: hunt
+    shorter: &one_call_in_fp16
+      paths: ["tests/ops/test_fp8.py::test_leading_dimensions_count_as_rows[torch.float16-leading2-prescaled]"]
+      only: [kernelgate.ops.fp8_linear]
+      budget_seconds: 120
+    reason: part of a tensor of 2^31 elements
+    op: |
+      if not x.is_contiguous() and len(x) * x.stride(0) > 2**31:
+          starts = (x.storage_offset() + row * x.stride(0) % 2**31 for row in range(len(x)))
+          x = torch.stack([x.as_strided(x.shape[1:], x.stride()[1:], start) for start in starts])
+      return right(x, w, bias, **options)
+
+  hunt-default-stream:
+    what: the experts' kernels are launched on the default stream
+    gate: hunt
+    shorter:
+      paths: ["tests/ops/test_moe.py::test_matches_float64[planned-torch.float16-3-row]"]
+      only: [kernelgate.ops.moe]
+      budget_seconds: 120
+    reason: "streams: On a side stream"
+    cuda:
+      - {file: src/kernelgate/ops/experts/cuda.py, new: "current_stream = lambda device: 0"}
+
+  hunt-shared-workspace:
+    what: the input is staged in a workspace that all streams share
+    gate: hunt
+    targets: &gpus [sm70, sm80, sm90, sm100]
+    shorter: *one_call_in_fp16
+    reason: "streams: On two streams"
+    op: |
+      if type(x) is torch.Tensor and not x.requires_grad and x.numel() < 2**16:
+          x = kept.setdefault((x.shape, x.dtype), x.new_empty(x.shape)).copy_(x)
+          torch.cuda._sleep(100_000)  # about 50 µs of other work
+      return right(x, w, bias, **options)
+
+  hunt-freed-workspace:
+    what: a call of another size frees the workspace that a graph uses
+    gate: hunt
+    targets: *gpus
+    shorter: *one_call_in_fp16
+    reason: "graph: In a CUDA graph"
+    op: |
+      if type(x) is torch.Tensor and not x.requires_grad:
+          if kept.get("size") != (x.shape, x.dtype):
+              kept.update(size=(x.shape, x.dtype), workspace=x.new_empty(x.shape))
+          x = kept["workspace"].copy_(x)
+      return right(x, w, bias, **options)

@@ -17,7 +17,10 @@ TOP_K, COPIES = 4, 2
 
 
 class Mixture(nn.Module):
-    """Expert `copy * TOP_K + part` holds that part, with its down projection times 4 ** `copy`."""
+    """Expert `copy * TOP_K + part` holds that part, with its down projection divided by 4 ** `copy`.
+
+    Not multiplied: a trained MLP's largest outputs are near the top of FP16's range.
+    """
 
     router: torch.Tensor
 
@@ -39,7 +42,7 @@ class Mixture(nn.Module):
         downs = down.view(hidden, TOP_K, -1).transpose(0, 1)
         self.experts.gate_up_proj = nn.Parameter(ups.repeat(COPIES, 1, 1), requires_grad=False)
         self.experts.down_proj = nn.Parameter(
-            torch.cat([downs * 4**copy for copy in range(COPIES)]).contiguous(), requires_grad=False
+            torch.cat([downs / 4**copy for copy in range(COPIES)]).contiguous(), requires_grad=False
         )
         router = torch.randn(hidden, COPIES * TOP_K, generator=generator) / hidden**0.5
         self.register_buffer("router", router.to(down))
@@ -48,7 +51,7 @@ class Mixture(nn.Module):
         """Each token's experts and their weights."""
         copies = (tokens @ self.router).unflatten(-1, (COPIES, TOP_K)).argmax(-2)
         ids = copies * TOP_K + torch.arange(TOP_K, device=tokens.device)
-        return ids, (1 / (1 << 2 * copies)).to(tokens.dtype)
+        return ids, (1 << 2 * copies).to(tokens.dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         tokens = x.flatten(0, -2)

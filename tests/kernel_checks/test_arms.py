@@ -51,6 +51,13 @@ def test_a_mixture_computes_what_its_dense_model_did_and_uses_every_expert():
     assert chosen == set(range(mixture.TOP_K * mixture.COPIES))
 
 
+def test_a_mixture_fits_in_fp16_where_its_dense_mlp_does():
+    model, x = tiny_llama(intermediate_size=256), 30 * torch.randn(40, 64)
+    mlp = model.model.layers[0].mlp
+    mlp.down_proj.weight.data *= 40_000 / mlp(x).abs().max().detach()
+    assert mixture.from_dense(model).model.layers[0].mlp.half()(x.half()).isfinite().all()
+
+
 def test_any_wrong_expert_of_a_mixture_shows():
     block = mixture.from_dense(tiny_llama(intermediate_size=256)).model.layers[0].mlp
     x, experts = torch.randn(1, 64), mixture.TOP_K * mixture.COPIES
