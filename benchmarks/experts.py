@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from copy import deepcopy
 from functools import partial
-from itertools import product
+from itertools import cycle, product
+from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from report import OURS, Table
 from kernelgate import ops
 from kernelgate.ops.experts import cuda, plans
 from kernelgate.ops.experts.block import Block
-from kernelgate.ops.experts.plans import Launch, Plan, Sizes
+from kernelgate.ops.experts.plans import Launch, Plan, Sizes, Splits
 from kernelgate.ops.linear.cuda import chip
 from kernelgate.timing import calls
 
@@ -32,6 +33,9 @@ FP4_MODELS = {
     "gpt-oss-120b": (Sizes(128, 4, 2880, 2880), "MXFP4"),
 }
 TOKENS = (1, 2, 4, 8, 16, 32, 64, 256)
+DISTINCT = 8  # FP8 experts whose codes differ, since quantising hundreds takes long. All their scales do
+MONO_MOE, MONO_MOE_MODEL, MONO_MOE_TOKENS = "MonoMoE, with its top-k", "Qwen3.5-35B", 8
+READ_BYTES = 2 << 30
 LAYERS = 12  # each call of a sample has weights and a routing of its own
 
 
@@ -39,7 +43,8 @@ def _layers(sizes: Sizes, kind: str = "FP8") -> list[tuple[Any, Any]]:
     def stack(n: int, k: int) -> Any:
         if kind != "FP8":
             return fp4_weight((sizes.experts, n, k), kind, GPU)
-        codes, scales = ops.quantize_fp8(torch.randn(sizes.experts * n, k, device=GPU) / k**0.5)
+        codes, scales = ops.quantize_fp8(torch.randn(DISTINCT * n, k, device=GPU) / k**0.5)
+        codes, scales = (tensor.repeat(sizes.experts // DISTINCT, 1) for tensor in (codes, scales))
         scales = scales * torch.empty_like(scales).uniform_(1.1, 1.9)
         return ops.prepare_fp8(codes.view(-1, n, k), scales.unflatten(0, (sizes.experts, -1)), copy=False)
 
@@ -51,14 +56,18 @@ def _arguments(tokens: int, sizes: Sizes, layers: list[tuple[Any, Any]]) -> list
     def one(up: Any, down: Any) -> tuple[Any, ...]:
         weights, ids = torch.rand(tokens, sizes.experts, device=GPU).topk(sizes.top_k)
         x = torch.randn(tokens, sizes.hidden, dtype=torch.bfloat16, device=GPU)
-        return x, up, down, ids.int(), weights / sizes.top_k
+        return x, up, down, ids.int(), weights / weights.sum(1, keepdim=True)
 
     return [one(*layer) for layer in layers]
 
 
-def _as_many_bytes(arguments: tuple[Any, ...]) -> tuple[torch.Tensor]:
-    _, up, down, ids, _ = arguments
-    return (up.packed.new_ones(len(ids.unique()) * (up.nbytes + down.nbytes) // up.shape[0]),)
+def _as_many_bytes(copies: list[tuple[Any, ...]]) -> list[tuple[torch.Tensor]]:
+    """For each call. Large ones take turns on a few buffers, which the others have long pushed out of the cache."""
+    _, up, down, *_ = copies[0]
+    sizes = [len(ids.unique()) * (up.nbytes + down.nbytes) // up.shape[0] for *_, ids, _ in copies]
+    count = min(len(copies), max(2, READ_BYTES // max(sizes)))
+    buffers = [up.packed.new_ones(max(sizes)) for _ in range(count)]
+    return [(buffer[:size],) for buffer, size in zip(cycle(buffers), sizes)]
 
 
 def _times(model: str, sizes: Sizes, kind: str, peers: list[str]) -> dict[int, dict[str, float]]:
@@ -71,6 +80,10 @@ def _times(model: str, sizes: Sizes, kind: str, peers: list[str]) -> dict[int, d
 
         marlin_moe, tensors = marlin.experts(*layers[0])
         repacked = [deepcopy(tensors) for _ in layers]
+    if with_mono_moe := "monomoe" in peers and (model, kind) == (MONO_MOE_MODEL, "FP8"):
+        import monomoe
+
+        mono_moe, interleaved = monomoe.experts(GPU), [monomoe.interleaved(up) for up, _ in layers]
     for tokens in TOKENS:
         copies = _arguments(tokens, sizes, layers)
         contenders: dict[str, Any] = {OURS: (ops.moe, copies)}
@@ -84,19 +97,32 @@ def _times(model: str, sizes: Sizes, kind: str, peers: list[str]) -> dict[int, d
                 marlin_moe,
                 [(x, ids, weights, own) for (x, _, _, ids, weights), own in pairs],
             )
+        if with_mono_moe and tokens <= MONO_MOE_TOKENS:
+            contenders[MONO_MOE] = mono_moe, list(map(monomoe.arguments, copies, interleaved))
         if (decision := ops.explain(*copies[0][:2])).route == "torch":
             raise RuntimeError(f"No kernel of ours would be timed: {decision.reason}.")
         expected = ops.moe(*copies[0], backend="torch")
         for name, (kernel, arguments) in contenders.items():
             require_agreement(f"{name} for {model} at {tokens} tokens", kernel(*arguments[0]), expected)
-        contenders["a pure read"] = read, list(map(_as_many_bytes, copies))
+        contenders["a pure read"] = read, _as_many_bytes(copies)
         times[tokens] = calls.race(contenders, GPU)
     return times
 
 
 def _tables(title: str, times: dict[str, dict[int, dict[str, float]]]) -> Iterator[Table]:
+    """A pure read's time over ours is the share of its speed that we reach."""
+    means, alone = {}, {}
     for tokens in TOKENS:
-        yield Table(f"{title}, M={tokens}", {model: own[tokens] for model, own in times.items()})
+        rows = {model: own[tokens] for model, own in times.items()}
+        if MONO_MOE in (row := rows.get(MONO_MOE_MODEL, {})):
+            alone[str(tokens)] = {OURS: row[OURS], MONO_MOE: row.pop(MONO_MOE)}
+        yield (table := Table(f"{title}, M={tokens}", rows))
+        means[str(tokens)] = {
+            name: geometric_mean(row[name] for row in rows.values()) for name in (OURS, *table.peers)
+        }
+    if alone:
+        yield Table(f"{title} of {MONO_MOE_MODEL}, by tokens", alone, by_batch=True)
+    yield Table(f"{title}, geometric means by tokens", means, by_batch=True)
 
 
 def fp8(peers: list[str]) -> Iterator[Table]:
@@ -124,10 +150,19 @@ def _others(plan: Plan) -> Iterator[Plan]:
         yield plan._replace(down=Launch(16, warps, splits))
 
 
+def _persistent(sizes: Sizes) -> Iterator[Splits]:
+    most = plans.most_splits(sizes)
+    for up, down in product((1, 2, 4, 8, 16), (1, 2, 4)) if chip(GPU).built_for >= (9, 0) else ():
+        if up <= most.up and down <= most.down:
+            yield Splits(up, down)
+
+
 def _launch(
-    plan: Plan, x: torch.Tensor, up: Any, down: Any, ids: torch.Tensor, weights: torch.Tensor
+    plan: Plan | Splits, x: torch.Tensor, up: Any, down: Any, ids: torch.Tensor, weights: torch.Tensor
 ) -> None:
-    cuda.launch(x, Block(up, down, None, None, "silu", None), ids, weights, plan, torch.empty_like(x))
+    block = Block(up, down, None, None, "silu", None)
+    if not cuda.launch(x, block, ids, weights, plan, torch.empty_like(x)):
+        cuda.run(x, block, ids, weights)
 
 
 def regret(peers: list[str]) -> Iterator[Table]:
@@ -135,12 +170,10 @@ def regret(peers: list[str]) -> Iterator[Table]:
     for model, sizes in MODELS.items():
         layers, rows = _layers(sizes), {}
         for tokens in TOKENS:
-            copies, chosen = _arguments(tokens, sizes, layers), plans.plan(tokens, sizes, chip(GPU))
-            contenders = {plan: (partial(_launch, plan), copies) for plan in (chosen, *_others(chosen))}
-            times = calls.race(contenders, GPU, rounds=4)
-            best = min(times, key=times.__getitem__)
-            rows[f"M={tokens}: {best.up[:3]}, {best.down[:3]}"] = {
-                OURS: times[chosen],
-                "the best": times[best],
-            }
-        yield Table(f"Plans for {model}, and the best one's rows, warps and splits", rows)
+            copies, separate = _arguments(tokens, sizes, layers), plans.plan(tokens, sizes, chip(GPU))
+            others = separate, *_others(separate), *_persistent(sizes)
+            contenders = {plan: (partial(_launch, plan), copies) for plan in others}
+            times = calls.race(contenders | {OURS: (ops.moe, copies)}, GPU, rounds=4)
+            best = min(others, key=times.__getitem__)
+            rows[f"M={tokens}: {best.up}, {best.down}"] = {OURS: times[OURS], "the best": times[best]}
+        yield Table(f"Plans for {model}, and the best one for up and down", rows)

@@ -14,7 +14,7 @@ from report import OURS, Table
 from kernelgate import ops
 from kernelgate.timing import calls
 
-OPTIONAL_PEERS = ("inductor", "gemlite", "vllm", "marlin")  # the first two take minutes to tune
+OPTIONAL_PEERS = ("inductor", "gemlite", "vllm", "marlin", "monomoe")  # the first two take minutes to tune
 
 GPU = torch.device("cuda")
 

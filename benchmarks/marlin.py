@@ -43,9 +43,9 @@ def fp8_linear(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> Co
 
 def fp4_linear(x: torch.Tensor, w: Any) -> Contender:
     (n, k), workspace = w.shape, _workspace(x.device)
-    tensors = {"weight": w.packed, "weight_scale": w.scales.view(w.kind.scale_dtype)}
+    tensors = {"weight": w.packed, "weight_scale": w.scales}
     if w.global_scales is not None:
-        tensors["weight_global_scale"] = w.global_scales[:1]
+        tensors |= {"weight_scale": w.scales.view(E4M3), "weight_global_scale": w.global_scales[:1]}
     layer = _layer(**tensors, output_size_per_partition=n, input_size_per_partition=k)
     marlin_utils_fp4.prepare_fp4_layer_for_marlin(layer)
     global_scale = getattr(layer, "weight_global_scale", None)
@@ -62,12 +62,13 @@ def experts(up: Any, down: Any) -> tuple[Callable[..., torch.Tensor], dict[str, 
     layer = _layer(num_experts=count, hidden_size=hidden, intermediate_size_per_partition=inner)
     repack, code_type = _EXPERTS[up.format]
     tensors = repack(layer, up, down)
+    padding = tensors["w1"].shape[1] * marlin_utils.GPTQ_MARLIN_TILE - hidden
     fixed = {"bias1": None, "bias2": None, "quant_type_id": code_type.id, "workspace": _workspace(up.device)}
 
     def moe(
         x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, tensors: dict[str, Any]
     ) -> torch.Tensor:
-        x = F.pad(x, (0, -hidden % HIDDEN_TILE)) if hidden % HIDDEN_TILE else x
+        x = F.pad(x, (0, padding)) if padding else x
         return fused_marlin_moe(x, topk_weights=weights, topk_ids=ids, **fixed, **tensors)[:, :hidden]
 
     return moe, tensors

@@ -12,6 +12,7 @@ import gpu
 import served
 import torch
 import unlisted
+import vllm_experts
 import whole_model
 from report import plot, show
 
@@ -29,10 +30,11 @@ SUITES = {
     "model": whole_model.decode,
     "mixture": whole_model.mixture,
     "vllm": served.decode,
+    "vllm-experts": vllm_experts.fp4,
     "sglang": partial(served.decode, server=served.SGLANG),
     "cpu": cpu.fp8,
 }
-ONLY_WHEN_NAMED = ("mixture", "vllm", "sglang")  # they need most of an 80 GB GPU, or a server
+ONLY_WHEN_NAMED = ("mixture", "vllm", "vllm-experts", "sglang")  # they need most of an 80 GB GPU, or a server
 
 
 def main() -> None:

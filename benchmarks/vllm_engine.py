@@ -1,4 +1,7 @@
-"""One arm of the vLLM suite: vllm_engine.py ARM BATCH... It loads, says so, and measures once for each line."""
+"""One arm of the vLLM suite: vllm_engine.py ARM BATCH... It loads, says so, and measures once for each line.
+
+The line "profile" gets each kernel's share of a step at batch 1 instead.
+"""
 
 import gc
 import itertools
@@ -11,11 +14,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import vllm_routing
+
 from kernelgate.files import cache_dir
 
 STEPS, SPARE_STEPS, PROMPT, BATCHED_TOKENS = 64, 8, 1024, 2048
 PAGE = 64  # tokens that a request may hold beyond its length. With too few, vLLM sets some requests aside
-READY, RESULT = "ENGINE READY", "ENGINE RESULT "
+READY, RESULT, PROFILE = "ENGINE READY", "ENGINE RESULT ", "profile"
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -57,6 +62,15 @@ CHANNELS = {
         }
     },
 }
+ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(QWEN3_30B_A3B["num_hidden_layers"])]
+FP8_EXPERTS = BLOCKS | {"ignored_layers": ROUTERS}  # as in published checkpoints
+MXFP4_EXPERTS = FP8_EXPERTS | {"store_dtype": "mxfp4"}  # with block FP8 elsewhere
+NVFP4_EXPERTS = {  # with BF16 elsewhere
+    "quant_method": "modelopt",
+    "quant_algo": "NVFP4",
+    "ignore": ["lm_head", "*self_attn*", *ROUTERS],
+}
+MARLIN = {"moe_backend": "marlin"}
 STOCK = {"KERNELGATE_FP8_BACKEND": "torch", "KERNELGATE_BF16_BACKEND": "torch"}
 NO_DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "0"}
 UNCOMPILED = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}  # as vLLM runs Qwen3.5, DeepSeek V4 and GLM-5 by default
@@ -72,8 +86,14 @@ ARMS = {
     "blocks-uncompiled-stock": (BLOCKS, STOCK | UNCOMPILED, {}),
     "channels": (CHANNELS, {}, {}),
     "channels-stock": (CHANNELS, STOCK, {}),
-    "experts": (BLOCKS, {}, {}),
-    "experts-stock": (BLOCKS, STOCK, {}),
+    "experts": (FP8_EXPERTS, {}, {}),
+    "experts-stock": (FP8_EXPERTS, STOCK, {}),
+    "experts-mxfp4": (MXFP4_EXPERTS, {}, {}),
+    "experts-mxfp4-stock": (MXFP4_EXPERTS, STOCK, {}),
+    "experts-nvfp4": (NVFP4_EXPERTS, {}, {}),
+    "experts-nvfp4-stock": (NVFP4_EXPERTS, STOCK, {}),
+    "experts-nvfp4-marlin": (NVFP4_EXPERTS, {}, MARLIN),
+    "experts-nvfp4-marlin-stock": (NVFP4_EXPERTS, STOCK, MARLIN),
     "dense": (None, {}, {}),
     "dense-stock": (None, STOCK, {}),
 }
@@ -116,6 +136,8 @@ def load(arm: str, batches: list[int]):
     from vllm import LLM
 
     model = QWEN3_30B_A3B if arm.startswith("experts") else LLAMA_8B
+    if model is QWEN3_30B_A3B:
+        vllm_routing.spread_dummy_routing()
     config = model | ({"quantization_config": quantization} if quantization else {})
     folder = cache_dir() / "bench" / arm  # its name is in the key of vLLM's compile cache
     folder.mkdir(parents=True, exist_ok=True)
@@ -168,6 +190,44 @@ def step_seconds(core, batch: int) -> float:
     return (moments[-3] - moments[-3 - STEPS]) / STEPS
 
 
+@contextmanager
+def decoding(core, batch: int) -> Iterator[None]:
+    """Within it, each of up to STEPS calls of `core.step` decodes the whole batch and nothing else."""
+    _submit(core, batch, min(PROMPT, BATCHED_TOKENS // batch), STEPS + SPARE_STEPS)
+    for _ in range(SPARE_STEPS // 2):
+        core.step()
+    yield
+    _finish(core)
+
+
+def experts_touched(core, batch: int) -> float:
+    """How many distinct experts a layer's step reads, as the mean over layers and steps."""
+    counts = []
+    with decoding(core, batch):
+        for _ in range(STEPS // 4):
+            core.step()
+            counts.append(vllm_routing.experts_in_last_step(batch))
+    return statistics.mean(counts)
+
+
+def kernels_of_a_step(core) -> dict[str, tuple[float, float]]:
+    """At batch 1, each kernel's launches and µs. The time of one that starts early includes its wait."""
+    import torch
+    from torch.profiler import ProfilerActivity, profile
+
+    with decoding(core, 1):
+        torch.cuda.synchronize()
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            for _ in range(STEPS // 2):
+                core.step()
+            torch.cuda.synchronize()
+    return {
+        event.key: (event.count / (STEPS // 2), event.device_time_total / (STEPS // 2))
+        for event in profiler.key_averages()
+        if event.device_time_total
+    }
+
+
 def first_token_seconds(core) -> float:
     started = time.perf_counter()
     _submit(core, 1, PROMPT, 1)
@@ -183,9 +243,13 @@ def main(arm: str, batches: list[int]) -> None:
             _submit(core, batch, min(PROMPT, BATCHED_TOKENS // batch), 2)
             _finish(core)
     (weights,) = engine.collective_rpc(lambda worker: worker.model_runner.model_memory_usage)
+    touched = {batch: experts_touched(core, batch) for batch in batches} if arm.startswith("experts") else {}
     gc.freeze()  # as vLLM's own server does
     print(READY, flush=True)
-    for _ in sys.stdin:
+    for line in sys.stdin:
+        if line.strip() == PROFILE:
+            print(RESULT + json.dumps(kernels_of_a_step(core)), flush=True)
+            continue
         times = {f"a step at batch {batch}": step_seconds(core, batch) for batch in batches}
         times[f"the first token after {PROMPT}"] = statistics.median(
             first_token_seconds(core) for _ in range(5)
@@ -194,6 +258,7 @@ def main(arm: str, batches: list[int]) -> None:
             "us": {name: time * 1e6 for name, time in times.items()},
             "weights": weights,
             "routes": routes,
+            "experts": touched,
         }
         print(RESULT + json.dumps(result), flush=True)
 

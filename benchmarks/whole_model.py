@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 from collections.abc import Iterator
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch
 from gpu import GPU
 from report import OURS, Table
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
+from transformers.integrations.finegrained_fp8 import load_finegrained_fp8_kernel
 
 from kernel_checks import arms
+from kernelgate import ops
 from kernelgate.gates.kinds.model.decoder import Decoder
 from kernelgate.ops.routing import count_routes
 from kernelgate.timing.clock import elapsed
@@ -32,8 +35,9 @@ IMPLEMENTATIONS = ("batched_mm", "grouped_mm", "deepgemm", "sonicmoe")  # of tra
 
 
 def _random_model(config: Any) -> Any:
-    with GPU:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+    with GPU:  # a model keeps the config that it is given, and converting it changes that
+        model = AutoModelForCausalLM.from_config(deepcopy(config), dtype=torch.bfloat16)
+    return model.eval().requires_grad_(False)
 
 
 def _step_us(decoder: Decoder, prompt: list[int]) -> float:
@@ -62,19 +66,28 @@ def decode(peers: list[str]) -> Iterator[Table]:
         yield _table(f"{kind}, Llama-8B-shaped with random weights", decoders)
 
 
+def _in_transformers_fp8(ours: Any) -> Any:
+    try:
+        load_finegrained_fp8_kernel()
+    except Exception as error:
+        print(f"transformers' FP8 does not run here, without its kernel from the Hub: {error!r:.200}")
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        ours.save_pretrained(folder)
+        model = AutoModelForCausalLM.from_pretrained(folder, device_map=GPU.type)
+    if any(weight.itemsize == 1 for weight in model.parameters()):
+        return model
+    print("transformers expands FP8 on this device.")
+    return None
+
+
 def mixture(peers: list[str]) -> Iterator[Table]:
     """Beside each of transformers' implementations that a CUDA graph can hold here, in BF16 and in FP8."""
-    pair = arms.fp8(_random_model(QWEN3_30B))
-    decoders = {OURS: Decoder(pair.candidate, count_routes, CAPACITY)}
-    with tempfile.TemporaryDirectory() as folder:
-        pair.candidate.save_pretrained(folder)
-        stock = {
-            "BF16": pair.control,
-            "FP8": AutoModelForCausalLM.from_pretrained(folder, device_map=GPU.type),
-        }
-    for kind, model in stock.items():
-        if kind == "FP8" and not any(weight.itemsize == 1 for weight in model.parameters()):
-            print("transformers expands FP8 on this device.")
+    ours = _random_model(QWEN3_30B)
+    ops.accelerate(ours, fp8=True)
+    decoders = {OURS: Decoder(ours, count_routes, CAPACITY)}
+    for kind, model in (("BF16", _random_model(QWEN3_30B)), ("FP8", _in_transformers_fp8(ours))):
+        if model is None:
             continue
         default = model.config._experts_implementation
         for implementation in IMPLEMENTATIONS:
@@ -84,4 +97,6 @@ def mixture(peers: list[str]) -> Iterator[Table]:
             except Exception as error:
                 print(f"{kind}, {implementation} does not run here: {error!r:.200}")
         model.set_experts_implementation(default)  # for the prompts. Each graph keeps its own.
+    if len(decoders) == 1:
+        raise RuntimeError("None of transformers' implementations runs in a CUDA graph here.")
     yield _table(f"FP8, Qwen3-30B-A3B-shaped with {QWEN3_30B.num_hidden_layers} layers", decoders)
