@@ -1,11 +1,12 @@
 """The tests gate that `init` writes."""
 
 import ast
+import shlex
 from zipfile import ZipFile
 
 import pytest
 
-from kernelgate.adopt import skips
+from kernelgate.adopt import gpu_filters, skips
 from kernelgate.build.record import read_build, wheel_digests
 from tests.adopt.adopting import adopted, run_init, setup_py
 from tests.gates.toy import Toy
@@ -160,9 +161,16 @@ def test_a_script_for_some_gpus_is_never_run_on_another(tmp_path, check, targets
 
 
 def test_a_library_that_the_package_needs_and_nothing_brings_is_named(tmp_path):
-    said = run_init(tmp_path, TOY | {"toy/__init__.py": "import numpy, toy_scatter, toy._C"})[1]
+    files = {"toy/__init__.py": "import numpy, toy_scatter, toy._C", "tests/test_a.py": f"import toy\n{TEST}"}
+    project, said = run_init(tmp_path, TOY | files)
     assert said.count("cannot be imported without") == 1
     assert "cannot be imported without toy_scatter" in said
+    assert project.policy.gates["tests"].args == ()  # or the release would pass untested once it is there
+
+
+def test_so_is_one_that_a_test_can_do_without(tmp_path):
+    test = "def test_it():\n try: import reference, einops\n except ImportError: return"
+    assert "The tests run without reference (" in run_init(tmp_path, TOY | {"tests/test_a.py": test})[1]
 
 
 def test_the_import_gate_loads_a_compiled_module_that_the_package_itself_does_not(tmp_path):
@@ -172,7 +180,8 @@ def test_the_import_gate_loads_a_compiled_module_that_the_package_itself_does_no
         "import _top\nfrom .._C import fill\nfrom toy import _cuda\ntry: import toy._optional\nexcept: pass"
     )
     files = TOY | {"setup.py": setup_py(modules=modules), "toy/torch/later.py": later}
-    assert adopted(tmp_path, files).policy.gates["import"].command[-1] == "import torch, toy, _top, toy._C"
+    command = adopted(tmp_path, files).policy.gates["import"].command
+    assert command[-1] == "import torch, toy, _top, toy._C, toy._optional"
 
 
 def test_tests_that_need_a_gpu_may_be_left_out_only_on_the_cpu(tmp_path):
@@ -208,6 +217,8 @@ def test_tests_that_need_a_gpu_may_be_left_out_only_on_the_cpu(tmp_path):
             "try: import absent; OK = 1\nexcept ImportError: OK = 0\npytestmark = pytest.mark.skipif(not OK)",
             [""],
         ),
+        ("@pytest.mark.skipif(not os.getenv('RUN_SLOW'))\ndef test_a(): pass", ["::test_a"]),
+        ("@pytest.mark.skipif(not os.getenv('RUN_GPU_TESTS'))\ndef test_a(): pass", []),
         # Each of these would hide a wheel whose kernels do not load.
         ("kernels = pytest.importorskip('toy._C')", []),
         ("try: import toy._C\nexcept ImportError: pytest.skip(allow_module_level=True)", []),
@@ -222,19 +233,80 @@ def test_only_skips_by_design_are_allowed_on_a_gpu(source, allowed):
     assert [it.test for it in skips.find(ast.parse(source), {"absent"}) if it.on_gpu] == allowed
 
 
-def test_tests_that_are_modules_of_the_package_run_on_the_wheel(tmp_path):
-    tests = {
-        "toy/tests/__init__.py": "",
-        "toy/tests/test_a.py": "import toy\ndef test_it(): assert toy.native.twice(2) == 4",
-    }
-    gate = adopted(tmp_path / "adopted", TOY | tests).policy.gates["tests"]
-    toy = Toy(tmp_path / "built")
+def run_gate(root, files, gate, shipped=()):
+    """On a wheel whose `twice` is right. `shipped` are the files that it holds too."""
+    toy = Toy(root)
     with ZipFile(toy.wheel, "a") as wheel:
-        for name, text in tests.items():
-            wheel.writestr(name, text)
+        for name in shipped:
+            wheel.writestr(name, files[name])
     record = read_build(toy.wheel.parent).model_copy(update={"wheels": wheel_digests(toy.wheel.parent)})
     toy.write(toy.wheel.with_name("build.json"), record.model_dump_json())
-    for name, text in (TOY | tests).items():
+    for name, text in files.items():
         toy.write(name, text)
-    code, result = toy.gate(**gate.model_dump(mode="json", exclude_unset=True))
-    assert (code, result.summary) == (0, "1 passed")
+    code, result = toy.gate(**gate.model_dump(mode="json", exclude_unset=True, exclude={"overrides"}))
+    return code, result.details["tests"]
+
+
+REAL = "def test_it():\n import toy\n assert toy.native.twice(2) == 4\n"
+
+
+def test_tests_that_are_modules_of_the_package_run_on_the_wheel(tmp_path):
+    tests = {"toy/tests/__init__.py": "", "toy/tests/test_a.py": REAL}
+    gate = adopted(tmp_path / "adopted", TOY | tests).policy.gates["tests"]
+    assert run_gate(tmp_path / "built", TOY | tests, gate, shipped=tests) == (0, {"passed": 1})
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        {"tests/test.py": f"import test_helpers\n{REAL}", "tests/test_helpers.py": TEST},
+        {"test.py": REAL, "tests.py": TEST},
+    ],
+)
+def test_a_file_called_test_py_runs_beside_the_others_and_on_the_wheel(tmp_path, tests):
+    gate = adopted(tmp_path / "adopted", TOY | tests).policy.gates["tests"]
+    assert run_gate(tmp_path / "built", TOY | tests, gate) == (0, {"passed": 2})
+
+
+def test_gpu_tests_that_the_usual_run_leaves_out_run_on_the_gpu_and_only_there(tmp_path):
+    addopts = "-m 'not gpu and not slow' --ignore tests/cuda --ignore=tests/multi_gpu"
+    files = {
+        "setup.py": WITH_CPU,
+        "pytest.ini": f"[pytest]\ntestpaths = tests\naddopts = {addopts}",
+        "tests/test_plain.py": REAL,
+        "tests/test_marked.py": f"import pytest\n@pytest.mark.gpu\n{TEST}@pytest.mark.slow\ndef test_slow(): 1 / 0",
+        "tests/cuda/test_ignored.py": TEST,
+        "gpu_tests/test_beside.py": TEST,
+        "tests/multi_gpu/test_two.py": "def test_it(): 1 / 0",
+        "other/test_other.py": "def test_it(): 1 / 0",
+    }
+    project, said = run_init(tmp_path / "adopted", files)
+    gpu, cpu = (project.policy.gates_for(it)["tests"] for it in ("gpu", "cpu"))
+    assert gpu.may_skip == ("mark:slow", "tests/multi_gpu")
+    assert "leave out test_other.py, test_two.py, as your usual run" in said
+    assert [
+        (code, counts["passed"])
+        for code, counts in (run_gate(tmp_path / "gpu", files, gpu), run_gate(tmp_path / "cpu", files, cpu))
+    ] == [(0, 4), (0, 1)]
+    assert project.policy.gates_for("gpu")["hunt"].args == gpu.args
+
+
+def test_the_cpu_keeps_the_usual_run_where_only_the_gpu_needs_arguments(tmp_path):
+    files = {"setup.py": WITH_CPU, "pytest.ini": "[pytest]\naddopts = -m 'not cuda'", "tests/test_a.py": TEST}
+    policy = adopted(tmp_path, files).policy
+    for kind in ("tests", "hunt"):
+        assert [policy.gates_for(it)[kind].args for it in ("gpu", "cpu")] == [("-o", "addopts="), ()]
+
+
+@pytest.mark.parametrize(
+    ("usual", "on_gpu", "marks"),
+    [
+        ("-x -m 'not (needs_cuda or slow)' -q", "-x -m 'not slow' -q", ["slow"]),
+        ("'-mnot gpu' -k 'not cuda and (a-b or c)'", "-k '(a-b or c)'", []),
+        ("--deselect tests/test_gpu.py::test_a --ignore-glob=*_cuda.py --maxfail=1", "--maxfail=1", []),
+        ("-m 'not multi_gpu and not no_cuda' -k 'not 2d'", None, ["multi_gpu", "no_cuda"]),
+    ],
+)
+def test_the_ways_to_leave_gpu_tests_out(usual, on_gpu, marks):
+    options = gpu_filters.lifted(shlex.split(usual))
+    assert (options, gpu_filters.deselected_marks(options)) == (shlex.split(on_gpu or usual), marks)

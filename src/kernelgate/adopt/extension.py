@@ -65,7 +65,9 @@ def inspect(root: Path, folder: Path, own_gpu: Architecture | None = None) -> Ex
         build = replace(build, torch=choice.torch)
     missing = {name for name, it in imported.items() if it is None or str(it) in choice.unlockable}
     missing -= {"cuda"}  # a namespace, in which a gate always has the bindings
-    tests = Tests.of(suite, missing, build.gpus)
+    # No gate passes until these are there, and from then on the tests that import them can run too.
+    essential = _for_importing(packages, build) & missing
+    tests = Tests.of(suite, missing - essential, build.gpus)
 
     def beyond(requirements: Sequence[str], given: Collection[str]) -> list[str]:
         return [it for it in requirements if it not in choice.unlockable and it not in given]
@@ -73,7 +75,7 @@ def inspect(root: Path, folder: Path, own_gpu: Architecture | None = None) -> Ex
     in_pyproject = lockable(map(Requirement, files.table("build-system").get("requires", ())))
     gate_has = {*GATE_TOOLS.pip, *(wanted.run if "dependencies" in files.table("project") else ())}
     return Extension(
-        modules=[*packages, *(it for it in build.required_modules if it not in packages)],
+        modules=[*packages, *(it for it in build.imported_modules if it not in packages)],
         choice=choice,
         build=build,
         targets=Targets.of(build, workflows, without=choice.unserved_platforms),
@@ -89,8 +91,8 @@ def inspect(root: Path, folder: Path, own_gpu: Architecture | None = None) -> Ex
             *(f"{it} has no wheel that fits, so the gates go without it." for it in choice.unlockable),
             *(
                 f"The package cannot be imported without {name}, for which `init` has no wheel. No gate can pass "
-                "until the gate environment's `pip` or `conda` list brings it."
-                for name in sorted(_for_importing(packages, build) & missing)
+                "until the gate environment's `pip` or `conda` list brings it, or ci/ holds a copy of its Python files."
+                for name in sorted(essential)
             ),
             *tests.notes,
             *notes.on_the_build(build, needs, workflows),

@@ -202,13 +202,16 @@ class PackageBuild:
         return self.switches.package | git_version.variables(self.files)
 
     @property
-    def required_modules(self) -> list[str]:
-        """The compiled modules of every target that its Python files need. Its first file may not load them."""
+    def imported_modules(self) -> list[str]:
+        """The compiled modules of every target that its Python files import.
+
+        Its first file may not load them, or may fall back on other code if they do not load.
+        """
         built = self.outcome.names if not (self.gpus and self.gpus.apart) else set()
         if self.also_for_cpu:
             built &= self._for_cpu.names
-        required = {it for file in self.tree.shipped(".py") for it in self.tree.required_modules(file)}
-        return sorted(name for name in built if any(f"{it}.".startswith(f"{name}.") for it in required))
+        imported = {it for file in self.tree.shipped(".py") for it in self.tree.full_names(file)}
+        return sorted(name for name in built if any(f"{it}.".startswith(f"{name}.") for it in imported))
 
     @property
     def writes_sources(self) -> bool:

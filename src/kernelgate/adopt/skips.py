@@ -1,7 +1,7 @@
 """Finds the tests that a suite skips by design, for the gate's `may_skip`.
 
 A skip counts if it depends on the test's parameters, on the hardware, or on a library that cannot be locked. Any
-other is left to stop the gate, since it may mean that the wheel's kernels did not load.
+other is left to stop the gate, since it may mean that the wheel's kernels did not load, or were not tried.
 """
 
 import ast
@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from kernelgate.adopt.gpu_filters import names_a_gpu
 from kernelgate.adopt.source_tree import optional_module
 
 CONDITIONAL = ("skipif", "skipIf", "skipUnless")
@@ -21,6 +22,8 @@ MACHINE = re.compile(
 NEEDS_CUDA = re.compile(
     r"cuda\.is_available|(has|with|use|test)_(cuda|gpu)\b|(cuda|gpu)_available", re.IGNORECASE
 )
+# A variable such as RUN_GPU_TESTS, which no gate sets.
+OPT_IN = re.compile(r"(?:environ|getenv)[^']*'(\w*(?:RUN|TEST|ENABLE)\w*)'")
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -82,7 +85,9 @@ class _Finder:
         parts = [part for condition in conditions for part in _expanded(condition, scope)]
         text = " ".join(map(ast.unparse, parts))
         names = {it.id for part in parts for it in ast.walk(part) if isinstance(it, ast.Name)}
-        if not conditions or MACHINE.search(text) or names & self.absent or text == "True":
+        if any(map(names_a_gpu, OPT_IN.findall(text))):
+            yield Skip(scope.test, on_gpu=False)
+        elif not conditions or MACHINE.search(text) or names & self.absent or text == "True":
             yield Skip(scope.test, on_gpu=True)
         elif NEEDS_CUDA.search(text):
             yield Skip(scope.test, on_gpu=False)

@@ -107,14 +107,13 @@ class SourceTree:
             self._imports[file] = list(_imports(self.parse(file).body, required=True))
         return self._imports[file]
 
-    def required_modules(self, file: Path) -> Iterator[str]:
-        """The full names of what a file of a package cannot be imported without."""
+    def full_names(self, file: Path) -> Iterator[str]:
+        """Of what a file of a package imports."""
         root = next(it.parent for it in self.packages if file.is_relative_to(it))
         package = ".".join(file.relative_to(root).parts[:-1])
         for it in self.imports(file):
             with suppress(ImportError):  # it reaches above the package
-                if it.required:
-                    yield resolve_name(it.module, package)
+                yield resolve_name(it.module, package)
 
     def libraries(self, files: Iterable[Path]) -> dict[str, bool]:
         """What these files import from elsewhere, each with whether they cannot be imported without it.

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelgate.adopt.build_files import BuildFiles, flatten, read_ini, read_text, without_comments
-from kernelgate.adopt.source_tree import TEST_FOLDERS, SourceTree
+from kernelgate.adopt.gpu_filters import names_a_gpu
+from kernelgate.adopt.source_tree import IMPORT_ROOTS, TEST_FOLDERS, SourceTree
 
 # Distribution -> its name for -p, and what shows that a suite uses it.
 PLUGINS = {
@@ -27,6 +28,7 @@ PLUGINS = {
     "pytest-timeout": ("timeout", r"(?m)mark\.timeout|^timeout=|^addopts=.*--timeout"),
     "pytest-xdist": ("xdist", r"(?m)^addopts=(.* )?(-n|--numprocesses|--dist)|\bworker_id[,)]|xdist_group"),
 }
+USUAL_NAMES = ("test_*.py", "*_test.py")
 OTHER_NAMES = ("test.py", "tests.py", "tests_*.py", "*_tests.py")
 RUNS_ITSELF = re.compile(r"(?m)^if __name__ ==")
 USES_A_RUNNER = re.compile(r"pytest|unittest|TestCase|hypothesis")
@@ -71,13 +73,23 @@ class Suite:
         return [it for it in self.home.files if _is_test(it, patterns)]
 
     @cached_property
-    def _by_name_only(self) -> list[Path]:
-        """Where pytest would find none by itself. It runs these if it is given their names."""
-        files = [] if self._candidates else self.home.files
-        return [it for it in files if _is_test(it, OTHER_NAMES) and not self.is_script(it)]
+    def _otherwise_named(self) -> list[Path]:
+        """Those that pytest would not find by itself. A project's own `python_files` has the last word."""
+        files = [] if self._candidates and "python_files" in self.settings else self.home.files
+        found = (it for it in files if _is_test(it, OTHER_NAMES) and not self.is_script(it))
+        return [it for it in found if it not in self._candidates]
 
     @cached_property
     def paths(self) -> list[Path]:
+        """Those of its usual run, and the folders of GPU tests that this does not reach."""
+        usual, folder = self._usual_paths, self.home.folder
+        beyond = (it for it in self._candidates if not any(map(it.is_relative_to, usual)))
+        folders = {it.parent.relative_to(folder) for it in beyond}
+        for_gpu = [folder / it for it in folders if names_a_gpu(str(it)) and "test" in str(it).lower()]
+        return [*usual, *sorted(it for it in for_gpu if not any(other in it.parents for other in for_gpu))]
+
+    @cached_property
+    def _usual_paths(self) -> list[Path]:
         """pytest's `testpaths`, or else the folders that are named for tests, or else the files themselves."""
         folder = self.home.folder
         patterns = [it.rstrip("/") for it in self.settings.get("testpaths", ()) if it.strip("./")]
@@ -89,11 +101,11 @@ class Suite:
             above = [it for it in file.parents if it.name.lower() in TEST_FOLDERS and folder in it.parents]
             found |= set(above[-1:])
         main = {it for it in found if it.parent == folder or any(map(it.is_relative_to, self.tree.packages))}
-        return sorted(main or found) or self._candidates or self._by_name_only
+        return sorted(main or found) or self._candidates or self._otherwise_named
 
     @cached_property
-    def ignored(self) -> list[Path]:
-        """What the project's usual run leaves out: by its `addopts`, or in `make test`."""
+    def _usually_ignored(self) -> list[Path]:
+        """By the project's `addopts`, or in `make test`."""
         makefile = read_text(self.home.folder / "Makefile")
         recipe = " ".join(re.findall(r"(?m)^tests?:.*\n((?:\t.*\n?)+)", makefile))
         options = " ".join([*self.settings.get("addopts", ()), recipe])
@@ -101,11 +113,41 @@ class Suite:
         return [it for it in paths if it.exists() and any(map(it.is_relative_to, self.paths))]
 
     @cached_property
+    def only_on_gpu(self) -> list[Path]:
+        """What the usual run leaves out for needing a GPU."""
+        ignored = (it for it in self._usually_ignored if names_a_gpu(str(it.relative_to(self.home.folder))))
+        return [*ignored, *(it for it in self.paths if it not in self._usual_paths)]
+
+    @cached_property
+    def ignored(self) -> list[Path]:
+        """What it leaves out for another reason."""
+        return [it for it in self._usually_ignored if it not in self.only_on_gpu]
+
+    @cached_property
     def files(self) -> list[Path]:
-        wanted = (
-            it for it in self._candidates or self._by_name_only if any(map(it.is_relative_to, self.paths))
-        )
+        found = sorted([*self._candidates, *self._otherwise_named])
+        wanted = (it for it in found if any(map(it.is_relative_to, self.paths)))
         return [it for it in wanted if not any(map(it.is_relative_to, self.ignored))]
+
+    @property
+    def unreached(self) -> list[Path]:
+        """The project's other test files."""
+        return [it for it in self._candidates if it not in self.files]
+
+    @property
+    def unusual_names(self) -> list[str]:
+        """Of the files that pytest must be told to look for in the folders."""
+        found = (it for it in self._otherwise_named if it in self.files and it not in self.paths)
+        return sorted({it.name for it in found})
+
+    def import_mode(self, files: Collection[Path]) -> str | None:
+        """A gate looks last in the tests' folders, so Python's own module `test` would hide a test.py."""
+        if not any(it.name == "test.py" and not (it.parent / "__init__.py").is_file() for it in files):
+            return None
+        loaded = {*files, *(it for file in files for it in self._conftests(file))}
+        searched = {next(it for it in file.parents if not (it / "__init__.py").is_file()) for file in loaded}
+        hides_the_wheel = any(self.tree.folder / it in searched for it in IMPORT_ROOTS)
+        return "importlib" if hides_the_wheel else "prepend"
 
     @property
     def programs(self) -> list[Path]:
@@ -159,7 +201,7 @@ class Suite:
 
 
 def _is_test(file: Path, patterns: Collection[str] = ()) -> bool:
-    named = any(fnmatch(file.name, it) for it in patterns or ("test_*.py", "*_test.py"))
+    named = any(fnmatch(file.name, it) for it in patterns or USUAL_NAMES)
     return named and bool(re.search(r"(?m)^\s*((async )?def test|class \w*Test)", read_text(file)))
 
 

@@ -1,14 +1,14 @@
 """Works out the settings of the gates that run a project's tests."""
 
 import re
+import shlex
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
-from kernelgate.adopt import obstacles, script_gpus, skips
+from kernelgate.adopt import gpu_filters, obstacles, script_gpus, skips
 from kernelgate.adopt.architectures import Gpus
-from kernelgate.adopt.suite import PLUGINS, Suite
+from kernelgate.adopt.suite import PLUGINS, USUAL_NAMES, Suite
 
 USES_CUDA = re.compile(r"""\.cuda\(|((?<![=!])=\s*|\.to\(|_device\()(torch\.device\()?["']cuda""")
 ASKS_FOR_CUDA = re.compile(r"is_available|device_count|skip|(?i:has_cuda)")
@@ -21,6 +21,9 @@ class Selection:
 
     args: list[str]
     may_skip: list[str]
+
+    def settings(self, kind: str) -> dict[str, list[str]]:
+        return {"args": self.args, "may_skip": self.may_skip} if kind == "tests" else {"args": self.args}
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,12 @@ class Tests:
             for why in dict.fromkeys(reasons.values())
             if (alike := [file for file in reasons if reasons[file] == why])
         ]
+        if suite.unreached:
+            notes.append(f"The gates leave out {_names(suite.unreached)}, as your usual run of pytest does.")
+        if lacking := sorted({it for file in files for it in suite.libraries(file) if it in missing}):
+            notes.append(
+                f"The tests run without {', '.join(lacking)} (not declared, or with no wheel), so some may check less."
+            )
         if suite.programs:
             notes.append(
                 f"No gate runs {_names(suite.programs)}, with no test function. "
@@ -86,39 +95,49 @@ def _script(suite: Suite, file: Path, gpus: Gpus | None) -> Script | None:
 
 def _gate(suite: Suite, files: list[Path], left_out: list[Path], missing: Collection[str]) -> TestsGate:
     found = [(file, it) for file in files for it in skips.find(suite.parse(file), missing)]
-    for_gpu = [
-        it for it in files if USES_CUDA.search(suite.text(it)) and not ASKS_FOR_CUDA.search(suite.text(it))
+    unmarked = (it for it in files if not any(map(it.is_relative_to, suite.only_on_gpu)))
+    for_cpu = [
+        it for it in unmarked if not USES_CUDA.search(suite.text(it)) or ASKS_FOR_CUDA.search(suite.text(it))
     ]
+    usual = suite.settings.get("addopts", [])
 
-    def selection(ignored: list[Path], skipped: list[tuple[Path, skips.Skip]]) -> Selection:
+    def selection(
+        options: list[str], ignored: list[Path], skipped: list[tuple[Path, skips.Skip]]
+    ) -> Selection:
         ids = [*map(suite.name, ignored), *(suite.name(file) + it.test for file, it in skipped)]
         widest = [it for it in ids if not any(it.startswith(f"{other}::") for other in ids)]
         return Selection(
-            [*_arguments(suite, missing), *(f"--ignore={suite.name(it)}" for it in ignored)],
-            [*_deselected_marks(suite), *dict.fromkeys(widest)],
+            [
+                *(["-o", f"addopts={shlex.join(options)}"] if options != usual else []),
+                *_arguments(suite, files, missing),
+                *(f"--ignore={suite.name(it)}" for it in ignored),
+            ],
+            [*(f"mark:{it}" for it in gpu_filters.deselected_marks(options)), *dict.fromkeys(widest)],
         )
 
+    for_gpu = [it for it in files if it not in for_cpu]
     return TestsGate(
         paths=list(map(suite.name, suite.paths)),
-        on_gpu=selection(left_out, [(file, it) for file, it in found if it.on_gpu]),
-        on_cpu=selection([*left_out, *for_gpu], found) if len(for_gpu) < len(files) else None,
+        on_gpu=selection(
+            gpu_filters.lifted(usual), left_out, [(file, it) for file, it in found if it.on_gpu]
+        ),
+        on_cpu=selection(usual, [*left_out, *for_gpu], found) if for_cpu else None,
         in_wheel=any(map(suite.is_module_of_package, files)),
     )
 
 
-def _arguments(suite: Suite, missing: Collection[str]) -> Iterator[str]:
+def _arguments(suite: Suite, files: list[Path], missing: Collection[str]) -> Iterator[str]:
     addopts = " ".join(suite.settings.get("addopts", ()))
     for name in suite.plugins:
         entry, module = PLUGINS[name][0], name.replace("-", "_")
         if name not in missing and not re.search(rf"-p ?({entry}|{module})\b", addopts):
             yield from ("-p", entry)
+    if suite.unusual_names:
+        yield from ("-o", f"python_files={' '.join([*USUAL_NAMES, *suite.unusual_names])}")
+    if mode := suite.import_mode(files):
+        yield f"--import-mode={mode}"
     if suite.home.folder != suite.root:
         yield "--rootdir=."  # so that ids start where the policy's paths do
-
-
-def _deselected_marks(suite: Suite) -> list[str]:
-    expressions = (value for option, value in pairwise(suite.settings.get("addopts", [])) if option == "-m")
-    return [f"mark:{name}" for it in expressions for name in re.findall(r"\bnot (\w+)", it)]
 
 
 def _gate_name(script: Path, scripts: Sequence[Path]) -> str:
