@@ -72,14 +72,24 @@ inline void launch(const void* kernel, const Launch& shape, void** arguments, in
   check(try_to_launch(kernel, shape, arguments, device, stream));
 }
 
-// The driver's cuTensorMapEncodeTiled, which describes a tensor to the copy engine.
-inline PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
-  static const auto encoder = [] {
+inline unsigned attribute(cudaDeviceAttr which, int device) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, which, device));
+  return value;
+}
+
+// Describes a tensor of 8-bit or 16-bit elements to the copy engine, innermost dimension first. False if it refuses.
+inline bool describe_tensor(CUtensorMap& map, const void* address, uint32_t element_bytes, const uint64_t (&shape)[3],
+                            const uint64_t (&byte_strides)[2], const uint32_t (&box)[3], CUtensorMapSwizzle swizzle) {
+  static const auto encode = [] {
     void* function;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
-  return encoder;
+  const uint32_t steps[] = {1, 1, 1};
+  return encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+                const_cast<void*>(address), shape, byte_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 }  // namespace kernelgate

@@ -10,6 +10,11 @@
 
 namespace kernelgate::sm90 {
 
+template <class Value>
+__device__ __forceinline__ Value& shared_at(uint32_t address) {
+  return *static_cast<Value*>(__cvta_shared_to_generic(address));
+}
+
 struct Barrier {
   uint32_t address;
 
@@ -34,6 +39,9 @@ struct Barrier {
 __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
 }
+
+// Between a thread's reads of shared memory and a copy that will overwrite it.
+__device__ __forceinline__ void finish_reading() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // True in one lane of the warp, which the compiler then knows to be alone.
 __device__ __forceinline__ bool elect_one() {

@@ -233,18 +233,13 @@ __global__ void __launch_bounds__(Teams * Warps * 32, WgmmaTile<Tokens, Warps, T
   if (p.in_place) p.lookahead.prefetch();
 }
 
-// Describes a tensor to the copy engine, innermost dimension first. A box is one line wide, and `lines` in the others.
+// As `describe_tensor`. A box is one line wide, and `lines` in the others.
 inline CUtensorMap tensor_map(const void* address, uint32_t element_bytes, const uint64_t (&shape)[3],
                               const uint64_t (&byte_strides)[2], const uint32_t (&lines)[2]) {
-  const auto encode = tensor_map_encoder();
-  const uint32_t box[] = {kLineBytes / element_bytes, lines[0], lines[1]}, steps[] = {1, 1, 1};
+  const uint32_t box[] = {kLineBytes / element_bytes, lines[0], lines[1]};
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
-             const_cast<void*>(address), shape, byte_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS)
-    throw std::runtime_error("CUDA error " + std::to_string(status) + " in cuTensorMapEncodeTiled");
+  require(describe_tensor(map, address, element_bytes, shape, byte_strides, box, CU_TENSOR_MAP_SWIZZLE_128B),
+          "cuTensorMapEncodeTiled refused a tensor");
   return map;
 }
 

@@ -4,8 +4,8 @@
 
 #include <cooperative_groups.h>
 
+#include "experts/activation.cuh"
 #include "experts/persistent/readers.cuh"
-#include "experts/project.cuh"
 
 namespace kernelgate::experts::persistent {
 

@@ -10,13 +10,10 @@ bool is_tiled(const Stack& w) { return w.tiles.group_scales != 0; }
 
 bool describe_codes(CUtensorMap& map, const Stack& w, uint64_t experts) {
   const uint64_t n = w.n, k = w.k, strides[] = {w.row_bytes, w.expert_bytes};
-  const uint64_t rows[] = {w.bytes_of_codes() / n, n, experts}, tiles[] = {8 * n, k / 16, experts};
-  const uint32_t box_of_rows[] = {kStepBytes, fp8::kGroupRows, 1}, box_of_tiles[] = {64, 32, 1}, steps[] = {1, 1, 1};
-  return tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(w.codes),
-                              is_tiled(w) ? tiles : rows, strides, is_tiled(w) ? box_of_tiles : box_of_rows, steps,
-                              CU_TENSOR_MAP_INTERLEAVE_NONE,
-                              is_tiled(w) ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return is_tiled(w) ? describe_tensor(map, w.codes, 1, {8 * n, k / 16, experts}, strides, {64, 32, 1},
+                                       CU_TENSOR_MAP_SWIZZLE_64B)
+                     : describe_tensor(map, w.codes, 1, {w.bytes_of_codes() / n, n, experts}, strides,
+                                       {kStepBytes, fp8::kGroupRows, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 // False if an offset would not fit in 32 bits, or the scales are not aligned.
@@ -38,9 +35,8 @@ template <class Reader>
 bool start(Problem p, Schedule s, unsigned blocks, Queue queue) {
   const auto kernel = reinterpret_cast<const void*>(routed_block<Reader>);
   const size_t shared_bytes = Stages<Reader>::kBytes + scratch_bytes(p, s.projections[1]);
-  int most;
-  check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, queue.device));
-  most = (most - sizeof(GroupTable)) / 1024 * 1024;
+  const size_t most =
+      (attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, queue.device) - sizeof(GroupTable)) / 1024 * 1024;
   if (shared_bytes > most) return false;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
   for (Projection& own : s.projections) {
@@ -79,8 +75,7 @@ bool run_persistent(const Problem& p, Dtype dtype, unsigned up_splits, unsigned 
     return false;
   }
   const OnDevice on_device(queue.device);
-  int blocks;
-  check(cudaDeviceGetAttribute(&blocks, cudaDevAttrMultiProcessorCount, queue.device));
+  const unsigned blocks = attribute(cudaDevAttrMultiProcessorCount, queue.device);
 
   Schedule s{{}, p.top_k};
   Projection &up = s.projections[0], &down = s.projections[1];

@@ -7,6 +7,8 @@
 
 namespace kernelgate::experts::persistent {
 
+using sm90::shared_at;
+
 constexpr unsigned kStages = 2;  // of each warp
 constexpr unsigned kCodeBytes = kWarps * kStages * 2 * kHalfBytes;
 
@@ -19,11 +21,6 @@ struct Stage {
 struct ScalesToCopy {
   unsigned next, last;
 };
-
-template <class Value>
-__device__ __forceinline__ Value shared_at(uint32_t address) {
-  return *static_cast<const Value*>(__cvta_shared_to_generic(address));
-}
 
 template <unsigned Bytes>
 __device__ __forceinline__ void begin_copy(uint32_t to, const void* from, bool wanted) {
