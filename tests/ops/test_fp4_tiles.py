@@ -5,8 +5,11 @@ import torch
 import torch.nn.functional as F
 
 from kernelgate import ops
+from kernelgate.ops.experts import cuda
+from kernelgate.ops.experts.block import Block
 from kernelgate.ops.formats.fp4 import LEVELS
-from kernelgate.ops.formats.fp4_tiles import TILINGS, borrowed, tiled
+from kernelgate.ops.formats.fp4_tiles import TILINGS, FP4Tiles, borrowed, tiled
+from kernelgate.ops.linear.kernels import Chip
 from kernelgate.ops.routing import count_routes
 
 EXPERTS = 5
@@ -81,6 +84,27 @@ def test_a_routed_block_matches_float64(tokens, hidden, inner, interleaved, back
     shares = torch.stack([torch.where(ids == e, weights, 0).sum(1, keepdim=True) for e in range(EXPERTS)])
     exact = (shares * ((F.silu(gates) * ups) @ true_down.mT + down_bias[:, None])).sum(0)
     assert ((y - exact).norm(dim=1) <= torch.finfo(y.dtype).eps * exact.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize(("most_tokens", "copies"), [(0, 2), (3, 0)])
+def test_tiles_that_the_single_launch_refuses_are_copied_at_most_once(
+    most_tokens, copies, monkeypatch, device
+):
+    """The launches are stand-ins, which give each token back."""
+    up, down = (stack(TILINGS["marlin-nvfp4"], *sizes, device)[0] for sizes in ((128, 64), (64, 64)))
+    copied, select = [], FP4Tiles.select
+
+    def launch(x, block, ids, weights, plan, y):
+        if takes := len(x) <= most_tokens or not isinstance(block.up, FP4Tiles):
+            y.copy_(x)
+        return takes
+
+    monkeypatch.setattr(cuda, "launch", launch)
+    monkeypatch.setattr(cuda, "chip", lambda _: Chip((9, 0), 132, (9, 0), True))
+    monkeypatch.setattr(FP4Tiles, "select", lambda w, ids: copied.append(w) or select(w, ids))
+    x, ids, weights = inputs(21, 64, device)
+    assert cuda.run(x, Block(up, down, None, None, "silu", None), ids, weights).equal(x)
+    assert len(copied) == copies
 
 
 @pytest.mark.on("bfloat16")

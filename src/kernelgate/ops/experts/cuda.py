@@ -23,16 +23,11 @@ _GROUP_WORDS = 4  # `SortedGroup` in csrc/experts/problem.h
 
 def run(x: torch.Tensor, block: Block, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     experts, hidden, inner = block.down.shape
-    is_tiled = isinstance(block.up, FP4Tiles) or isinstance(block.down, FP4Tiles)
     sizes = Sizes(experts, ids.shape[1], hidden, inner, block.up.bits, block.down.bits)
     y, gpu = x.new_empty(x.shape), chip(x.device)
-    splits = plans.persistent(len(x), sizes, gpu, is_tiled)
-    if splits and launch(x, block, ids, weights, splits, y):
+    if _run_persistent(block, sizes, x, ids, weights, y):
         return y
-    if is_tiled:  # only the persistent kernel reads tiles
-        if splits and len(x) > 1:
-            parts = zip(*(tensor.tensor_split(2) for tensor in (x, ids, weights)), strict=True)
-            return torch.cat([run(inputs, block, *routing) for inputs, *routing in parts])
+    if _is_tiled(block):
         block = block._replace(up=_in_rows(block.up), down=_in_rows(block.down))
     passes = math.ceil(len(x) / plans.most_tokens(sizes))
     if passes == 1:
@@ -42,6 +37,23 @@ def run(x: torch.Tensor, block: Block, ids: torch.Tensor, weights: torch.Tensor)
     for inputs, its_ids, its_weights, outputs in parts:
         launch(inputs, block, its_ids, its_weights, plans.plan(len(inputs), sizes, gpu), outputs)
     return y
+
+
+def _run_persistent(block: Block, sizes: Sizes, *call: torch.Tensor) -> bool:
+    """Only that kernel reads tiles. So it gets their tokens in halves until it takes them, or refuses a single one."""
+    x, ids, weights, y = call
+    if not (splits := plans.persistent(len(x), sizes, chip(x.device), _is_tiled(block))):
+        return False
+    if launch(x, block, ids, weights, splits, y):
+        return True
+    if not _is_tiled(block) or len(x) == 1:
+        return False
+    halves = zip(*(tensor.tensor_split(2) for tensor in call), strict=True)
+    return all(_run_persistent(block, sizes, *half) for half in halves)
+
+
+def _is_tiled(block: Block) -> bool:
+    return isinstance(block.up, FP4Tiles) or isinstance(block.down, FP4Tiles)
 
 
 def _in_rows(w: AnyStack) -> AnyStack:
