@@ -48,6 +48,25 @@ def test_what_the_build_imports_and_includes_is_added_to_its_environment(tmp_pat
     assert (build.conda, build.pip) == (("libcublas-dev", "libcurand-dev"), ("numpy",))
 
 
+@pytest.mark.parametrize(
+    ("files", "conda"),
+    [
+        ({}, ("glm", "sparsehash")),
+        ({"third_party/maths/glm/glm.hpp": ""}, ("sparsehash",)),
+        ({".gitmodules": '[submodule "third_party/glm"]'}, ("sparsehash",)),
+    ],
+)
+def test_so_is_a_library_of_headers_that_it_has_no_copy_of(tmp_path, files, conda):
+    sources = {
+        "fill.cu": '#include "a.h"\n#include <glm/glm.hpp>\n#ifdef MORE\n#include <boost/any.hpp>\n#endif',
+        "a.h": "#include <google/dense_hash_map>",
+    }
+    assert (
+        adopted(tmp_path, {"setup.py": setup_py()} | sources | files).matrix.environments["build"].conda
+        == conda
+    )
+
+
 def test_so_are_the_programs_that_it_stops_without_and_a_setuptools_that_has_pkg_resources(tmp_path):
     before = """
 from pkg_resources import parse_version

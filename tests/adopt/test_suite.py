@@ -6,7 +6,7 @@ from zipfile import ZipFile
 
 import pytest
 
-from kernelgate.adopt import gpu_filters, skips
+from kernelgate.adopt import pytest_options, skips
 from kernelgate.build.record import read_build, wheel_digests
 from tests.adopt.adopting import adopted, run_init, setup_py
 from tests.gates.toy import Toy
@@ -189,13 +189,15 @@ def test_tests_that_need_a_gpu_may_be_left_out_only_on_the_cpu(tmp_path):
         "setup.py": WITH_CPU,
         "tests/test_any.py": "def test_it(device): assert device == torch.device('cuda:0') or device",
         "tests/test_bare.py": "def test_it(): torch.ones(1, device='cuda')",
+        "tests/test_calls.py": f"import test_bare\n{TEST}",
         "tests/test_marked.py": f"@pytest.mark.skipif(not torch.cuda.is_available(), reason='')\n{TEST}",
     }
     policy = adopted(tmp_path, files).policy
     gpu, cpu = (policy.gates_for(target)["tests"] for target in ("gpu", "cpu"))
     assert (gpu.args, gpu.may_skip) == ((), ())
-    assert cpu.args == policy.gates_for("cpu")["hunt"].args == ("--ignore=tests/test_bare.py",)
-    assert cpu.may_skip == ("tests/test_bare.py", "tests/test_marked.py::test_it")
+    left_out = ("tests/test_bare.py", "tests/test_calls.py")
+    assert cpu.args == policy.gates_for("cpu")["hunt"].args == tuple(f"--ignore={it}" for it in left_out)
+    assert cpu.may_skip == (*left_out, "tests/test_marked.py::test_it")
 
 
 @pytest.mark.parametrize(
@@ -291,6 +293,40 @@ def test_gpu_tests_that_the_usual_run_leaves_out_run_on_the_gpu_and_only_there(t
     assert project.policy.gates_for("gpu")["hunt"].args == gpu.args
 
 
+def test_reports_are_turned_off_since_a_container_cannot_write_them(tmp_path):
+    addopts = "--cov toy --cov-report=xml --strict-markers --junitxml out.xml --cov -p no:randomly"
+    files = TOY | {"pytest.ini": f"[pytest]\naddopts = {addopts}", "tests/test_a.py": REAL}
+    project = adopted(tmp_path, files)
+    for kind in ("tests", "hunt"):
+        assert project.policy.gates[kind].args == ("-o", "addopts=--strict-markers -p no:randomly")
+    assert "gate" not in project.matrix.environments
+
+
+def test_a_module_or_a_plugin_that_is_not_called_like_its_distribution(tmp_path, indexes):
+    indexes.torch("2.40.0", "13.0")
+    entry = {"pytest_blocks-1.dist-info/entry_points.txt": "[pytest11]\nother_name = blocks.plugin"}
+    indexes.wheel("pytest-blocks", "1", files=entry)
+    for name, module in {
+        "trainer": "conductor",
+        "tool": "linter",
+        "site-maker": "pages",
+        "wire": "proto",
+    }.items():
+        indexes.wheel(name, "1", files={f"{module}/__init__.py": ""})
+    extras = {"testing": ["tool", "trainer>=1"], "docs": ["site-maker", "pytest_blocks", "pytest-unused"]}
+    files = {
+        "setup.py": setup_py(arguments=f"install_requires=['wire'], extras_require={extras}"),
+        "toy/__init__.py": "import proto",
+        "pytest.ini": "[pytest]\naddopts = --blocks",
+        "tests/test_a.py": f"import conductor, toy\n{TEST}",
+        "tests/test_b.py": f"import pages\n{TEST}",
+    }
+    project, said = run_init(tmp_path, files)
+    assert project.matrix.environments["gate"].pip == ("pytest_blocks", "trainer>=1", "wire")
+    assert project.policy.gates["tests"].args == ("-p", "other_name", "--ignore=tests/test_b.py")
+    assert "cannot be imported" not in said
+
+
 def test_the_cpu_keeps_the_usual_run_where_only_the_gpu_needs_arguments(tmp_path):
     files = {"setup.py": WITH_CPU, "pytest.ini": "[pytest]\naddopts = -m 'not cuda'", "tests/test_a.py": TEST}
     policy = adopted(tmp_path, files).policy
@@ -308,5 +344,5 @@ def test_the_cpu_keeps_the_usual_run_where_only_the_gpu_needs_arguments(tmp_path
     ],
 )
 def test_the_ways_to_leave_gpu_tests_out(usual, on_gpu, marks):
-    options = gpu_filters.lifted(shlex.split(usual))
-    assert (options, gpu_filters.deselected_marks(options)) == (shlex.split(on_gpu or usual), marks)
+    options = pytest_options.with_gpu_tests(shlex.split(usual))
+    assert (options, pytest_options.deselected_marks(options)) == (shlex.split(on_gpu or usual), marks)

@@ -66,6 +66,32 @@ def test_hard_coded_flags_are_kept_with_their_suffixes_and_left_to_the_build(tmp
     assert project.policy.channels["rehearsal"].audit_only == ("sm75", "sm120")
 
 
+@pytest.mark.parametrize(
+    ("codes", "expected"),
+    [
+        (["compute_80"], ("80 86 90 100 120", True, True)),
+        (["sm_80", "compute_90"], ("80 90", True, True)),
+        (["[compute_80,sm_80]"], ("80", True, False)),
+    ],
+)
+def test_a_gpu_that_gets_only_ptx_gets_machine_code_too(tmp_path, codes, expected):
+    flags = [f"--generate-code=arch=compute_80,code={it}" for it in codes]
+    assert gpus(adopted(tmp_path, {"setup.py": setup_py(options=f"extra_compile_args={flags}")})) == expected
+
+
+def test_a_module_that_lacks_one_of_the_gpus_is_named(tmp_path):
+    each = {"old": (75, 80, 86), "new": (80,)}
+    modules = ", ".join(f"CUDAExtension({name!r}, ['a.cu'], {gencode(*it)})" for name, it in each.items())
+    said = run_init(tmp_path, {"setup.py": setup_py(modules=f"[{modules}]")})[1]
+    assert (said.count("has no code for"), "new has no code for sm75, so" in said) == (1, True)
+
+
+def test_a_dry_run_has_torchs_list_of_architectures(tmp_path):
+    options = "extra_compile_args=['-arch=' + torch.cuda.get_arch_list()[-1]]"
+    project, said = run_init(tmp_path, {"setup.py": setup_py(options=options)})
+    assert (gpus(project), "stopped" in said) == (("75 80 86 90 100 120", True, True), False)
+
+
 def test_a_chip_that_nvcc_has_dropped_is_named_and_its_flag_replaced(tmp_path):
     project, said = run_init(tmp_path, {"setup.py": setup_py(options=gencode("70", "80"))})
     assert gpus(project) == ("80", False, True)

@@ -9,6 +9,7 @@ from kernelgate.build.compile import hints
         ("ops.cuh:17:10: fatal error: cublas_v2.h: No such file or directory", "libcublas-dev"),
         ("fatal error: nvtx3/nvToolsExt.h: No such file or directory", "cuda-nvtx-dev"),
         ('Target "a" links to:\n\n  CUDA::cublasLt\n\nbut the target was not found.', "libcublas-dev"),
+        ("a.h:8:10: fatal error: google/dense_hash_map: No such file or directory", "Add sparsehash"),
         ("ld: cannot find -lcusparse: No such file or directory", "libcusparse-dev"),
         ("ld: cannot open output file a.so: Read-only file system", "writes_sources"),
         ("cc1plus: fatal error: ../csrc/op.cpp: No such file or directory", "`sources`"),
@@ -30,9 +31,9 @@ def test_a_failed_build_names_the_one_setting_that_it_lacks(log, named):
 
 
 def test_any_other_header_that_is_missing_is_named():
-    log = "a.h:8:10: fatal error: google/dense_hash_map: No such file or directory"
+    log = "a.h:8:10: fatal error: maps/flat_map: No such file or directory"
     (hint,) = hints.for_failed_build(log, ".")
-    assert "If google/dense_hash_map is a system library's" in hint
+    assert "If maps/flat_map is a system library's" in hint
     assert "`sources`" in " ".join(hints.for_failed_build(log, "python"))
 
 

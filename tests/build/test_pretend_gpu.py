@@ -11,11 +11,12 @@ try:
     started = subprocess.run(["nvcc"], capture_output=True) is not None
 except FileNotFoundError:
     started = False
-print("found", torch.cuda.is_available(), CUDA_HOME, bool(shutil.which("nvcc")), started, library_paths())
+print("found", *torch.cuda.get_arch_list(), end=" ")
+print(torch.cuda.is_available(), CUDA_HOME, bool(shutil.which("nvcc")), started, library_paths())
 """
 TORCH = {
     "torch/__init__.py": "",
-    "torch/cuda.py": "def is_available(): return 'truth'",
+    "torch/cuda.py": "def is_available(): return 'truth'\ndef get_arch_list(): return []",
     "torch/utils/__init__.py": "",
     "torch/utils/cpp_extension.py": "CUDA_HOME = 'toolkit'\ndef library_paths(): return CUDA_HOME",
 }
@@ -24,7 +25,7 @@ TORCH = {
 @pytest.mark.parametrize(
     ("target", "package", "found"),
     [
-        ("sm90", {}, "True toolkit True True toolkit"),
+        ("sm90", {}, "sm_90 True toolkit True True toolkit"),
         ("cpu", {}, "False None False False toolkit"),
         ("cpu", {"pretend_gpu": False}, "truth toolkit True True toolkit"),
     ],

@@ -1,7 +1,7 @@
 """Chooses the GPUs of a new matrix: those that the project ships for, as far as its torch serves them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kernelgate.adopt import gpu_code
@@ -69,6 +69,11 @@ def by_trial(
         if needed and (unable := [chip for chip in named.chips if not needed.ptx_runs_on(chip)]):
             named = GpuCode.of({*named.chips, needed} - {*unable}, named.ptx and not needed.suffix)
             notes.append(f"The matrix leaves out {_names(unable)}: the kernels' PTX needs sm{needed.number}.")
+    flags = trial(named.chips, named.ptx).flags
+    if (
+        gpu_code.read(flags).chips and not gpu_code.machine_code(flags).chips
+    ):  # it is for all that its PTX runs on
+        named |= GpuCode.of(filter(named.runs_on, served_by(torch).chips))
     gpus = _settle(named, torch, own)
     gpus = replace(gpus, notes=(*notes, *gpus.notes))
     code, together = gpus.code, trial(gpus.code.chips, gpus.code.ptx)
@@ -79,9 +84,20 @@ def by_trial(
         return replace(gpus, force=force, apart=True)
     if not _makes(together, code, torch):
         return replace(gpus, force=True)
-    extra = [it for it in _code(together).chips if not code.has(it)]
-    note = f"The build files still compile for {_names(extra)}, which no gate will run."
-    return replace(gpus, notes=(*gpus.notes, note)) if extra else gpus
+    return replace(gpus, notes=(*gpus.notes, *_differences(together, code)))
+
+
+def _differences(outcome: Outcome, wanted: GpuCode) -> Iterator[str]:
+    """Between the matrix and a build that is left to its own flags."""
+    if extra := [it for it in _code(outcome).chips if not wanted.has(it)]:
+        yield f"The build files still compile for {_names(extra)}, which no gate will run."
+    for module in (it for it in outcome.extensions if it.has_kernels):
+        own = gpu_code.read(module.flags)
+        if own.chips and (lacking := [it for it in wanted.chips if not own.runs_on(it)]):
+            yield (
+                f"{module.name} has no code for {_names(lacking)}, so the first build fails its audit. "
+                "It prints the `kernels` list that allows this."
+            )
 
 
 def _code(outcome: Outcome) -> GpuCode:
@@ -122,8 +138,7 @@ def _settle(wanted: GpuCode, torch: TorchBuild, own: Architecture | None) -> Gpu
             notes[-1] += " Torch 2.14.1+cu126 serves sm50 to sm70: add it, and exclude those from later ones."
     code = code if code.chips else served_by(torch)
     if own and not code.has(own):
-        runs = any(it.cubin_runs_on(own) or (code.ptx and it.ptx_runs_on(own)) for it in code.chips)
-        if runs and serves(torch, own):
+        if code.runs_on(own) and serves(torch, own):
             code |= GpuCode((own,))
         else:
             notes.append(f"The wheels will not run on your {own.device_name}, so the gates need another GPU.")
@@ -143,8 +158,10 @@ def _makes(outcome: Outcome, wanted: GpuCode, torch: TorchBuild) -> bool:
     newest = wanted.chips[-1].number
     ptx = rf"code=\S*compute_{newest}\b|-arch[= ]sm_{newest}\b"
     has_ptx = re.search(ptx, flags) or (outcome.own_list.endswith("+PTX") and made.chips[-1].number == newest)
+    machine_code = gpu_code.machine_code(flags) if gpu_code.read(flags).chips else made
     return (
-        all(chip in made.chips or (not chip.suffix and made.has(chip)) for chip in wanted.chips)
+        all(map(machine_code.has, wanted.chips))
+        and all(chip in made.chips or (not chip.suffix and made.has(chip)) for chip in wanted.chips)
         and not any(feasible.chip_obstacle(torch, chip) for chip in made.chips)
         and bool(has_ptx or not wanted.ptx)
     )

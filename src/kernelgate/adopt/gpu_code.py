@@ -43,6 +43,7 @@ LIST = re.compile(
 FLAG = re.compile(
     r"""(?:\bcode=|(?<![\w-])-(?:arch|code|-gpu-architecture)[= ])[\\"'\[]*((?:(?:sm|compute)_\w+,?)+)"""
 )
+ONLY_PTX = re.compile(r"code=\W*compute_\w+(?![\w,])")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ class GpuCode:
     def has(self, chip: Architecture) -> bool:
         return any(it.capability == chip.capability for it in self.chips)
 
+    def runs_on(self, chip: Architecture) -> bool:
+        return any(it.cubin_runs_on(chip) or (self.ptx and it.ptx_runs_on(chip)) for it in self.chips)
+
 
 def read(text: str) -> GpuCode:
     code = GpuCode()
@@ -74,6 +78,11 @@ def read(text: str) -> GpuCode:
         for number, kind in ENTRY.findall(found["entries"]):
             code |= _entry(number, ptx=kind.lower() != "-real" if kind else is_cmakes and "." not in number)
     return code
+
+
+def machine_code(flags: str) -> GpuCode:
+    """Without the GPUs that get only PTX."""
+    return read(ONLY_PTX.sub("", flags))
 
 
 def in_file_name(name: str) -> list[Architecture]:

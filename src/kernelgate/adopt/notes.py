@@ -6,13 +6,20 @@ from collections.abc import Iterator
 from kernelgate.adopt import git_version
 from kernelgate.adopt.own_workflows import OwnWorkflows
 from kernelgate.adopt.package_build import PackageBuild
-from kernelgate.adopt.requirements import Requirements
+from kernelgate.adopt.package_set import PackageSet
 
 READS_THE_CLOCK = re.compile(r"\b(datetime\.(utc)?now|date(time)?\.today|time\.strftime)\(")
 
 
-def on_the_build(build: PackageBuild, needs: Requirements, workflows: OwnWorkflows) -> Iterator[str]:
-    files = build.files
+def on_the_packages(packages: PackageSet) -> Iterator[str]:
+    yield from packages.notes
+    for build in packages.builds:
+        lead = f"{packages.path(build)}: " if build is not packages.main else ""
+        yield from (lead + note for note in _on_the_build(build))
+
+
+def _on_the_build(build: PackageBuild) -> Iterator[str]:
+    files, needs = build.files, build.requirements
     if files.setup.strip() and build.outcome.error:
         yield f"A dry run of setup.py stopped ({build.outcome.error}), so only its text was read. Check the matrix."
     if needs.unread:
@@ -37,6 +44,17 @@ def on_the_build(build: PackageBuild, needs: Requirements, workflows: OwnWorkflo
             "setup.py reads the clock. If the time reaches the wheel or its version, `build --verify` fails. "
             "Take it from SOURCE_DATE_EPOCH."
         )
+    if version := build.variables.get(git_version.VARIABLE):
+        yield (
+            f"Builds see no git tags, so the matrix sets the version to {version}, in {git_version.VARIABLE}. "
+            "Raise it there for each release."
+        )
+    for requirement in (*needs.build, *needs.run):
+        if requirement.url:
+            yield f"{requirement.name} comes from a URL, which cannot be locked, so it was left out."
+
+
+def on_the_workflows(workflows: OwnWorkflows) -> Iterator[str]:
     if workflows.publishing:
         yield (
             f"What no gate has run is still published by your {', '.join(workflows.publishing)}. "
@@ -47,11 +65,3 @@ def on_the_build(build: PackageBuild, needs: Requirements, workflows: OwnWorkflo
             f"Your workflows also build for {' and '.join(others)}. Keep those jobs: a target with `prebuilt` "
             "takes their wheels into the same release."
         )
-    if version := build.variables.get(git_version.VARIABLE):
-        yield (
-            f"Builds see no git tags, so the matrix sets the version to {version}, in {git_version.VARIABLE}. "
-            "Raise it there for each release."
-        )
-    for requirement in (*needs.build, *needs.run):
-        if requirement.url:
-            yield f"{requirement.name} comes from a URL, which cannot be locked, so it was left out."

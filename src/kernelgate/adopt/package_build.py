@@ -7,12 +7,13 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
 from kernelgate.adopt import (
     architectures,
-    cuda_headers,
     git_version,
     gpu_code,
+    headers,
     instructions,
     known_torches,
     switches,
@@ -22,12 +23,14 @@ from kernelgate.adopt.build_files import BuildFiles, read_text, without_comments
 from kernelgate.adopt.dry_run import ARCH_LIST, DryRun, Outcome
 from kernelgate.adopt.gpu_code import GpuCode
 from kernelgate.adopt.own_workflows import OwnWorkflows
+from kernelgate.adopt.requirements import ALWAYS_THERE, Requirements
 from kernelgate.adopt.served_gpus import served_by
 from kernelgate.adopt.source_tree import SourceTree
 from kernelgate.adopt.switches import ANY_GPU, Switches, Variables
 from kernelgate.build.compile import hints
 from kernelgate.config.architecture import Architecture
 from kernelgate.config.torch_builds import TorchBuild
+from kernelgate.errors import BadInput
 
 KERNEL_SOURCES = (".cu", ".cuh", ".ptx")
 HOST_SOURCES = (".h", ".hpp", ".cpp", ".cc")
@@ -39,7 +42,7 @@ CALLS_NVCC = re.compile(r"\bload_inline\b|cpp_extension\.load\b|cpp_extension im
 CALLS_INDUCTOR = re.compile(r"@torch\.compile\b|\btorch\.compile\(|\btorch\._inductor\b|\bflex_attention\(")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PackageBuild:
     """With one torch."""
 
@@ -66,8 +69,51 @@ class PackageBuild:
         first = next(outcomes)
         return next((it for it in outcomes if it.has_kernels), first) if self._may_refuse(first) else first
 
+    @cached_property
+    def requirements(self) -> Requirements:
+        return Requirements(self.files, self._arguments, self.workflows.text)
+
+    @cached_property
+    def public_modules(self) -> list[str]:
+        """What users import: the one that is called like the distribution, or else all that it seems to install."""
+        name = re.sub(r"\W|^(?=\d)", "_", self.requirements.name.lower(), flags=re.ASCII)
+        return [it for it in self._installed if it.lower() == name][:1] or self._installed or [name]
+
+    @cached_property
+    def _installed(self) -> list[str]:
+        arguments = self.requirements.arguments
+        listed = [*arguments.get("packages", ()), *arguments.get("py_modules", ())]
+        found = (
+            [it.partition(".")[0] for it in listed if it.partition(".")[0].isidentifier()]
+            or [it.name for it in self.tree.packages]
+            or [it for it in sorted(self.outcome.names) if all(map(str.isidentifier, it.split(".")))]
+        )
+        return list(dict.fromkeys(found))
+
     @property
-    def arguments(self) -> dict[str, list[str]]:
+    def top_modules(self) -> set[str]:
+        return {it.partition(".")[0] for it in (*self.public_modules, *self._installed, *self.outcome.names)}
+
+    @property
+    def essential_imports(self) -> set[str]:
+        """The libraries that it cannot be imported without."""
+        first_files = [it / "__init__.py" for it in self.tree.packages if it.name in self.public_modules]
+        required = {name for name, required in self.tree.libraries(first_files).items() if required}
+        return required - ALWAYS_THERE - self.top_modules
+
+    def provides(self, name: str) -> bool:
+        """A module or a distribution. Its setup.py is run only if its files have that name."""
+        spelling = canonicalize_name(name)
+        known = " ".join([self.files.text, *(it.name for it in self.tree.packages)])
+        if spelling not in canonicalize_name(known):
+            return False
+        try:
+            return name in self.top_modules or spelling == canonicalize_name(self.requirements.name)
+        except BadInput:  # a template, say
+            return False
+
+    @property
+    def _arguments(self) -> dict[str, list[str]]:
         """Those of `setup`. A requirement of whichever torch builds it says nothing on the choice of one."""
         given, release = self.outcome.arguments, self.torch.version.rpartition(".")[0]
         if not any(release in it for it in given.get("install_requires", ())):
@@ -112,18 +158,18 @@ class PackageBuild:
         """Ahead of time."""
         if self._is_followed and (self.outcome.extensions or self.is_pure):
             return self.outcome.has_kernels
-        if self.cmake.strip() and self._run_time_kernels:
+        if self.cmake.strip() and self.has_run_time_kernels:
             return bool(CUDA_IN_CMAKE.search(self.cmake))
         return not self.is_pure
 
     @cached_property
-    def _run_time_kernels(self) -> bool:
+    def has_run_time_kernels(self) -> bool:
         imported = (it.top for file in self.tree.shipped(".py") for it in self.tree.imports(file))
         return bool(self.tree.shipped(*KERNEL_SOURCES)) or not KERNEL_LANGUAGES.isdisjoint(imported)
 
     @property
     def is_jit(self) -> bool:
-        return not self.is_pure and not self.compiles_kernels and self._run_time_kernels
+        return not self.is_pure and not self.compiles_kernels and self.has_run_time_kernels
 
     def run_time_compilers(self, tests: Iterable[Path]) -> list[str]:
         """The conda packages that its gates need, for what the wheel or its `tests` compile at run time."""
@@ -184,8 +230,10 @@ class PackageBuild:
         """Many a setup.py has a branch for the CPU, copied from another project, that cannot compile."""
         if not self.compiles_kernels or self.switches.cpu is None:
             return False
-        sources = (self.files.folder / it for it in self._for_cpu.sources)
-        return not cuda_headers.always_included(sources, self.tree.files)
+        return not any(map(headers.OF_CUDA.fullmatch, self._foreign_headers(self._for_cpu)))
+
+    def _foreign_headers(self, outcome: Outcome) -> set[str]:
+        return headers.always_included((self.files.folder / it for it in outcome.sources), self.tree.files)
 
     @property
     def _for_cpu(self) -> Outcome:
@@ -226,7 +274,19 @@ class PackageBuild:
     @property
     def conda_packages(self) -> list[str]:
         """That the build needs beyond the compilers."""
-        return sorted([*self._cuda_libraries, *self._dry.programs])
+        return sorted([*self._cuda_libraries, *self._other_libraries, *self._dry.programs])
+
+    @property
+    def _other_libraries(self) -> set[str]:
+        """Those whose headers it includes, unless it has a copy, which may be a submodule that is not checked out."""
+        found = {it: hints.library_with(it) for it in self._foreign_headers(self.outcome)}
+        submodules = read_text(self.workflows.root / ".gitmodules").lower()
+        return {
+            library
+            for header, library in found.items()
+            if library and library.partition("-")[0].removeprefix("lib") not in submodules
+            if not any(self.workflows.root.glob(f"[!.]*/**/{header}"))
+        }
 
     @property
     def _cuda_libraries(self) -> set[str]:

@@ -1,10 +1,11 @@
 """What a package needs to be built, run and tested."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -50,6 +51,18 @@ class Requirements:
     @cached_property
     def arguments(self) -> dict[str, list[str]]:
         return self.files.arguments | dict(self.computed)
+
+    @property
+    def name(self) -> str:
+        return self._stated("name") or self.files.folder.name
+
+    @property
+    def version(self) -> str:
+        """Empty if it is computed in a way that was not followed."""
+        return version if (version := self._stated("version"))[:1].isdigit() else ""
+
+    def _stated(self, key: str) -> str:
+        return str(self.files.table("project").get(key) or "".join(self.arguments.get(key, ())))
 
     @property
     def python(self) -> SpecifierSet:
@@ -109,19 +122,37 @@ class Requirements:
             *self.arguments.get("extras_require", ()),
             *flatten(self.files.table("project", "optional-dependencies")),
             *flatten(self.files.table("dependency-groups")),
-            *(
-                read_text(it)
-                for pattern in REQUIREMENT_FILES
-                for it in sorted(self.files.folder.glob(pattern))
-            ),
+            *map(read_text, self._requirement_files),
         ]
         for arguments in re.findall(r"pip3? install (.*)", self.workflows.replace("\\\n", " ")):
             texts += [word.strip("\"'") for word in arguments.split()]
-        found = [*self.run]
-        for line in _lines(texts):
-            with suppress(InvalidRequirement):
-                found.append(Requirement(line))
-        return [*found, *self.build]
+        return [*self.run, *_valid(texts), *self.build]
+
+    @property
+    def for_testing(self) -> list[Requirement]:
+        """What it names for running, testing or developing it, and can be taken from the index."""
+        tables = self.files.table("project", "optional-dependencies") | self.files.table("dependency-groups")
+        named = {name: flatten(it) for name, it in tables.items()} | {
+            str(it.relative_to(self.files.folder)): [read_text(it)] for it in self._requirement_files
+        }
+        texts = [*self.arguments.get("tests_require", ())]
+        texts += [it for name, lines in named.items() if re.search("test|dev", name) for it in lines]
+        unwanted = {*self._elsewhere, *map(canonicalize_name, [self.name, *ALWAYS_THERE])}
+        found = dict.fromkeys([*self.run, *_valid(texts)])
+        return [it for it in found if canonicalize_name(it.name) not in unwanted]
+
+    @property
+    def _requirement_files(self) -> list[Path]:
+        return [it for pattern in REQUIREMENT_FILES for it in sorted(self.files.folder.glob(pattern))]
+
+    @cached_property
+    def _elsewhere(self) -> set[str]:
+        """The index may have somebody else's package under the name of one that the project takes from elsewhere."""
+        sources = self.files.table("tool", "uv", "sources")
+        return {
+            *(canonicalize_name(it.name) for it in self.mentioned if it.url),
+            *(canonicalize_name(name) for name, it in sources.items() if "index" not in str(it)),
+        }
 
     def providing(self, module: str) -> Requirement | None:
         """The requirement that a module comes from, by their names: tvm_ffi is in apache-tvm-ffi."""
@@ -129,11 +160,7 @@ class Requirements:
             return Requirement(REMOVED[module])
         name = canonicalize_name(WELL_KNOWN.get(module, module))
         named = [(canonicalize_name(it.name), it) for it in self.mentioned]
-        # The index may have somebody else's package under the name of one that the project takes from elsewhere.
-        elsewhere = {own for own, it in named if it.url}
-        sources = self.files.table("tool", "uv", "sources")
-        elsewhere |= {canonicalize_name(own) for own, it in sources.items() if "index" not in str(it)}
-        usable = [(own, it) for own, it in named if own not in elsewhere]
+        usable = [(own, it) for own, it in named if own not in self._elsewhere]
         if exact := [it for own, it in usable if own == name]:
             return exact[0]
         if module in WELL_KNOWN:
@@ -150,6 +177,12 @@ def _lines(texts: Iterable[str]) -> list[str]:
     """setuptools allows comments and blank lines among requirements, and a file of them may hold pip's options."""
     lines = (line.strip() for text in texts for line in without_comments(text).splitlines())
     return [line for line in lines if line and not line.startswith("-")]
+
+
+def _valid(texts: Iterable[str]) -> Iterator[Requirement]:
+    for line in _lines(texts):
+        with suppress(InvalidRequirement):
+            yield Requirement(line)
 
 
 def _parse(texts: Iterable[str]) -> list[Requirement]:

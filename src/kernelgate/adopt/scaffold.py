@@ -11,6 +11,7 @@ import jinja2
 from kernelgate.adopt.build_files import read_text
 from kernelgate.adopt.extension import Extension, inspect
 from kernelgate.adopt.location import locate
+from kernelgate.adopt.package_set import PackageSet
 from kernelgate.automation import starter_files, workflows
 from kernelgate.build.flake import plan
 from kernelgate.config.architecture import Architecture
@@ -28,11 +29,11 @@ IGNORED = ("/dist/", "/evidence/", "/releases/", "/.nox/", "__pycache__/")
 def init(start: Path, flake: bool = False, gpu: str | None = None) -> Iterator[str]:
     """Yields what to tell the user, a line at a time. `gpu` is the maintainer's, if it is not in this machine."""
     root, folder = locate(start)
-    extension, package = inspect(root, folder, _own_gpu(gpu)), folder.relative_to(root).as_posix()
+    extension = inspect(root, folder, _own_gpu(gpu))
     if root != Path.cwd().resolve():
         yield f"The pipeline's files go to {root}"
     for path in (MATRIX, POLICY, DOCKERFILE, *([FLAKE] if flake else [])):
-        yield _write(root, path, _render(path, extension, package, (root / SCREENS).is_file()))
+        yield _write(root, path, _render(path, extension, (root / SCREENS).is_file()))
     project = Project(root)
     if flake:
         yield _write(root, plan.EXPRESSION, plan.TEMPLATE.read_text())
@@ -43,13 +44,13 @@ def init(start: Path, flake: bool = False, gpu: str | None = None) -> Iterator[s
         yield _write(root, Path(".gitignore"), "".join(f"{pattern}\n" for pattern in ignored))
     elif absent := [pattern for pattern in ignored if not _ignored(root, pattern)]:
         yield f"note: Add {' '.join(absent)} to .gitignore, so that they are not committed."
-    yield from (f"note: {note}" for note in (*_in_the_way(project, package), *extension.notes))
-    if gpus := extension.build.gpus:
+    yield from (f"note: {note}" for note in (*_in_the_way(project, extension.packages), *extension.notes))
+    if gpus := extension.packages.gpus:
         yield f"note: The channel rehearsal is gated on an {gpus.own.device_name} GPU. `--gpu` names another."
     yield f"\nNext: run `kernelgate lock`, commit, and `kernelgate build {next(iter(project.matrix.targets))}`."
 
 
-def _render(path: Path, extension: Extension, package: str, has_screens: bool) -> str:
+def _render(path: Path, extension: Extension, has_screens: bool) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("kernelgate.adopt"),
         undefined=jinja2.StrictUndefined,
@@ -58,13 +59,14 @@ def _render(path: Path, extension: Extension, package: str, has_screens: bool) -
     )
     templates.filters["quote"] = partial(json.dumps, ensure_ascii=False)
     template = templates.get_template(f"{path.name}.jinja")
-    return template.render(extension=extension, path=package, has_screens=has_screens, builder=BUILDER.name)
+    return template.render(extension=extension, has_screens=has_screens, builder=BUILDER.name)
 
 
-def _in_the_way(project: Project, package: str) -> Iterator[str]:
+def _in_the_way(project: Project, packages: PackageSet) -> Iterator[str]:
     """The project's own files that have the name of one of the pipeline's."""
-    if package not in (it.path for it in project.matrix.packages):
-        yield f"{MATRIX} was there before. Add `- path: {package}` to its `packages`."
+    for path in map(packages.path, packages.builds):
+        if path not in (it.path for it in project.matrix.packages):
+            yield f"{MATRIX} was there before. Add `- path: {path}` to its `packages`."
     if "ROOTFS" not in read_text(project.root / DOCKERFILE):
         yield f"Container builds need kernelgate's own {DOCKERFILE}. Rename yours, and run `init` again."
     if "kernelgate" not in read_text(project.root / "noxfile.py"):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from kernelgate.adopt.gpu_filters import names_a_gpu
+from kernelgate.adopt.pytest_options import names_a_gpu
 from kernelgate.adopt.source_tree import optional_module
 
 CONDITIONAL = ("skipif", "skipIf", "skipUnless")

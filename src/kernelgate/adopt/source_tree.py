@@ -56,22 +56,36 @@ class SourceTree:
     _found: dict[tuple[Path, str], list[Path] | None] = field(default_factory=dict)
 
     @cached_property
-    def files(self) -> list[Path]:
-        """Without other people's code, examples, and the packages that lie within this one."""
+    def _walked(self) -> tuple[list[Path], list[Path]]:
+        files, inner = [], []
 
         def is_ours(folder: Path) -> bool:
             if folder.name.startswith(".") or (folder / ".git").exists() or (folder / "pyvenv.cfg").exists():
                 return False
             if (folder.parent / "__init__.py").is_file() and folder.parent != self.folder:
                 return True
-            is_output = folder.parent == self.folder and folder.name in OUTPUTS
-            return not (folder.name.lower() in NOT_SHIPPED or is_output or is_package(folder))
+            if folder.name.lower() in NOT_SHIPPED or (
+                folder.parent == self.folder and folder.name in OUTPUTS
+            ):
+                return False
+            if is_inner := is_package(folder):
+                inner.append(folder)
+            return not is_inner
 
-        found = []
         for parent, folders, names in os.walk(self.folder):
             folders[:] = [name for name in folders if is_ours(Path(parent, name))]
-            found += [Path(parent, name) for name in names]
-        return sorted(found)
+            files += [Path(parent, name) for name in names]
+        return sorted(files), sorted(inner)
+
+    @property
+    def files(self) -> list[Path]:
+        """Without other people's code, examples, and the packages that lie within this one."""
+        return self._walked[0]
+
+    @property
+    def inner_packages(self) -> list[Path]:
+        """The folders within it that have build files of their own."""
+        return self._walked[1]
 
     @cached_property
     def packages(self) -> list[Path]:
@@ -120,6 +134,13 @@ class SourceTree:
 
         The project's own modules are followed, as far as they are required and for what they require.
         """
+        return self._follow(files)[0]
+
+    def reached_from(self, file: Path) -> set[Path]:
+        """The project's own files that importing this one runs, itself included."""
+        return self._follow([file])[1]
+
+    def _follow(self, files: Iterable[Path]) -> tuple[dict[str, bool], set[Path]]:
         found, first = dict[str, bool](), list(files)
         pending, visited = [*first], set(first)
         while pending:
@@ -134,7 +155,7 @@ class SourceTree:
                 elif it.required:
                     pending += set(own) - visited
                     visited |= set(own)
-        return found
+        return found, visited
 
     def _own_files(self, importer: Path, module: str) -> list[Path] | None:
         """Those that importing the module runs. None if it is not the project's."""

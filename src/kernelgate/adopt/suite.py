@@ -3,7 +3,7 @@
 import ast
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
@@ -11,8 +11,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from kernelgate.adopt.build_files import BuildFiles, flatten, read_ini, read_text, without_comments
-from kernelgate.adopt.gpu_filters import names_a_gpu
+from kernelgate.adopt.pytest_options import names_a_gpu, without_reports
 from kernelgate.adopt.source_tree import IMPORT_ROOTS, TEST_FOLDERS, SourceTree
 
 # Distribution -> its name for -p, and what shows that a suite uses it.
@@ -20,7 +22,7 @@ PLUGINS = {
     "pytest-asyncio": ("asyncio", r"asyncio_mode|mark\.asyncio|pytest_asyncio"),
     "pytest-benchmark": ("benchmark", r"def test\w*\([^)]*\bbenchmark[,)]|--benchmark-"),
     "pytest-check": ("check", r"pytest_check|def test\w*\([^)]*\bcheck[,)]"),
-    "pytest-cov": ("pytest_cov", r"(?m)^addopts=.*--(no-)?cov"),
+    "pytest-cov": ("pytest_cov", r"(?m)mark\.no_cover|^required_plugins=.*pytest-cov"),
     "pytest-env": ("env", r"(?m)^env=|tool\.pytest_env"),
     "pytest-mock": ("pytest_mock", r"\bmocker\."),
     "pytest-repeat": ("repeat", r"mark\.repeat"),
@@ -28,6 +30,7 @@ PLUGINS = {
     "pytest-timeout": ("timeout", r"(?m)mark\.timeout|^timeout=|^addopts=.*--timeout"),
     "pytest-xdist": ("xdist", r"(?m)^addopts=(.* )?(-n|--numprocesses|--dist)|\bworker_id[,)]|xdist_group"),
 }
+USES_A_PLUGIN = r"(?m)(^addopts=.*--|^required_plugins=.*pytest[-_]|mark\.){}\b"
 USUAL_NAMES = ("test_*.py", "*_test.py")
 OTHER_NAMES = ("test.py", "tests.py", "tests_*.py", "*_tests.py")
 RUNS_ITSELF = re.compile(r"(?m)^if __name__ ==")
@@ -161,14 +164,25 @@ class Suite:
         """That a test file imports, each with whether it cannot be collected without it."""
         return self.home.libraries([file, *self._conftests(file)])
 
-    @cached_property
-    def plugins(self) -> list[str]:
-        """The distributions that the suite uses. A gate loads only those that it names."""
+    def plugins(self, declared: Iterable[str]) -> dict[str, str]:
+        """The distributions that the suite uses, each with its likely name for -p. A gate loads no other.
+
+        Beside the common ones, pytest-NAME counts if it is `declared`, and the settings or a mark have that name.
+        """
         conftests = {it for file in self.files for it in self._conftests(file)}
-        lines = [f"{key}={' '.join(words)}" for key, words in self.settings.items()]
+        settings = self.settings | {"addopts": without_reports(self.settings.get("addopts", ()))}
+        lines = [f"{key}={' '.join(words)}" for key, words in settings.items()]
         text = "\n".join([*lines, *map(self.text, [*self.files, *conftests])])
-        text += BuildFiles(self.home.folder).text
-        return [name for name, (_, sign) in PLUGINS.items() if self.files and re.search(sign, text)]
+        text += "\n" + re.sub(r"(?m)^addopts=.*", "", BuildFiles(self.home.folder).text)
+        words = (it[7:] for it in map(canonicalize_name, declared) if it.startswith("pytest-"))
+        known = {
+            f"pytest-{it}": (it, USES_A_PLUGIN.format(it.replace("-", "[-_]"))) for it in words
+        } | PLUGINS
+        return {
+            name: entry
+            for name, (entry, sign) in sorted(known.items())
+            if self.files and re.search(sign, text)
+        }
 
     def is_script(self, file: Path) -> bool:
         """Its tests take arguments that only its own main block gives them, so pytest cannot call them."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from kernelgate.adopt.architectures import Gpus
 from kernelgate.adopt.own_workflows import OwnWorkflows
-from kernelgate.adopt.package_build import PackageBuild
+from kernelgate.adopt.package_set import PackageSet
 from kernelgate.adopt.served_gpus import served_on_arm
 from kernelgate.adopt.switches import Variables
 
@@ -26,19 +26,21 @@ class Targets:
     cpu: Target | None
 
     @classmethod
-    def of(cls, build: PackageBuild, workflows: OwnWorkflows, without: Collection[str] = ()) -> "Targets":
+    def of(cls, packages: PackageSet, workflows: OwnWorkflows, without: Collection[str] = ()) -> "Targets":
         """`without` are platforms that the project ships for, and that cannot be locked."""
 
         def platforms(gpu: bool) -> list[str]:
-            return [] if build.is_pure else [it for it in workflows.other_platforms(gpu) if it not in without]
+            return (
+                [] if packages.is_pure else [it for it in workflows.other_platforms(gpu) if it not in without]
+            )
 
-        cpu = Target("cpu", other_platforms=platforms(gpu=False), variables=build.switches.cpu or {})
-        if not (gpus := build.gpus):
+        cpu = Target("cpu", other_platforms=platforms(gpu=False), variables=packages.cpu_variables)
+        if not (gpus := packages.gpus):
             return cls(None, [], cpu)
         names = [f"sm{chip.number}" for chip in gpus.code.chips]
-        one = Target("gpu", names, gpus.code.ptx, platforms(gpu=True), build.switches.gpu)
+        one = Target("gpu", names, gpus.code.ptx, platforms(gpu=True), packages.gpu_variables)
         each = [replace(one, name=it, architectures=[], ptx=one.ptx and it == names[-1]) for it in names]
-        return cls(gpus, each if gpus.apart else [one], cpu if build.also_for_cpu else None)
+        return cls(gpus, each if gpus.apart else [one], cpu if packages.also_for_cpu else None)
 
     @property
     def all(self) -> list[Target]:

@@ -2,13 +2,13 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelgate.adopt import gpu_filters, obstacles, script_gpus, skips
+from kernelgate.adopt import obstacles, pytest_options, script_gpus, skips
 from kernelgate.adopt.architectures import Gpus
-from kernelgate.adopt.suite import PLUGINS, USUAL_NAMES, Suite
+from kernelgate.adopt.suite import USUAL_NAMES, Suite
 
 USES_CUDA = re.compile(r"""\.cuda\(|((?<![=!])=\s*|\.to\(|_device\()(torch\.device\()?["']cuda""")
 ASKS_FOR_CUDA = re.compile(r"is_available|device_count|skip|(?i:has_cuda)")
@@ -47,8 +47,13 @@ class Tests:
     notes: list[str]
 
     @classmethod
-    def of(cls, suite: Suite, missing: Collection[str], gpus: Gpus | None) -> "Tests":
-        """`missing` are the modules and the plugins that the gate's environment will lack."""
+    def of(
+        cls, suite: Suite, missing: Collection[str], plugins: Mapping[str, Sequence[str]], gpus: Gpus | None
+    ) -> "Tests":
+        """`missing` are the modules and the plugins that the gate's environment will lack.
+
+        `plugins` has the names for -p of each distribution that the suite uses.
+        """
         reasons = {file: why for file in suite.files if (why := obstacles.find(suite, file, missing))}
         scripts = {}
         for file in (it for it in suite.files if it not in reasons and suite.is_script(it)):
@@ -75,7 +80,11 @@ class Tests:
             )
         if not files and not scripts:
             notes.append("No tests were found that can run, so the gates only import the wheel.")
-        gate = _gate(suite, files, [*suite.ignored, *sorted(reasons), *scripts], missing) if files else None
+        left_out = [*suite.ignored, *sorted(reasons), *scripts]
+        arguments = [
+            *_arguments(suite, files, {name: it for name, it in plugins.items() if name not in missing})
+        ]
+        gate = _gate(suite, files, left_out, arguments, missing) if files else None
         return cls(gate, {_gate_name(file, [*scripts]): it for file, it in scripts.items()}, notes)
 
 
@@ -93,13 +102,13 @@ def _script(suite: Suite, file: Path, gpus: Gpus | None) -> Script | None:
     return Script(suite.name(file), [f"sm{it.number}" for it in own]) if own and gpus and gpus.apart else None
 
 
-def _gate(suite: Suite, files: list[Path], left_out: list[Path], missing: Collection[str]) -> TestsGate:
+def _gate(
+    suite: Suite, files: list[Path], left_out: list[Path], arguments: list[str], missing: Collection[str]
+) -> TestsGate:
     found = [(file, it) for file in files for it in skips.find(suite.parse(file), missing)]
-    unmarked = (it for it in files if not any(map(it.is_relative_to, suite.only_on_gpu)))
-    for_cpu = [
-        it for it in unmarked if not USES_CUDA.search(suite.text(it)) or ASKS_FOR_CUDA.search(suite.text(it))
-    ]
+    for_gpu = [it for it in files if _needs_a_gpu(suite, it)]
     usual = suite.settings.get("addopts", [])
+    anywhere = pytest_options.without_reports(usual)
 
     def selection(
         options: list[str], ignored: list[Path], skipped: list[tuple[Path, skips.Skip]]
@@ -109,29 +118,37 @@ def _gate(suite: Suite, files: list[Path], left_out: list[Path], missing: Collec
         return Selection(
             [
                 *(["-o", f"addopts={shlex.join(options)}"] if options != usual else []),
-                *_arguments(suite, files, missing),
+                *arguments,
                 *(f"--ignore={suite.name(it)}" for it in ignored),
             ],
-            [*(f"mark:{it}" for it in gpu_filters.deselected_marks(options)), *dict.fromkeys(widest)],
+            [*(f"mark:{it}" for it in pytest_options.deselected_marks(options)), *dict.fromkeys(widest)],
         )
 
-    for_gpu = [it for it in files if it not in for_cpu]
     return TestsGate(
         paths=list(map(suite.name, suite.paths)),
         on_gpu=selection(
-            gpu_filters.lifted(usual), left_out, [(file, it) for file, it in found if it.on_gpu]
+            pytest_options.with_gpu_tests(anywhere), left_out, [(file, it) for file, it in found if it.on_gpu]
         ),
-        on_cpu=selection(usual, [*left_out, *for_gpu], found) if for_cpu else None,
+        on_cpu=selection(anywhere, [*left_out, *for_gpu], found) if len(for_gpu) < len(files) else None,
         in_wheel=any(map(suite.is_module_of_package, files)),
     )
 
 
-def _arguments(suite: Suite, files: list[Path], missing: Collection[str]) -> Iterator[str]:
+def _needs_a_gpu(suite: Suite, file: Path) -> bool:
+    """A file that does not name the CPU is like the test files that it imports."""
+    if any(map(file.is_relative_to, suite.only_on_gpu)):
+        return True
+    imported = set() if "cpu" in suite.text(file) else suite.home.reached_from(file) & {*suite.files}
+    text = "\n".join(map(suite.text, {file, *imported}))
+    return bool(USES_CUDA.search(text)) and not ASKS_FOR_CUDA.search(text)
+
+
+def _arguments(suite: Suite, files: list[Path], plugins: Mapping[str, Sequence[str]]) -> Iterator[str]:
     addopts = " ".join(suite.settings.get("addopts", ()))
-    for name in suite.plugins:
-        entry, module = PLUGINS[name][0], name.replace("-", "_")
-        if name not in missing and not re.search(rf"-p ?({entry}|{module})\b", addopts):
-            yield from ("-p", entry)
+    for name, entries in plugins.items():
+        for entry in entries:
+            if not re.search(rf"-p ?({re.escape(entry)}|{name.replace('-', '_')})\b", addopts):
+                yield from ("-p", entry)
     if suite.unusual_names:
         yield from ("-o", f"python_files={' '.join([*USUAL_NAMES, *suite.unusual_names])}")
     if mode := suite.import_mode(files):

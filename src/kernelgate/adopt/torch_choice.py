@@ -49,6 +49,7 @@ class TorchChoice:
     not_on: dict[str, list[str]] = field(default_factory=dict)
     earlier: TorchBuild | None = None  # the release before `torch`, if the same targets suit it
     not_with_earlier: list[str] = field(default_factory=list)  # among `pythons`
+    offline: bool = False
 
     @property
     def unserved_platforms(self) -> list[str]:
@@ -176,7 +177,7 @@ def _from_the_table(allowed: SpecifierSet, required_python: SpecifierSet) -> Tor
     for torch, supported in known_torches.within(allowed):
         if pythons := [it for it in supported if allows_python(required_python, it)]:
             first, *others = _by_preference(pythons)  # whether the newest can be locked is not known
-            return TorchChoice(torch, [first], others, notes=[known_torches.note()])
+            return TorchChoice(torch, [first], others, notes=[known_torches.note()], offline=True)
     return None
 
 

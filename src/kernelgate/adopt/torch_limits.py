@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
@@ -38,14 +39,18 @@ FOR_VOLTA = Limit(
 )
 
 
-def find(files: BuildFiles, tree: SourceTree, flags: str = "") -> Iterator[Limit]:
-    """`flags` are the compilers', if a dry run has shown them."""
+def find(files: BuildFiles, tree: SourceTree, flags: str = "", root: Path | None = None) -> Iterator[Limit]:
+    """`flags` are the compilers', if a dry run has shown them. Files are named from `root`, or else the package."""
+
+    def named(file: Path) -> str:
+        return file.relative_to(root or tree.folder).as_posix()
+
     if "cpp_extension" in files.text:
-        yield from _for_the_standard("setup.py", flags or files.text)
+        yield from _for_the_standard(named(files.folder / "setup.py"), flags or files.text)
     else:
         for file in tree.shipped(".py"):
             if COMPILES_AT_RUN_TIME.search(text := without_comments(read_text(file))):
-                yield from _for_the_standard(file.relative_to(tree.folder).as_posix(), text)
+                yield from _for_the_standard(named(file), text)
     for name, since in REMOVED.items():
         owner, _, attribute = name.rpartition(".")
         for file in (it for it in tree.files if it.suffix == ".py"):
@@ -54,8 +59,7 @@ def find(files: BuildFiles, tree: SourceTree, flags: str = "") -> Iterator[Limit
             if any(
                 isinstance(it, ast.Attribute) and ast.unparse(it) == name for it in ast.walk(tree.parse(file))
             ):
-                where = file.relative_to(tree.folder).as_posix()
-                yield Limit(since, f"{where} uses {name}, which later releases lack")
+                yield Limit(since, f"{named(file)} uses {name}, which later releases lack")
                 break
 
 

@@ -31,6 +31,7 @@ GIVEN_LIST = os.environ.get(ARCH_LIST, "")
 REPORT = os.fdopen(os.dup(1), "w")
 PROGRAMS = os.listdir(os.environ["PATH"])  # noqa: PTH208
 LISTS = ("install_requires", "setup_requires", "tests_require", "extras_require", "packages", "py_modules")
+TEXTS = ("name", "version", "python_requires")
 SIDE_EFFECTS = re.compile(
     r"socket\.|subprocess\.|ctypes\.dlopen|os\.(system|exec|fork|kill|posix_spawn|spawn|remove|rename|mkdir|rmdir"
     r"|link|symlink|truncate|chmod|chown|utime)"
@@ -111,6 +112,7 @@ ANSWERS: dict[str, Any] = {
     "torch.cuda.is_available": lambda: bool(GPUS),
     "torch.cuda.device_count": lambda: len(GPUS),
     "torch.cuda.current_device": lambda: 0,
+    "torch.cuda.get_arch_list": lambda: ["sm_{}{}".format(*capability(it)) for it in range(len(GPUS))],
     "torch.cuda.get_device_capability": capability,
     "torch.cuda.get_device_properties": lambda device=None: SimpleNamespace(
         major=capability(device)[0], minor=capability(device)[1], name=""
@@ -254,7 +256,10 @@ def setup(**given: Any) -> NoReturn:
         for it in given.get("ext_modules") or ()
     ]
     arguments = {key: texts(given[key]) for key in LISTS if key in given}
-    arguments |= {key: [given[key]] for key in ("name", "python_requires") if isinstance(given.get(key), str)}
+    arguments |= {key: [given[key]] for key in TEXTS if isinstance(given.get(key), str)}
+    for name, extra in dict(given.get("extras_require") or {}).items():
+        if re.search("test|dev", name):
+            arguments.setdefault("tests_require", []).extend(texts(extra))
     own_list = os.environb.get(ARCH_LIST.encode(), b"").decode()
     limited_api = (given.get("options") or {}).get("bdist_wheel", {}).get("py_limited_api")
     finish(

@@ -15,6 +15,15 @@ CUDA_LIBRARIES = {
     "nvtx3": "cuda-nvtx-dev",
     "cuda_profiler_api": "cuda-profiler-api",
 }
+# How a header's path starts -> the conda-forge package that has it.
+OTHER_LIBRARIES = {
+    "boost/": "libboost-headers",
+    "glm/": "glm",
+    "google/dense_hash_": "sparsehash",
+    "google/sparse_hash_": "sparsehash",
+    "nlohmann/": "nlohmann_json",
+    "sparsehash/": "sparsehash",
+}
 LINKED = re.compile(r"""(?:CUDA::|-l)(\w+)|libraries\s*\+?=\s*\[([^\]]*)""")
 # The headers that the packages which come with torch do not always have.
 INCLUDED = re.compile(r"""(?m)^\s*#\s*include\s*[<"]((?:curand|nvml|cuda_profiler_api)\w*)\.h""")
@@ -69,6 +78,11 @@ def included_libraries(source: str) -> list[str]:
     return _packages(" ".join(INCLUDED.findall(source)))
 
 
+def library_with(header: str) -> str | None:
+    """Among those that are only headers, so that a wheel needs nothing of them."""
+    return next((package for start, package in OTHER_LIBRARIES.items() if header.startswith(start)), None)
+
+
 def cmake_arguments(cmake_lists: str) -> str:
     """What turns CUDA on, where the default is off."""
     switches = [f"-D{name}=cuda" for name in BACKEND.findall(cmake_lists)]
@@ -93,7 +107,9 @@ def for_failed_build(log: str, path: str) -> Iterator[str]:
     """`path` is the package's."""
     fixes = [found.expand(fix) for sign, fix in CAUSES.items() if (found := re.search(sign, log))]
     yield from fixes
-    if packages := _packages(" ".join(name for found in NOT_FOUND.findall(log) for name in found)):
+    packages = _packages(" ".join(name for found in NOT_FOUND.findall(log) for name in found))
+    packages += sorted({*filter(None, map(library_with, NO_HEADER.findall(log)))})
+    if packages:
         yield f"Add {' and '.join(packages)} to the build environment's `conda` list, and run `kernelgate lock`."
         return
     if header := NO_HEADER.search(log):

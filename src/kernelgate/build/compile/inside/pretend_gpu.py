@@ -22,12 +22,19 @@ def answers(capabilities: list[tuple[int, int]]) -> dict[str, Callable[..., Any]
         major, minor = capability(device)
         return SimpleNamespace(major=major, minor=minor, name=f"sm{major}{minor}")
 
+    def name(device: Any = None) -> str:
+        return str(properties(device).name)
+
+    def architectures() -> list[str]:
+        return [f"sm_{major}{minor}" for major, minor in capabilities]
+
     count = {"is_available": lambda: bool(capabilities), "device_count": lambda: len(capabilities)}
     each: dict[str, Callable[..., Any]] = {
         "current_device": lambda: 0,
+        "get_arch_list": architectures,
         "get_device_capability": capability,
         "get_device_properties": properties,
-        "get_device_name": lambda device=None: properties(device).name,
+        "get_device_name": name,
     }
     return {**count, **(each if capabilities else {})}
 

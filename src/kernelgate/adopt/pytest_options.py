@@ -1,7 +1,8 @@
-"""Finds the settings by which a project keeps its GPU tests out of its usual run, as for a machine with no GPU."""
+"""Fits the options of a project's usual run of pytest to a gate, which has a GPU, and may not write in the project."""
 
 import ast
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 GPU_WORDS = {"gpu", "gpus", "cuda"}
@@ -9,6 +10,9 @@ GPU_WORDS = {"gpu", "gpus", "cuda"}
 OTHER_WORDS = re.compile(r"no[nt]?|without|skip|cpu|multi\w*|dist\w*|two|\d+x?")
 BY_EXPRESSION = ("-m", "-k")
 BY_PATH = ("--ignore", "--ignore-glob", "--deselect")
+REPORTS = re.compile(
+    r"--((no-)?cov(-[\w-]+)?|junit-?xml|(self-contained-)?html|log-file[\w-]*|report-log|json-report[\w-]*)"
+)
 
 
 def names_a_gpu(name: str) -> bool:
@@ -17,7 +21,12 @@ def names_a_gpu(name: str) -> bool:
     return bool(words & GPU_WORDS) and not any(map(OTHER_WORDS.fullmatch, words))
 
 
-def lifted(options: Sequence[str]) -> list[str]:
+def without_reports(options: Sequence[str]) -> list[str]:
+    """Coverage and the like write files, and test nothing."""
+    return [word for option, _, words in _parsed(options) if not REPORTS.fullmatch(option) for word in words]
+
+
+def with_gpu_tests(options: Sequence[str]) -> list[str]:
     """pytest's `options`, less the parts that leave out tests for needing a GPU."""
     kept: list[str] = []
     for option, value, words in _parsed(options):
@@ -37,10 +46,12 @@ def deselected_marks(options: Sequence[str]) -> list[str]:
 
 def _parsed(options: Sequence[str]) -> Iterator[tuple[str, str, list[str]]]:
     """Each option, its value, and the words that spell them."""
-    words = iter(options)
-    for word in words:
-        if word in (*BY_EXPRESSION, *BY_PATH):
-            yield word, (value := next(words, "")), [word, value]
+    words = deque(options)
+    while words:
+        word = words.popleft()
+        takes_a_value = word in (*BY_EXPRESSION, *BY_PATH) or REPORTS.fullmatch(word)
+        if takes_a_value and words and not words[0].startswith("-"):
+            yield word, words[0], [word, words.popleft()]
         elif word.startswith(BY_EXPRESSION):
             yield word[:2], word[2:].removeprefix("="), [word]
         else:

@@ -1,4 +1,4 @@
-"""Tells whether C++ files need CUDA's headers, whatever their macros."""
+"""Finds the headers that C++ files need from elsewhere, whatever their macros."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -6,27 +6,27 @@ from pathlib import Path
 
 from kernelgate.adopt.build_files import read_text
 
-CUDA_HEADER = re.compile(r"cuda(_\w+)?\.h|cublas\w*\.h|(ATen|c10)/cuda/CUDA(Context|Guard|Stream)\.h")
+OF_CUDA = re.compile(r"cuda(_\w+)?\.h|cublas\w*\.h|(ATen|c10)/cuda/CUDA(Context|Guard|Stream)\.h")
 COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 GUARD = re.compile(r"\A\s*#\s*ifndef\s+(\w+)\s*#\s*define\s+\1\b")
 DIRECTIVE = re.compile(r"""(?m)^\s*#\s*(?:(if)|(endif)|include\s*[<"]([^>"]+))""")
 
 
-def always_included(sources: Iterable[Path], own_files: Collection[Path]) -> bool:
+def always_included(sources: Iterable[Path], own_files: Collection[Path]) -> set[str]:
     """The project's own headers are followed, where a name can mean only one of them."""
-    pending = list(sources)
+    pending, foreign = list(sources), set[str]()
     visited = set(pending)
     while pending:
         file = pending.pop()
         for name in _unconditional_includes(read_text(file)):
             beside = (file.parent / name).resolve()
             own = [beside] if beside.is_file() else [it for it in own_files if str(it).endswith(f"/{name}")]
-            if not own and CUDA_HEADER.fullmatch(name):
-                return True
+            if not own:
+                foreign.add(name)
             if len(own) == 1 and own[0] not in visited:
                 pending += own
                 visited |= {*own}
-    return False
+    return foreign
 
 
 def _unconditional_includes(text: str) -> Iterator[str]:

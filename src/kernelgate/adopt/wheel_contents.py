@@ -1,0 +1,47 @@
+"""Looks into the wheels that a project declares, for what their names do not tell."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from importlib.metadata import distributions
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from kernelgate.errors import BadInput, CannotRun
+from kernelgate.sandbox import pip
+from kernelgate.sandbox.folders import scratch
+from kernelgate.sandbox.messages import say
+
+
+@dataclass(frozen=True)
+class Contents:
+    modules: frozenset[str] = frozenset()  # the top-level ones
+    plugins: tuple[str, ...] = ()  # by their names for pytest's -p
+
+
+def read(requirement: Requirement, python: str) -> Contents:
+    """Empty if it has no wheel. None of its code is run."""
+    say(f"Looking into the wheel of {requirement.name}")
+    with scratch() as folder:
+        try:
+            for package in pip.resolve([str(requirement)], python, supplied=["torch"]):
+                if package.name == canonicalize_name(requirement.name):
+                    pip.unpack(package, python, folder)
+        except (BadInput, CannotRun):
+            return Contents()
+        entries = (it for found in distributions(path=[str(folder)]) for it in found.entry_points)
+        return Contents(
+            frozenset(it.name.partition(".")[0] for it in folder.iterdir() if it.suffix != ".dist-info"),
+            tuple(it.name for it in entries if it.group == "pytest11"),
+        )
+
+
+def providers(
+    modules: Collection[str], candidates: Iterable[Requirement], python: str
+) -> dict[str, Requirement]:
+    """For each module, the first candidate that has it. No more are downloaded than it takes."""
+    found: dict[str, Requirement] = {}
+    for candidate in candidates:
+        if sought := {*modules} - {*found}:
+            found |= dict.fromkeys(sought & read(candidate, python).modules, candidate)
+    return found
