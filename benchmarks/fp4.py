@@ -1,6 +1,8 @@
 """A Llama-8B layer with 4-bit weights and BF16 activations."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from gpu import GPU, Contender, race
 from report import OURS, Table
 
 from kernelgate import ops
+from kernelgate.ops.linear import fp4_cuda
+from kernelgate.ops.linear.cuda import chip
 
 TOKENS = (1, 4, 8, 16, 32, 64)
 
@@ -44,3 +48,21 @@ def dense(peers: list[str]) -> Iterator[Table]:
             times = [race(_contenders(m, *pair, peers)) for pair in weights]
             rows[str(m)] = {name: sum(each[name] for each in times) for name in times[0]}
         yield Table(f"{kind}, a Llama-8B layer, summed", rows, by_batch=True)
+
+
+def _launch(plan: Any, x: torch.Tensor, w: Any) -> torch.Tensor:
+    return fp4_cuda.launch(x, w, None, plan, x.new_empty(len(x), w.shape[0]))
+
+
+def plans(peers: list[str]) -> Iterator[Table]:
+    """The planner's choice beside every kernel, for each projection."""
+    for kind, shape in product(FP4_FORMATS, LLAMA_SHAPES):
+        w, rows = fp4_weight(shape, kind, GPU), {}
+        for m in TOKENS:
+            x = torch.randn(m, shape[1], dtype=torch.bfloat16, device=GPU)
+            contenders: dict[str, Contender] = {OURS: (ops.linear, (x, w), w.nbytes)}
+            for plan in fp4_cuda.every_plan(w, chip(x.device), warps=8):
+                require_agreement(f"{plan} at {m}×{w.shape}", _launch(plan, x, w), ops.linear(x, w))
+                contenders[str(plan)] = partial(_launch, plan), (x, w), w.nbytes
+            rows[str(m)] = race(contenders)
+        yield Table(f"Plans for {kind}, {shape[0]}×{shape[1]}", rows, by_batch=True)

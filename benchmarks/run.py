@@ -21,6 +21,7 @@ SUITES = {
     "batches": batches.fp8,
     "cliffs": batches.cliffs,
     "fp4": fp4.dense,
+    "fp4-plans": fp4.plans,
     "experts": experts.fp8,
     "experts-fp4": experts.fp4,
     "experts-plans": experts.regret,

@@ -18,7 +18,7 @@ namespace {
 using python::Value;
 
 // Raise it, here and in kernelgate/ops/native/modules.py, with any change to a call, the kernels or the packed layout.
-constexpr int kInterface = 11;
+constexpr int kInterface = 12;
 
 void allow_early_start(const Value& allowed) { early_start_allowed = allowed; }
 
@@ -119,6 +119,11 @@ bool persistent_experts_cuda(const Value& call) {
   const Value plan = FIELD(call, plan);
   return experts::run_persistent(experts_problem(call), dtype(call), FIELD(plan, up), FIELD(plan, down), queue(call));
 }
+
+void resident_fp4_cuda(const Value& call) {
+  const fp8::Problem problem = fp8_problem(call);
+  fp4::run_resident(problem, groups_of(call, problem), dtype(call), FIELD(FIELD(call, plan), stages), queue(call));
+}
 #endif
 
 const void* bf16_load(const Value& cubin) { return bf16::load(FIELD(cubin, path).text(), FIELD(cubin, symbol).text()); }
@@ -152,6 +157,7 @@ PyMethodDef methods[] = {
     python::method<experts_cuda>("experts_cuda"),
 #ifdef KERNELGATE_PERSISTENT
     python::method<persistent_experts_cuda>("persistent_experts_cuda"),
+    python::method<resident_fp4_cuda>("resident_fp4_cuda"),
 #endif
     python::method<bf16_load>("bf16_load"),
     python::method<bf16_cuda>("bf16_cuda"),

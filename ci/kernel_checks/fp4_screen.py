@@ -18,7 +18,6 @@ from kernelgate.gates.screen import Case
 from kernelgate.ops.formats.fp4_tiles import TILINGS, Tiling, tiled
 from kernelgate.ops.linear import fp4_cuda
 from kernelgate.ops.linear.cuda import chip
-from kernelgate.ops.linear.products import shapes
 
 # name: (the codes that share a scale, its type, how many of its bytes are admitted)
 FORMATS = {"MXFP4": (32, torch.float8_e8m0fnu, 253), "NVFP4": (16, torch.float8_e4m3fn, 127)}
@@ -65,9 +64,10 @@ def every_kernel(device: torch.device) -> Iterator[Case]:
     """Each compiled kernel on one small problem, whichever sizes it would be chosen for."""
     for name, dtype in product(FORMATS, activation_dtypes(device)):
         yield _dequantizing(name, dtype, device)
-        for rows, tokens in shapes(chip(device)):
-            plan, case = fp4_cuda.Plan(rows, tokens, warps=2), _linear(name, 19, 71, 800, dtype, device)
-            yield replace(case, name=f"{name}, {plan}, {dtype}", candidate=partial(_launch_linear, plan))
+        for m, k in ((19, 800), (5, 4608), (19, 4608)):  # the resident kernel takes only the wide ones
+            case = _linear(name, m, 71, k, dtype, device)
+            for plan in fp4_cuda.every_plan(case.weights[0], chip(device), warps=2):
+                yield replace(case, name=f"{case.name}, {plan}", candidate=partial(_launch_linear, plan))
         for launches in every_plan(device):
             case = _experts(name, 19, False, dtype, device)
             yield replace(case, name=f"{name}, {launches}, {dtype}", candidate=partial(launch, launches))
@@ -89,7 +89,7 @@ def _dequantizing(name: str, dtype: torch.dtype, device: torch.device) -> Case:
     )
 
 
-def _launch_linear(plan: fp4_cuda.Plan, x: torch.Tensor, weight: Any, bias: torch.Tensor) -> torch.Tensor:
+def _launch_linear(plan: Any, x: torch.Tensor, weight: Any, bias: torch.Tensor) -> torch.Tensor:
     return fp4_cuda.launch(x, weight, bias, plan, x.new_empty(len(x), weight.shape[0]))
 
 

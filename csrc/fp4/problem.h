@@ -15,6 +15,10 @@ struct Plan {
 
 void run_cuda(const fp8::Problem& problem, Groups groups, fp8::Dtype dtype, const Plan& plan, fp8::Queue queue);
 
+// The same by the kernel of resident/, with up to so many stages. Each row of scales must start at a multiple of 16
+// bytes. Only with KERNELGATE_PERSISTENT.
+void run_resident(const fp8::Problem& problem, Groups groups, fp8::Dtype dtype, unsigned most_stages, fp8::Queue queue);
+
 // Writes each code times its scale to y, as [n, k], without the global scales. It reads neither x nor the bias.
 void dequantize_cuda(const fp8::Problem& problem, Groups groups, fp8::Dtype dtype, fp8::Queue queue);
 

@@ -14,6 +14,7 @@ from kernelgate.ops.experts import one_by_one
 from kernelgate.ops.experts.block import Block
 from kernelgate.ops.formats import fp4, fp4_layouts
 from kernelgate.ops.linear import cpu, fp4_cuda
+from kernelgate.ops.linear.cuda import chip
 from kernelgate.ops.nn.quantized_tensor import QuantizedTensor
 from kernelgate.ops.routing import count_routes
 
@@ -92,6 +93,21 @@ def test_scales_from_the_least_to_the_largest_may_share_a_row(tokens, kind, dtyp
     assert y.cpu().equal((x.double() @ true_values(codes, scales).T).to(dtype))
 
 
+@pytest.mark.on("cuda")
+@pytest.mark.parametrize("tokens", [8, 13])
+def test_every_kernel_takes_scales_of_any_size(tokens, kind, dtype, device):
+    codes, scales = (part.repeat(1, 16) for part in every_product(kind))
+    scales = torch.stack([column.roll(29 * i) for i, column in enumerate(scales.view(torch.uint8).T)], 1)
+    scales = scales.view(E8M0 if kind == "mxfp4" else E4M3)
+    x = torch.eye(512)[torch.randperm(512)[:tokens]].to(device, dtype)
+    w, exact = (
+        ops.prepare_fp4(codes.to(device), scales.to(device)),
+        x.cpu().double() @ true_values(codes, scales).T,
+    )
+    for plan in fp4_cuda.every_plan(w, chip(x.device), warps=2):
+        assert fp4_cuda.launch(x, w, None, plan, x.new_empty(exact.shape)).cpu().equal(exact.to(dtype))
+
+
 @pytest.mark.parametrize("backend", [None, "torch"])
 def test_fp16_activations_meet_weights_beyond_fp16(backend, device):
     """6 × 2^20 overflows FP16 and 2^-31 vanishes in it, though both results fit."""
@@ -117,6 +133,28 @@ def test_linear_is_right_and_repeats(m, n, k, kind, case, dtype, device, assert_
     out = torch.full_like(y, torch.nan)
     assert ops.linear(x, w, bias, out=out) is out
     assert out.equal(y)
+
+
+@pytest.mark.on("cuda")
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 33, 512), (8, 200, 12800), (13, 9001, 2560), (16, 70, 4096), (37, 3000, 6656)]
+)
+def test_every_kernel_is_right_whichever_is_planned(m, n, k, case, dtype, device, assert_linear):
+    """Between them: x that fits in shared memory and x that does not, and more rows than a GPU takes at once."""
+    w, true = case(n, k, shares=n)
+    x, bias = torch.randn(m, k, device=device).to(dtype), torch.randn(n, device=device).to(dtype)
+    for plan in fp4_cuda.every_plan(w, chip(x.device), warps=3):
+        assert_linear(fp4_cuda.launch(x, w, bias, plan, x.new_full((m, n), torch.nan)), x, true, bias)
+
+
+@pytest.mark.on("cuda")
+def test_every_kernel_keeps_an_infinity_beside_rows_that_do_not_exist(case, dtype, device):
+    (w, true), x = case(23, 512), torch.randn(3, 512, device=device).to(dtype)
+    x[1, 200] = torch.inf
+    for plan in fp4_cuda.every_plan(w, chip(x.device), warps=2):
+        y = fp4_cuda.launch(x, w, None, plan, x.new_empty(3, 23))
+        torch.testing.assert_close(y[1].double(), (x[1] * true).sum(-1), equal_nan=True)
+        assert y[::2].isfinite().all()
 
 
 @pytest.mark.on("cpu")

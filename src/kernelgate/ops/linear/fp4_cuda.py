@@ -3,6 +3,7 @@
 The plans follow from the sizes and the chip's count of SMs. They were compared with others on an H200.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from kernelgate.ops.linear.arguments import fp4_operands
 from kernelgate.ops.linear.cuda import chip
 from kernelgate.ops.linear.division import PIECE_BYTES
 from kernelgate.ops.linear.kernels import TILE_TOKENS, Chip, ceil_div
-from kernelgate.ops.linear.products import steps_of, warps_per_sm, whole_turns
+from kernelgate.ops.linear.products import shapes, steps_of, warps_per_sm, whole_turns
 from kernelgate.ops.native.calls import Dequantize, FP4Cuda, current_stream
 from kernelgate.ops.native.modules import native
 from kernelgate.ops.native.operands import aligned, destination
@@ -30,6 +31,21 @@ class Plan(NamedTuple):
     rows: int
     tokens: int
     warps: int
+
+
+class Resident(NamedTuple):
+    """The plan of csrc/fp4/resident/. `plan` does not choose it until the `fp4-plans` benchmark has timed it."""
+
+    stages: int  # at most
+
+
+def every_plan(w: FP4Weight, chip: Chip, warps: int) -> Iterator[Plan | Resident]:
+    """Plans that reach each kernel that can take the weight."""
+    yield from (Plan(rows, tokens, warps) for rows, tokens in shapes(chip))
+    # It needs a data-centre chip's shared memory, and rows of scales that the copy engine can address.
+    is_aligned = w.scales.shape[-1] % 16 == 0 and w.scales.data_ptr() % 16 == 0
+    if is_aligned and chip.built_for >= (9, 0) and chip.capability < (11, 0):
+        yield from (Resident(2), Resident(4))
 
 
 @lru_cache(maxsize=1 << 14)
@@ -67,14 +83,16 @@ def linear(
 
 
 def launch(
-    x: torch.Tensor, w: FP4Weight, bias: torch.Tensor | None, plan: Plan, y: torch.Tensor
+    x: torch.Tensor, w: FP4Weight, bias: torch.Tensor | None, plan: Plan | Resident, y: torch.Tensor
 ) -> torch.Tensor:
     device, gpu = x.device, chip(x.device)
-    first_wave = gpu.sms * (warps_per_sm(plan.rows, plan.tokens, gpu, bits=4) // plan.warps)
+    if isinstance(plan, Resident):
+        run, first_wave = native(device).resident_fp4_cuda, gpu.sms
+    else:
+        run = native(device).fp4_cuda
+        first_wave = gpu.sms * (warps_per_sm(plan.rows, plan.tokens, gpu, bits=4) // plan.warps)
     problem, bfloat16 = fp4_operands(x, w, bias, y), x.dtype == torch.bfloat16
-    native(device).fp4_cuda(
-        FP4Cuda(problem, plan, first_wave, bfloat16, device.index, current_stream(device))
-    )
+    run(FP4Cuda(problem, plan, first_wave, bfloat16, device.index, current_stream(device)))
     return y
 
 
