@@ -41,6 +41,16 @@ def test_two_clones_give_the_same_cuda_wheel_in_docker_and_on_the_host(tmp_path)
     assert "docker/Dockerfile" in one["locks"]
 
 
+def test_the_compilers_find_the_headers_of_the_environments_packages(tmp_path):
+    script = (
+        "".join(f"{it} -E zipped.cu > /dev/null\n" for it in ("nvcc", "g++ -xc++"))
+        + "echo found both; exit 1"
+    )
+    extension = Extension.scripted(tmp_path, script)
+    extension.commit({"zipped.cu": "#include <bzlib.h>"})  # Python brings bzip2
+    assert "found both" in extension.run("build", "sm70", *HOST, expect=1)
+
+
 def test_that_kernel_differs_between_builds_without_our_nvcc_flags(tmp_path):
     extension = Extension.scripted(tmp_path, '"$KERNELGATE_PREFIX"/bin/' + NVCC + LINK)
     output = extension.run("build", "sm70", *HOST, "--verify", expect=1)
