@@ -320,6 +320,7 @@ def test_aarch64_is_kept_for_the_targets_that_ship_it(tmp_path, matrix, on_arm):
         "gpu" in on_arm
     )
     assert ("also build for macOS" in said) == (not on_arm)
+    assert ("/wheelhouse/" in (tmp_path / ".gitignore").read_text()) == (not on_arm)
 
 
 @pytest.mark.parametrize(

@@ -145,6 +145,16 @@ def test_a_wrong_wheel_is_refused_and_nothing_is_lost(shop, wheel, said):
     assert checksums.digests(shop.root / "dist") == before
 
 
+def test_a_wheel_whose_build_skipped_the_extension_is_refused(shop):
+    shop.drop(WINDOWS, library=None)
+    shop.succeeds("build other")  # the package is pure
+    shop.configure("ci/matrix.yaml", lambda it: it.update(packages=[{"path": "."}]))
+    shop.drop(WINDOWS, library=None)
+    assert "holds no compiled code" in shop.fails("build other")
+    shop.drop(WINDOWS)
+    shop.succeeds("build other")
+
+
 def test_a_pattern_that_finds_nothing_usable_says_why(shop):
     assert "takes the wheels at wheelhouse/*.whl, and there is none" in shop.fails("build other")
     wheel = shop.drop(WINDOWS)

@@ -40,6 +40,7 @@ def init(start: Path, flake: bool = False, gpu: str | None = None) -> Iterator[s
     for name, text in starter_files.files(project).items():
         yield _write(root, Path(name), text)
     ignored = [*IGNORED, "/result"] if flake else IGNORED  # the link that Nix makes
+    ignored = [*ignored, "/wheelhouse/"] if extension.workflows.other_systems else ignored  # for `prebuilt`
     if not (root / ".gitignore").exists():
         yield _write(root, Path(".gitignore"), "".join(f"{pattern}\n" for pattern in ignored))
     elif absent := [pattern for pattern in ignored if not _ignored(root, pattern)]:

@@ -1,6 +1,7 @@
 """Audits wheels that were built elsewhere, as far as their formats can be read."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from packaging.utils import canonicalize_name, canonicalize_version, parse_wheel_filename
@@ -18,6 +19,7 @@ LOADED_BY = {
     ".dylib": re.compile(r"macosx|ios"),
     ".so": re.compile(r"^(?!.*win(32|_))"),
 }
+COMPILED = re.compile(r"(?i)\.(pyd|dll|dylib|so(\.\d+)*)$")
 
 
 def audit_wheels(project: Project, variant: Variant, folder: Path) -> list[AuditReport]:
@@ -31,7 +33,18 @@ def audit_wheel(project: Project, variant: Variant, wheel: Path) -> AuditReport:
     finding = Finding(
         check="name", level="error" if problem else "ok", message=problem or "it agrees with the contents"
     )
-    return report.model_copy(update={"findings": (*report.findings, finding)})
+    findings = (*report.findings, finding, *_check_compiled(project, wheel))
+    return report.model_copy(update={"findings": findings})
+
+
+def _check_compiled(project: Project, wheel: Path) -> Iterator[Finding]:
+    """A build that skips its extension may still tag its wheel for a system, on which no gate can notice."""
+    if wheel.name.endswith("-any.whl") or all(it.pure for it in project.matrix.packages):
+        return
+    with open_wheel(wheel) as archive:
+        if not any(map(COMPILED.search, archive.names)):
+            message = "the wheel holds no compiled code. Did its build skip the extension?"
+            yield Finding(check="declared", level="error", message=message)
 
 
 def _renamed(wheel: Path) -> str | None:
