@@ -26,7 +26,7 @@ CMAKE_PROJECT = {
     '[project]\nname = "Tiny-Kernels"\nversion = "2.0"\n',
     "CMakeLists.txt": "cmake_minimum_required(VERSION 3.28)\nproject(tiny CUDA)\n"
     "add_library(tiny SHARED kernel.cu)\ninstall(TARGETS tiny DESTINATION tiny_kernels)\n",
-    "kernel.cu": KERNEL,
+    "kernel.cu": f"#include <bzlib.h>{KERNEL}",  # a header of one of the environment's conda packages
 }
 
 

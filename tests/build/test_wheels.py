@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from kernelgate.build.compile.backend import fixed_path
+from kernelgate.build.compile.backend import INSIDE, fixed_path
 from kernelgate.build.record import wheel_digests
 from kernelgate.config.variants import LockId
 from kernelgate.files import cache_dir
@@ -41,14 +41,18 @@ def test_two_clones_give_the_same_cuda_wheel_in_docker_and_on_the_host(tmp_path)
     assert "docker/Dockerfile" in one["locks"]
 
 
-def test_the_compilers_find_the_headers_of_the_environments_packages(tmp_path):
-    script = (
-        "".join(f"{it} -E zipped.cu > /dev/null\n" for it in ("nvcc", "g++ -xc++"))
-        + "echo found both; exit 1"
+def test_a_gcc_that_does_not_look_in_its_own_environment_finds_its_headers(tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/gcc").symlink_to(shutil.which("gcc"))
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include/from_conda.h").write_text("found")
+    (tmp_path / "include/stddef.h").write_text("#error This hides the compiler's own")
+    preprocessed = subprocess.check_output(
+        ["bash", INSIDE / "compiler", "gcc", "-E", "-"],
+        input=b"#include <stddef.h>\n#include <from_conda.h>",
+        env=os.environ | {"KERNELGATE_PREFIX": str(tmp_path)},
     )
-    extension = Extension.scripted(tmp_path, script)
-    extension.commit({"zipped.cu": "#include <bzlib.h>"})  # Python brings bzip2
-    assert "found both" in extension.run("build", "sm70", *HOST, expect=1)
+    assert b"\nfound\n" in preprocessed
 
 
 def test_that_kernel_differs_between_builds_without_our_nvcc_flags(tmp_path):
