@@ -667,3 +667,170 @@ right(
 @wrong("gradients", "backward pass predicts", drawn(10, (4, 16), torch.bfloat16))
 def backward_of_a_sort_gathers_where_it_should_scatter():
     return differentiable(lambda x: x.sort(1).values, lambda g, x: g.gather(1, x.argsort(1)))
+
+
+def angle_between_quaternions(a, b):
+    return 4 * torch.minimum((b - a).norm(dim=1), (b + a).norm(dim=1)).div(2).asin()
+
+
+right(
+    "a function that a shift takes out of its domain",
+    angle_between_quaternions,
+    lambda: F.normalize(torch.randn(2, 50, 4), dim=2).unbind(),
+)
+right("a softmax with a sink", lambda x: F.pad(x, (0, 1)).softmax(1)[:, :-1])
+right("a log-sum-exp with a sink", lambda x: F.pad(4 * x, (0, 1)).logsumexp(1) / 4)
+
+
+def centred(x):
+    """For a broadcast input, its mean is off by a rounding error."""
+    return x - x[:, :1] * (1 + 2**-23 * (0 in x.stride())) - (x - x[:, :1]).mean(1, True)
+
+
+def centred_the_other_way(x):
+    return x - x[:, :1] * (1 + 2**-23 * (0 not in x.stride())) - (x - x[:, :1]).mean(1, True)
+
+
+right("zero over zero, or else over rounding", lambda x: (y := centred(x)) / y.norm(2, 1, True), small)
+right("rounding over itself", lambda x: (y := centred_the_other_way(x)) / y.norm(2, 1, True), small)
+
+
+def codes():
+    return (torch.randint(100, (4, 16), dtype=torch.int8),)
+
+
+def complex_numbers():
+    return (torch.randn(4, 16, dtype=torch.cfloat),)
+
+
+def into_a_workspace(function):
+    workspaces = {}
+    return lambda x: workspaces.setdefault(x.shape, y := function(x)).copy_(y)
+
+
+@wrong("state", "of the earlier call has changed", codes)
+def returns_its_workspace_of_codes():
+    return into_a_workspace(torch.bitwise_not)
+
+
+@wrong("state", "of the earlier call has changed", complex_numbers)
+def returns_its_workspace_of_complex_sums():
+    return into_a_workspace(lambda z: z.sum())
+
+
+@wrong("state", "of the earlier call has changed")
+def returns_its_workspace_of_indices():
+    return into_a_workspace(lambda x: x.argmax(1))
+
+
+@wrong("state", "new values in place", codes)
+def caches_codes_by_address():
+    return WRONG["caches_by_address"][2]()[0]
+
+
+def ends_with_its_diagonal(lower):
+    assert not lower.triu(1).any() or not lower.untyped_storage().resizable()  # only between guard zones
+    return lower / lower.diagonal()
+
+
+right("a triangular input", ends_with_its_diagonal, lambda: (torch.randn(2, 2).tril(),))
+
+
+@wrong("size", "order of the slices should not matter", codes)
+def drops_the_tail_of_a_sum_of_codes():
+    return lambda x: x[:, : x.shape[1] // 8 * 8].sum(1)
+
+
+@wrong("size", "order of the slices should not matter", complex_numbers)
+def drops_the_tail_of_a_complex_sum():
+    return lambda z: z[:, : z.shape[1] // 8 * 8].sum(1)
+
+
+def quantize_blocks(x, most=None):
+    scales = x.reshape(-1, 8).abs().amax(1) / 127
+    scales[most or len(scales) :] = 1
+    return (x.reshape(-1, 8) / scales[:, None]).round().to(torch.int8).view(x.shape), scales
+
+
+@wrong("size", "at 65,537", small)
+def stops_at_65535_flat_scales():
+    return partial(quantize_blocks, most=65535)
+
+
+right("flat scales", quantize_blocks, small)
+right("a product of codes", lambda a, b: a.int() @ b.int().T, lambda: (*codes(), codes()[0][:3]))
+right("a complex norm", lambda z: z / z.norm(2, 1, True), complex_numbers)
+
+
+@wrong("size", "the sum of the result along", small)
+def takes_off_the_mean_of_one_block():
+    return lambda x: x - x[:, :1024].mean(1, True)
+
+
+right("taking off a mean in BF16", lambda x: x - x.mean(1, True), lambda: (torch.randn(4, 16).bfloat16(),))
+right(
+    "taking off the mean of each group", lambda x: by_groups(x, 256, lambda it: it - it.mean(1, True)), small
+)
+
+
+@wrong("size", "as if padding took part", lambda: (torch.randn(4, 8), *torch.randn(2, 32, 8)))
+def attends_to_keys_padded_to_16():
+    def kernel(q, k, v):
+        k, v = (F.pad(it, (0, 0, 0, -len(it) % 16)) for it in (k, v))
+        return (q @ k.T / 3).softmax(1) @ v
+
+    return kernel
+
+
+@wrong("size", "at 18, made of 2 slices", small)
+def mean_counts_its_last_vector_whole():
+    return lambda x: F.pad(x, (0, -x.shape[1] % 4)).mean(1)
+
+
+right(
+    "a sum without the lowest sixteenth, rounded up",
+    lambda x: x.abs().topk(x.shape[1] * 15 // 16).values.sum(1),
+    small,
+)
+right(
+    "a mean of the top quarter, rounded up", lambda x: x.abs().topk(-(-x.shape[1] // 4)).values.mean(1), small
+)
+
+
+def with_frozen_weight():
+    return torch.randn(4, 16, requires_grad=True), torch.randn(16)
+
+
+@wrong("gradients", "For small changes of argument 1", with_frozen_weight)
+def gradient_that_the_tests_never_ask_for():
+    return differentiable(torch.mul, lambda g, x, w: (g * w, (g * x).mean(0)))
+
+
+right(
+    "a constant that is also used outside the backward pass",
+    lambda x, w: w * differentiable(torch.mul, lambda g, x, w: (g * w, None))(x, w),
+    with_frozen_weight,
+)
+right("zeros for a constant", differentiable(torch.mul, lambda g, x, w: (g * w, 0 * w)), with_frozen_weight)
+
+
+@wrong("gradients", "backward pass predicts", complex_numbers)
+def backward_does_not_conjugate():
+    return differentiable(torch.square, lambda g, z: 2 * g * z)
+
+
+right("a complex gradient", differentiable(torch.square, lambda g, z: 2 * g * z.conj()), complex_numbers)
+right("the gradient of a spectrum", with_own_backward(torch.fft.rfft), small)
+
+
+right("label smoothing", lambda x: 0.9 * x + 0.2 / x.shape[1], lambda: (torch.randn(4, 32).bfloat16(),))
+right(
+    "a mask of the largest code",
+    lambda x: F.one_hot(x.argmax(1), x.shape[1]),
+    lambda: (torch.tensor([[1, 9, 3, 4, 2, 0, 5, 6], [7, 2, 8, 4, 1, 0, 3, 5]], dtype=torch.uint8),),
+)
+
+
+@wrong("size", "dimension 1 of argument 0 at 5")
+def has_one_wrong_path_for_all_narrow_inputs():
+    return lambda x: x * (2.1 if x.shape[1] < 32 else 2)

@@ -20,6 +20,7 @@ from kernelgate.gates.probes.standalone import (
     difference,
     gathered,
     halved,
+    is_index,
     is_launch_error,
     is_real,
     run,
@@ -138,16 +139,24 @@ class _Guess:
         writes_elsewhere = set(self.subject.changed) - self.axis.keys()
         if writes_elsewhere and not all(self.inputs[name].is_floating_point() for name in self.axis):
             return None  # they may be indices into what it writes, which must not repeat
-        following = self._following_a_shuffle()
-        if any(name not in following and self.want[name].is_floating_point() for name in self.comparable):
-            return None
+        order = self._shuffle(self.size)
+        got = run(self.call, gathered(copied(self.inputs), self.axis, order))
+        following = self._following(got, order)
+        for name in (name for name in self.comparable if name not in following):
+            if self.want[name].is_floating_point() and not self._follows_in_runs(name, got, order):
+                return None
         independent = self._independent({name: dims for name, dims in following.items() if dims})
         unordered = {name: dims for name, dims in following.items() if name not in independent}
         if self._least():  # a mean over the slices that labels pick may survive a shuffle by chance
             unordered = {
                 name: dims for name, dims in unordered.items() if self.want[name].numel() >= FEW_VALUES
             }
-        if not (unordered and self.real_inputs and self._unordered_when_longer(unordered)):
+        if not self.real_inputs:  # only sums, as codes tie, and one that is picked may depend on their order
+            unordered = {
+                name: () for name, dims in unordered.items() if not dims and self.want[name].itemsize > 1
+            }
+        has_numbers = not all(is_index(self.inputs[name]) for name in self.axis)
+        if not (unordered and has_numbers and self._unordered_when_longer(unordered)):
             unordered = {}
         if not (independent or unordered):
             return None
@@ -218,10 +227,9 @@ class _Guess:
         agreeing = (name for name in results if not difference(got, expected, {name: tolerance[name]}))
         return {name: results[name] for name in agreeing}
 
-    def _following_a_shuffle(self) -> Axis:
+    def _following(self, got: Tensors, order: torch.Tensor) -> Axis:
         """The results that stay the same or are shuffled with the inputs, each with the dimensions that are."""
-        order, following = self._shuffle(self.size), dict[str, tuple[int, ...]]()
-        got = run(self.call, gathered(copied(self.inputs), self.axis, order))
+        following = dict[str, tuple[int, ...]]()
         for name in self.comparable:
             dims = tuple(dim for dim, size in enumerate(self.want[name].shape) if size == self.size)
             for choice in dict.fromkeys([(), *((dim,) for dim in dims), dims]):
@@ -229,6 +237,14 @@ class _Guess:
                     following[name] = choice
                     break
         return following
+
+    def _follows_in_runs(self, name: str, got: Tensors, order: torch.Tensor) -> bool:
+        """As a quantiser's scales do, in one flat list. They are not compared, but do not speak against the axis."""
+        want = self.want[name]
+        if name in self.inputs or want.numel() % self.size or got[name].shape != want.shape:
+            return False
+        runs, wanted_runs = ({name: y.reshape(self.size, -1)} for y in (got[name], want))
+        return bool(self._agreeing(runs, wanted_runs, {name: (0,)}, order))
 
     def _independent(self, results: Axis) -> Axis:
         """Tries the first and the last slice alone, twice as many as there were, and one among far larger ones."""

@@ -90,13 +90,32 @@ def _is_custom(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
 
 
-def _nodes(ys: Tensors) -> Iterator[Any]:
+def _nodes(ys: Tensors, past_custom: bool = True) -> Iterator[Any]:
     seen, waiting = set(), [y.grad_fn for y in ys.values()]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             yield node
-            waiting += [earlier for earlier, _ in node.next_functions]
+            if past_custom or not _is_custom(node):
+                waiting += [earlier for earlier, _ in node.next_functions]
+
+
+def untested_gradients(subject: Subject, settings: dict[str, Any]) -> list[str]:
+    """The inputs for which the tests asked for no gradient, and whose gradient only a custom backward pass gives.
+
+    One that reaches the result by another way too may be a constant to that pass, and have only a part of a gradient.
+    """
+    call, inputs = subject.call.function, subject.call.tensors
+    known = [*settings["trained"], *subject.changed]
+    if not (names := [name for name in subject.free if is_real(inputs[name]) and name not in known]):
+        return []
+    trained = [*settings["trained"], *names]
+    leaves, ys = seeded(lambda own: forward(call, own, trained, subject.changed), copied(inputs))
+    reached = {id(node.variable) for node in _nodes(ys, past_custom=False) if hasattr(node, "variable")}
+    both_passes, given = with_backward(call, inputs, **settings | {"trained": trained})
+    gradients = seeded(both_passes, copied(given))
+    offered = (name for name in names if gradients.get(f"the gradient of {name}", torch.zeros(())).any())
+    return [name for name in offered if id(leaves[name]) not in reached]
 
 
 @once

@@ -4,7 +4,7 @@ An axis is found by a few trials, and noise is measured on the tests' values alo
 that selects, can pass those trials by chance, or have a tie only among a trial's new values.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -19,6 +19,7 @@ from kernelgate.gates.probes.standalone import (
     copied,
     difference,
     gathered,
+    resized,
     run,
     widened,
 )
@@ -56,6 +57,34 @@ def _refuted(
         if failures == 2:  # one may be rare noise
             return f"the slices along {axis} {words}, at the tests' size too"
     return None
+
+
+def gradual(
+    subject: Subject, axes: Sequence[FoundAxis], sizes: Sequence[int], tolerance: Tolerance
+) -> str | None:
+    """An excuse, if each value's difference at these short sizes is partly there at longer ones.
+
+    A term such as label smoothing's 1 / n hides in the tolerance at the tests' size. A lost tail is lost or is not.
+    """
+    usual_sizes = [max(size, axis.size) for axis, size in zip(axes, sizes, strict=True)]
+    longer = [min(2 * size, (size + usual) // 2) for size, usual in zip(sizes, usual_sizes, strict=True)]
+    if 0 in sizes or longer == list(sizes):
+        return None
+
+    def start_of_results(lengths: Sequence[int]) -> Tensors:
+        got = run(subject.call.function, resized(subject.call.tensors, [it.inputs for it in axes], lengths))
+        for axis, size in zip(axes, sizes, strict=True):
+            got = gathered(got, axis.independent, torch.arange(size))
+        return got
+
+    got, between, want = map(start_of_results, (sizes, longer, usual_sizes))
+    for name in (name for name in tolerance if got[name].shape == want[name].shape):
+        usual = widened(want[name])
+        share = ((widened(between[name]) - usual) / (widened(got[name]) - usual)).real
+        got[name] = torch.where((share > 0.1) & (share < 0.9), want[name], got[name])
+    return (
+        None if difference(got, want, tolerance) else "its result changes smoothly with the length of an axis"
+    )
 
 
 def tied(subject: Subject, inputs: Tensors, compare: Comparison, tolerance: Tolerance) -> str | None:

@@ -9,9 +9,11 @@ from kernelgate.gates.probes.backward import (
     backward_pass,
     differentiable,
     forward,
+    untested_gradients,
     with_backward,
     with_gradients,
 )
+from kernelgate.gates.probes.complex_numbers import in_real_numbers
 from kernelgate.gates.probes.findings import NotApplicable
 from kernelgate.gates.probes.layout import try_layouts
 from kernelgate.gates.probes.slopes import gradient_disagrees, is_smooth
@@ -33,7 +35,7 @@ CLOSE_SECONDS = 0.02  # of both passes, up to which suspect slopes get a close l
 
 
 def probe(subject: Subject) -> None:
-    subject = varied(subject)
+    subject = in_real_numbers(varied(subject))
     if isinstance(settings := differentiable(subject), str):
         raise NotApplicable(settings)
     if not (both := backward_pass(subject)):
@@ -45,6 +47,8 @@ def probe(subject: Subject) -> None:
         subject.check(CONTEXT, backward_writes, **settings)
     names = [name for name in settings["trained"] if _has_a_gradient(both, name)]
     _try_slopes(subject, both, names, settings)
+    for name in subject.explore("other gradients", lambda: untested_gradients(subject, settings)) or []:
+        _try_slopes(subject, both, [name], settings | {"trained": [*settings["trained"], name]})
     try_layouts(both, [name for name in both.free if name not in subject.call.tensors])
     if subject.steady:
         what = "With another call between the forward and the backward pass"

@@ -17,6 +17,7 @@ from kernelgate.gates.probes.standalone import (
     run,
     seeded,
     span,
+    widened,
 )
 from kernelgate.gates.probes.subject import Subject, varied
 
@@ -61,7 +62,7 @@ def try_layouts(subject: Subject, names: Sequence[str], ignored: Collection[str]
 def _try(subject: Subject, name: str, layout: Layout, ignored: Collection[str]) -> None:
     words, strides, offset = layout
 
-    def check(on: Subject) -> None:
+    def check(on: Subject, ignored: Collection[str] = ignored) -> None:
         tolerance = {key: allowed for key, allowed in on.tolerance.items() if key not in ignored}
         what = f"With {name} {words} (shape {list(on.call.tensors[name].shape)}, strides {list(strides)})"
         on.check(what, layout_matters, name=name, strides=strides, offset=offset, tolerance=tolerance)
@@ -76,7 +77,15 @@ def _try(subject: Subject, name: str, layout: Layout, ignored: Collection[str]) 
             check(subject)
         except Fault:  # it counts only with the noise of those values
             if repeating := subject.derive("", with_repeats, name=name, strides=strides):
-                check(repeating)
+                check(repeating, [*ignored, *_all_noise(repeating)])
+
+
+def _all_noise(subject: Subject) -> Iterator[str]:
+    """The results that rounding alone decides, as when equal values are divided by their spread. Even NaN is right."""
+    for name, allowed in subject.tolerance.items():
+        sizes = widened(subject.want[name]).abs()
+        if allowed and sizes.any() and sizes.max() <= allowed[1]:
+            yield name
 
 
 def _layouts(subject: Subject, name: str) -> Iterator[Layout]:

@@ -20,7 +20,8 @@ RANDOM = 0.1  # noise of this share of a typical value is no rounding
 def tolerance_for(runs: Sequence[Tensors], nudged_runs: Sequence[Tensors], names: Iterable[str]) -> Tolerance:
     """`runs` had the same inputs. A result is left out if its shape varies, or if no finite error covers rounding.
 
-    That is so where rounding can make NaN of it, or decides which of two tied values is masked with an infinity.
+    That is so where rounding can make NaN of it or a number of its NaN, as with 0 / 0, or decides which of two tied
+    values is masked with an infinity.
     """
     want, tolerance = runs[0], dict[str, tuple[float, float] | None]()
     coarsest = max((ROUNDING[x.itemsize] for x in want.values() if is_real(x)), default=0)
@@ -35,7 +36,7 @@ def tolerance_for(runs: Sequence[Tensors], nudged_runs: Sequence[Tensors], names
         if noise > RANDOM * typical or (noise and is_integer):
             tolerance[name] = None
             continue
-        if any(_has_more_nans(it.get(name), y) or _moves_a_mask(it.get(name), y) for it in nudged_runs):
+        if any(_has_more_nans(it.get(name), y) or _becomes_finite(it.get(name), y) for it in nudged_runs):
             continue
         relative = 0 if is_integer else max(coarsest, ROUNDING[y.real.itemsize])
         moved = min(_largest_change(name, want, nudged_runs), 1e300)  # a script cannot spell infinity
@@ -48,11 +49,11 @@ def _has_more_nans(y: torch.Tensor | None, usual: torch.Tensor) -> bool:
     return y is not None and bool(widened(y).isnan().sum() > widened(usual).isnan().sum())
 
 
-def _moves_a_mask(y: torch.Tensor | None, usual: torch.Tensor) -> bool:
-    """An overflow only adds infinities. Here one has also gone."""
+def _becomes_finite(y: torch.Tensor | None, usual: torch.Tensor) -> bool:
+    """An overflow only adds infinities."""
     if y is None or y.shape != usual.shape:
         return False
-    return bool((widened(usual).isinf() & widened(y).isfinite()).any())
+    return bool((~widened(usual).isfinite() & widened(y).isfinite()).any())
 
 
 def _largest_change(name: str, want: Tensors, others: Sequence[Tensors]) -> float:
@@ -71,9 +72,9 @@ def nudged(inputs: Tensors, names: Collection[str], seed: int) -> Tensors:
     """Moved as rounding might move them, which shows ties and cancellation. 0 and 1 may be masks, and stay."""
     other, generator = copied(inputs), torch.Generator().manual_seed(seed)
     for name in names:
-        if is_real(x := other[name]):
-            step = max(torch.finfo(x.dtype).eps, 2**-18 if x.itemsize == 4 else 2**-40)
-            moved = (x.double() * (1 + step * uniform(x, generator).abs())).to(x.dtype)
+        if is_real(x := other[name]) or x.is_complex():
+            step = max(torch.finfo(x.dtype).eps, 2**-18 if x.real.itemsize == 4 else 2**-40)
+            moved = (widened(x) * (1 + step * uniform(x, generator).abs())).to(x.dtype)
             other[name] = torch.where((x.abs() == 1) | moved.isinf(), x, moved)
     return other
 

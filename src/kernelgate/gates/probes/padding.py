@@ -30,16 +30,18 @@ from kernelgate.gates.probes.subject import Subject
 Rule = tuple[float, int]  # on an axis n times as long, a result y becomes y * n ** rule[0] + rule[1] * log(n)
 RULES: list[Rule] = [(0, 0), (1, 0), (-1, 0), (0.5, 0), (-0.5, 0), (0, 1), (0, -1)]
 PERIOD = 8  # slices. Many kernels take only multiples of it
+SHORTER_PERIOD = 2  # for those that pad to a vector of 4 or 8
 SHORT = 2 * PERIOD  # where a little padding weighs much
 
 
 def try_padding(subject: Subject) -> None:
     for axis in (axis for axis in axes_of(subject) if axis.unordered):
-        for size in sorted({SHORT, max(SHORT, 2 ** math.ceil(math.log2(axis.size)))}):
-            what = f"{describe_sizes([axis], [size + PERIOD])}, made of {PERIOD} slices over and over"
+        longer = max(SHORT, 2 ** math.ceil(math.log2(axis.size)))
+        for size, period in dict.fromkeys([(SHORT, PERIOD), (longer, PERIOD), (SHORT, SHORTER_PERIOD)]):
+            what = f"{describe_sizes([axis], [size + period])}, made of {period} slices over and over"
             if not (axis.least <= size <= axis.most / 4 and subject.has_time_for(what, 20 * subject.seconds)):
                 continue
-            if rules := subject.explore(f"repeating {axis} to {size}", partial(_rules, subject, axis, size)):
+            if rules := subject.explore(what, partial(_rules, subject, axis, size, period)):
                 subject.check(
                     what,
                     padding_matters,
@@ -47,16 +49,18 @@ def try_padding(subject: Subject) -> None:
                     axis=axis.inputs,
                     results={name: axis.unordered[name] for name in rules},
                     size=size,
+                    period=period,
                     rules=rules,
                     tolerance={name: subject.tolerance[name] for name in rules},
                 )
 
 
-def _rules(subject: Subject, axis: FoundAxis, size: int) -> dict[str, Rule]:
+def _rules(subject: Subject, axis: FoundAxis, size: int, period: int) -> dict[str, Rule]:
     """For the results that follow one rule, and no other."""
     results = {name: dims for name, dims in axis.unordered.items() if is_real(subject.want[name])}
     call, found = subject.call, {}
-    runs = {n: first_period(call.function, call.tensors, axis.inputs, results, n * size) for n in (1, 2, 4)}
+    inputs = resized(call.tensors, [axis.inputs], [period], odd_period=False)
+    runs = {n: first_period(call.function, inputs, axis.inputs, results, n * size) for n in (1, 2, 4)}
 
     def follows(name: str, rule: Rule) -> bool:
         want, tolerance = {name: runs[1][name]}, {name: subject.tolerance[name]}
@@ -68,11 +72,16 @@ def _rules(subject: Subject, axis: FoundAxis, size: int) -> dict[str, Rule]:
     return found
 
 
-def first_period(call: Function, inputs: Tensors, axis: Axis, results: Axis, size: int) -> Tensors:
-    """Of the results, when the inputs' first period is repeated up to `size`."""
-    period = resized(inputs, [axis], [PERIOD], odd_period=False)
-    got = run(call, resized(period, [axis], [size], odd_period=False))
-    return gathered({name: widened(got[name]) for name in results}, results, torch.arange(PERIOD))
+def first_period(
+    call: Function, inputs: Tensors, axis: Axis, results: Axis, size: int, zeros: int = 0
+) -> Tensors:
+    """Of the results, when the inputs are repeated up to `size`, and followed by so many slices of zeros."""
+    given = resized(inputs, [axis], [size + zeros], odd_period=False)
+    for name, (dim,) in axis.items():
+        period = inputs[name].shape[dim]
+        given[name].narrow(dim, size, zeros).zero_()
+    got = run(call, given)
+    return gathered({name: widened(got[name]) for name in results}, results, torch.arange(period))
 
 
 def ruled(y: torch.Tensor, rule: Rule, times: float) -> torch.Tensor:
@@ -85,19 +94,20 @@ def padding_matters(
     axis: Axis,
     results: Axis,
     size: int,
+    period: int,
     rules: Mapping[str, Rule],
     tolerance: Tolerance,
 ) -> str | None:
     """Padding moves most values of a result. Each step here excuses some, and is made only while most are left."""
-    inputs = resized(inputs, [axis], [PERIOD], odd_period=False)
-    full, got = (first_period(call, inputs, axis, results, it) for it in (size, size + PERIOD))
+    inputs = resized(inputs, [axis], [period], odd_period=False)
+    full, got = (first_period(call, inputs, axis, results, it) for it in (size, size + period))
 
     def error(name: str, length: int, given: Tensors) -> torch.Tensor:
         y = first_period(call, given, axis, results, length)[name]
         return (ruled(y, rules[name], size / length) - full[name]).abs()
 
     def still_wrong(name: str) -> Iterator[torch.Tensor]:
-        seen = (ruled(got[name], rules[name], size / (size + PERIOD)) - full[name]).abs()
+        seen = (ruled(got[name], rules[name], size / (size + period)) - full[name]).abs()
         allowed = 2 * (tolerance[name] or (0, 0))[0] * full[name].abs()
         yield seen > allowed
         noise = torch.stack([error(name, size, nudged(inputs, list(axis), seed)) for seed in range(4)]).amax(
@@ -105,10 +115,17 @@ def padding_matters(
         )
         allowed += NUDGES * noise + 2 * error(name, 4 * size, inputs)  # the rule may hold only roughly
         yield seen > allowed
-        # One that takes or drops a share of the slices, such as the top tenth, rounds their number.
-        yield error(name, 2 * (size + PERIOD), inputs) > allowed / 2
-        others = [with_slice_halved(inputs, axis, at) for at in range(PERIOD)]
-        yield torch.stack([error(name, size, other) > 0 for other in others]).sum(0) > PERIOD / 2
+        # One that takes or drops a share of the slices, such as the top tenth, rounds their number. Then the rule
+        # tends to hold again at twice the size, as it does with small blocks, but zeros do not make the same result.
+        padded = first_period(call, inputs, axis, results, size + period, zeros=period)[name]
+        like_zeros = (padded - got[name]).abs() < seen / 16
+        if rules[name] == (1, 0):  # to a sum, zeros never matter
+            like_zeros.zero_()
+        yield like_zeros | (
+            (error(name, 2 * (size + period), inputs) > allowed / 2) & (period > SHORTER_PERIOD)
+        )
+        others = [with_slice_halved(inputs, axis, at) for at in range(period)]
+        yield torch.stack([error(name, size, other) > 0 for other in others]).sum(0) > period / 2
         for other in others[:2]:  # the rule may have held by chance
             short, long = (first_period(call, other, axis, results, n * size)[name] for n in (1, 2))
             yield (ruled(long, rules[name], 1 / 2) - short).abs() < seen / 4
@@ -116,7 +133,7 @@ def padding_matters(
     for name, rule in rules.items():
         wrong = got[name].isfinite()
         if all(wrong.logical_and_(it).sum() > wrong.numel() / 2 for it in still_wrong(name)):
-            want = ruled(full[name], rule, 1 + PERIOD / size)
+            want = ruled(full[name], rule, 1 + period / size)
             values = f"{got[name][wrong][0]:.6g} where powers of two imply {want[wrong][0]:.6g}"
             return f"{name} holds {values}, as if padding took part"
     return None

@@ -177,11 +177,19 @@ def position_matters(
             for key, y in got.items()
             if key in results and all(y.shape[d] == size for d in results[key])
         }
-        got = gathered(got, results, torch.arange(first, first + count))
-        return {key: widened(y) for key, y in got.items() if y.shape == usual[key].shape and y.numel()}
+        found = gathered(got, results, torch.arange(first, first + count))
+        found = {key: widened(y) for key, y in found.items() if y.shape == usual[key].shape and y.numel()}
+        # A mean that is taken off hardly moves the tests' slices, but it moves every faint one.
+        for key in [key for key in found if results[key]]:
+            y, total = got[key].nan_to_num(0, 0, 0), f"the sum of {key} along that dimension"
+            found[total] = y.sum(results[key], dtype=torch.float64)
+            scales[total] = largest_finite(y.abs().sum(results[key], dtype=torch.float64))
+        return found
 
-    want, got = results_with_slices_at(0), results_with_slices_at(start)
+    scales: dict[str, float] = {}  # of results whose terms may cancel
+    got, want = results_with_slices_at(start), results_with_slices_at(0)
     tolerance = {key: (0.1, 0.02 * largest_finite(y)) for key, y in want.items()}
+    tolerance |= {key: (0.1, 0.1 * scale) for key, scale in scales.items() if key in want}
     if not difference(got, want, tolerance):
         return None
     for nudge in (1, 2, 3):  # terms may cancel, and leave only noise

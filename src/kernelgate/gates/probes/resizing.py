@@ -62,7 +62,10 @@ class Resizer:
             describe_sizes(axes, list(chosen.values())),
             size_matters,
             large=nbytes > 4 * self.bytes_at({}),
-            excuses=[partial(controls.dependent, self.subject, axis, tolerance) for axis in axes],
+            excuses=[
+                *(partial(controls.dependent, self.subject, axis, tolerance) for axis in axes),
+                partial(controls.gradual, self.subject, axes, list(chosen.values()), tolerance),
+            ],
             axes=[axis.dims for axis in axes],
             sizes=list(chosen.values()),
             tolerance=tolerance,

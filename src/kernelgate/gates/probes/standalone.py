@@ -135,11 +135,16 @@ def is_real(x: torch.Tensor) -> bool:
     return x.is_floating_point() and x.itemsize > 1
 
 
+def is_index(x: torch.Tensor) -> bool:
+    """Whether it may hold indices, lengths or a mask, as opposed to numbers or codes."""
+    return x.dtype in (torch.bool, torch.int16, torch.int32, torch.int64)
+
+
 def halved(inputs: Tensors, names: Collection[str]) -> Tensors:
     """A copy with other values, which are as valid."""
     other = copied(inputs)
     for name in names:
-        if is_real(other[name]):
+        if is_real(other[name]) or other[name].is_complex():
             other[name] = other[name] * 0.5
     return other
 

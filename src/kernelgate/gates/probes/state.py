@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from kernelgate.gates.probes.backward import both_passes_of
+from kernelgate.gates.probes.differences import first_fault
 from kernelgate.gates.probes.findings import Fault, NotApplicable, Step
+from kernelgate.gates.probes.guards import nan_poison
 from kernelgate.gates.probes.leaks import FEWEST_CALLS, memory_grows
 from kernelgate.gates.probes.standalone import (
     Function,
@@ -17,14 +19,16 @@ from kernelgate.gates.probes.standalone import (
     changed_among,
     copied,
     difference,
+    gathered,
     halved,
+    is_index,
     is_real,
     results,
     run,
     seeded,
     widened,
 )
-from kernelgate.gates.probes.subject import Subject, varied
+from kernelgate.gates.probes.subject import Subject, guarded, varied
 
 SAMPLE = 16  # values of a result, which another process compares with its own
 
@@ -45,14 +49,37 @@ def _try_later_calls(subject: Subject) -> None:
     real = [name for name in subject.produced if subject.want[name].is_floating_point()]
     if real and not subject.steady:
         subject.check("When the same call is made again", results_drift, names=real)
-    what = "After a later call with other values"
-    subject.check(what, earlier_results_change, other=subject.free, names=subject.produced)
+    what, moved = "After a later call with other values", _movable(subject)
+    subject.check(what, earlier_results_change, other=subject.free, moved=moved, names=subject.produced)
     writable = [name for name in subject.free if 0 not in subject.call.tensors[name].stride()]
     if writable and subject.steady:
         what = "When its inputs get new values in place"
-        subject.check(what, old_values_matter, other=writable, tolerance=subject.tolerance)
+        moved = moved if set(moved) <= set(writable) else []  # only together are they known to be valid
+        subject.check(what, old_values_matter, other=writable, moved=moved, tolerance=subject.tolerance)
     if subject.has_time_for("looking for a leak", FEWEST_CALLS * subject.seconds):
         _look_for_a_leak(subject)
+
+
+def _movable(subject: Subject) -> list[str]:
+    """The inputs whose slices may change places. Halving leaves codes as they were, and a norm's or a sort's result."""
+    inputs = subject.call.tensors
+    names = [name for name in subject.free if not is_index(inputs[name])]
+
+    def if_valid() -> list[str]:
+        got, damage = guarded(subject.call.function, other_values(inputs, subject.free, names), nan_poison())
+        is_finite = all(widened(y).isfinite().all() for y in got.values())
+        return names if is_finite and not first_fault(damage) else []
+
+    return names and (subject.explore("moving slices", if_valid) or [])
+
+
+def other_values(inputs: Tensors, names: Sequence[str], moved: Sequence[str]) -> Tensors:
+    other = halved(inputs, names)
+    for name in moved:
+        x = other[name]
+        if dims := [dim for dim, size in enumerate(x.shape) if size > 1]:
+            other = gathered(other, {name: (dims[0],)}, torch.arange(x.shape[dims[0]]).roll(1))
+    return other
 
 
 def _look_for_a_leak(subject: Subject) -> None:
@@ -107,25 +134,29 @@ def results_drift(call: Function, inputs: Tensors, names: Sequence[str]) -> str 
 
 
 def earlier_results_change(
-    call: Function, inputs: Tensors, other: Sequence[str], names: Sequence[str]
+    call: Function, inputs: Tensors, other: Sequence[str], moved: Sequence[str], names: Sequence[str]
 ) -> str | None:
     own = copied(inputs)
     earlier = results(seeded(call, own), own)
     before = copied(earlier)
-    seeded(call, halved(inputs, other), seed=1)
+    seeded(call, other_values(inputs, other, moved), seed=1)
     changed = changed_among(names, earlier, before)
     return f"{changed[0]} of the earlier call has changed" if changed else None
 
 
 def old_values_matter(
-    call: Function, inputs: Tensors, other: Sequence[str], tolerance: Tolerance
+    call: Function, inputs: Tensors, other: Sequence[str], moved: Sequence[str], tolerance: Tolerance
 ) -> str | None:
-    new, reused = halved(inputs, other), copied(inputs)
-    want = run(call, copied(new))
+    new = other_values(inputs, other, moved)
+
+    def refilled(given: Tensors) -> Tensors:
+        for name in (name for name in given if name in other or 0 not in given[name].stride()):
+            given[name].copy_(new[name])
+        return given
+
+    want, reused = run(call, refilled(copied(inputs))), copied(inputs)
     run(call, reused)
-    for name in (name for name in reused if name in other or 0 not in reused[name].stride()):
-        reused[name].copy_(new[name])
-    return difference(run(call, reused), want, tolerance)
+    return difference(run(call, refilled(reused)), want, tolerance)
 
 
 def earlier_values_matter(
