@@ -46,6 +46,9 @@ def caches_by_shape(x, eps):
 def caches_without_its_base(x, base):
     return x.cumsum(0) * _by_shape.setdefault(len(x), base ** -torch.arange(len(x)))
 
+def caches_without_its_default(x, /, eps=0.5, *, base=2.0):
+    return x.cumsum(0) * _by_shape.setdefault(-len(x), base ** -torch.arange(len(x))) + eps
+
 def draws_once(x):
     return x.cumsum(0) * _by_process.setdefault("scale", 1 + int.from_bytes(os.urandom(2)))
 
@@ -117,6 +120,7 @@ def test_functions(tmp_path):
     hunted.slips_once(torch.randn(8))
     hunted.caches_by_shape(torch.randn(8), 0.1)
     hunted.caches_without_its_base(torch.randn(8), 2.0)
+    hunted.caches_without_its_default(torch.randn(8), 0.1)
     hunted.draws_once(torch.randn(8))
     hunted.samples(torch.randn(8), torch.Generator(), lambda x: 2 * x)
     hunted._private(torch.randn(8))
@@ -189,6 +193,7 @@ def test_it_finds_each_fault_and_nothing_else(hunted):
         "hunted.Double.apply: gradients",
         "hunted.caches_by_shape: state",
         "hunted.caches_without_its_base: state",
+        "hunted.caches_without_its_default: state",
         "hunted.crashes_on_one_row: layout",
         "hunted.crashes_on_one_row: size",
         "torch.ops.hunted.scan: layout",
@@ -236,7 +241,11 @@ def test_a_script_needs_no_kernelgate_and_passes_once_the_fault_is_mended(hunted
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [(["no-such-extension"], "is not installed"), (["torch", "--budget-seconds=0"], "above 0")],
+    [
+        (["no-such-extension"], "is not installed"),
+        (["torch", "--budget-seconds=0"], "above 0"),
+        (["torch", f"--output={__file__}/findings", "--", "--no-such-option"], "Cannot write to"),
+    ],
 )
 def test_bad_arguments_are_named(arguments, words):
     error = CliRunner().invoke(app, ["hunt", *arguments]).exception

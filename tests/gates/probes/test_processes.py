@@ -22,6 +22,13 @@ def test_a_crash_a_kill_a_hang_and_the_deadline_are_told_apart():
     assert ending(signal.pause, deadline=time.monotonic()) == ["late"]
 
 
+def test_the_parent_may_show_progress_while_the_child_is_silent():
+    with Child(lambda send: signal.pause()) as child:
+        child.while_waiting = child.process.kill
+        assert list(child) == []
+    assert child.exit_code == -signal.SIGKILL
+
+
 def test_an_error_is_raised_in_the_parent():
     with pytest.raises(ChildError, match="ZeroDivisionError"):
         ending(lambda: 1 / 0)

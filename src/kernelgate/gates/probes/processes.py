@@ -34,6 +34,7 @@ class Child:
         theirs.close()
         self.deadline = inf
         self.timeout = inf  # seconds between two messages, without those that it waits for a core
+        self.while_waiting: Callable[[], None] = lambda: None
         self.finished = self.late = self.hung = False
 
     def __enter__(self) -> Self:
@@ -52,6 +53,7 @@ class Child:
             if not self.connection.poll(0.2):
                 if not alive or self._is_overdue(last_message):
                     return
+                self.while_waiting()
                 continue
             try:
                 message = self.connection.recv()

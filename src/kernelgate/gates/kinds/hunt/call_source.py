@@ -53,7 +53,8 @@ class CallSource:
         for name, x in tensors_in(positional | dict(kwargs)).items():
             self.names.setdefault(id(x), re.sub(_MODULE_ATTRIBUTE, r".\1", name))
         words = [self._written(value, name) for name, value in positional.items()]
-        words += [f"{name}={self._written(value, name)}" for name, value in kwargs.items()]
+        keywords = {**_float_defaults(target, len(args)), **kwargs}
+        words += [f"{name}={self._written(value, name)}" for name, value in keywords.items()]
         callee = f"{words.pop(0)}.{target.method}" if target.method else target.expression
         self.text = self._definition(f"return {callee}({', '.join(words)})")
         self.pickled_objects = self._pickled_objects()
@@ -102,6 +103,19 @@ class CallSource:
             return "{" + ", ".join(items) + "}"
         self.objects[name] = value
         return f"objects[{name!r}]"
+
+
+def _float_defaults(target: Target, positional: int) -> dict[str, float]:
+    """Written out, so that the state probe can change them too. A method's may be overridden."""
+    if target.method or not isinstance(target.original, FunctionType):
+        return {}
+    parameters = inspect.signature(target.original, follow_wrapped=False).parameters.values()
+    return {
+        it.name: it.default
+        for at, it in enumerate(parameters)
+        if type(it.default) is float
+        and (it.kind is it.KEYWORD_ONLY or (it.kind is it.POSITIONAL_OR_KEYWORD and at >= positional))
+    }
 
 
 class _Deferred:

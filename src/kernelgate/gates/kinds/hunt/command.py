@@ -24,8 +24,7 @@ from kernelgate.text import visible
 
 def hunt_installed(name: str, pytest_arguments: Sequence[str], seconds: float, output: Path) -> Outcome:
     packages, settings = _packages(name), HuntGate(kind="hunt", budget_seconds=seconds)
-    if output.exists() and not output.is_dir():
-        raise BadInput(f"{output} is not a folder. Name another with --output.")
+    _require_writable(output)
 
     def keep(finding: Finding) -> None:
         output.mkdir(parents=True, exist_ok=True)
@@ -39,6 +38,17 @@ def hunt_installed(name: str, pytest_arguments: Sequence[str], seconds: float, o
             raise CannotRun(f"The hunt stopped with {error}") from None
     print(visible("\n".join(_lines(report, output))))
     return report.result().outcome
+
+
+def _require_writable(output: Path) -> None:
+    """Now, and not at the first finding, minutes later."""
+    nearest = next(it for it in (output, *output.absolute().parents) if it.exists())
+    try:
+        tempfile.TemporaryDirectory(dir=nearest).cleanup()
+    except OSError as error:
+        raise BadInput(
+            f"Cannot write to {output} ({error.strerror}). Name another folder with --output."
+        ) from None
 
 
 def _packages(name: str) -> tuple[str, ...]:

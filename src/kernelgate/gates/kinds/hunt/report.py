@@ -153,7 +153,7 @@ class Report:
         if passed_over:
             return f"`only` matches none of the functions that the tests call: {_first_few(passed_over)}"
         if not self.recorded.imported:
-            return f"no test imported {packages}. Check that name, and name tests that call its kernels"
+            return f"no test imported {packages}. Name a package or module, not a function, and tests that use it"
         return f"no test passed a tensor to a public function of {packages}. Name tests that call its kernels"
 
     def _notes(self) -> tuple[str, ...]:

@@ -120,6 +120,7 @@ class Supervisor:
         """What it was last doing, and how it ended if that was early."""
         last, started, timeout = MEASURING, unloaded_time(child.process.pid), 0.0
         child.deadline = min(self.deadline, max(task.stop, time.monotonic() + MEASURING_SECONDS))
+        child.while_waiting = self._show_progress  # one large trial may take minutes
         try:
             for message in child:
                 if isinstance(message, Starting) and message != MEASURING:
