@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kernelgate.gates.child import checks
+from kernelgate.gates.screen import Size
 
 
 @pytest.fixture
@@ -23,6 +24,14 @@ def test_it_is_told_before_the_next_input_is_made(judge, told):
         judge(lambda x: x * 3, inputs=inputs)
     (check,) = told
     assert check.reason.startswith("input 0: ")
+
+
+def test_it_has_the_name_of_the_final_check_and_so_is_listed_once(judge, told):
+    result = judge(
+        lambda x: x * 3 if len(x) == 1 else x * 2, inputs=lambda n: (torch.randn(n),), sizes={"n": Size(8)}
+    )
+    assert {check.name for check in told} == {"candidate against reference, a: sizes"}
+    assert [check.name for check in result.checks if check.outcome == "fail"] == [told[0].name]
 
 
 def test_one_that_a_changing_weight_explains_is_not_told(judge, told):

@@ -8,6 +8,7 @@ import torch
 
 from kernelgate.errors import BadInput
 from kernelgate.gates.kinds.screen import gate
+from kernelgate.gates.kinds.screen.results import check_results
 from kernelgate.gates.screen import Case
 
 from ..toy import job_for, outcomes
@@ -49,6 +50,22 @@ def one_bit_off(x):
 def test_equal_results_pass(screen):
     result = screen(lambda x: x + x)
     assert (result.outcome, result.summary) == ("pass", "candidate against reference: 8 of 8 bitwise")
+
+
+def test_a_claim_is_bitwise_only_if_all_its_cases_are(tmp_path):
+    cases = [
+        Case(
+            name=name,
+            inputs=lambda: (torch.randn(8),),
+            reference=torch.neg,
+            candidate=lambda x: -x,
+            tolerance=it,
+        )
+        for name, it in (("exact", None), ("close", 1e-6))
+    ]
+    assert (
+        "4 of 4 within tolerance" in check_results(cases, 2, torch.device("cpu"), tmp_path / "site").summary
+    )
 
 
 def test_one_bit_fails_with_the_count_the_place_and_both_values(screen):

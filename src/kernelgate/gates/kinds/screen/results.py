@@ -45,7 +45,8 @@ def check_results(cases: Sequence[Case], count: int, device: torch.device, site:
     tried = Counter(case.claim for case in cases)
     counts = {claim: f"{right[claim]} of {tried[claim] * count}" for claim in tried}
     first = cases[0].claim
-    summary = f"{first}: {counts[first]} {'bitwise' if cases[0].tolerance is None else 'within tolerance'}"
+    is_exact = all(case.tolerance is None for case in cases if case.claim == first)
+    summary = f"{first}: {counts[first]} {'bitwise' if is_exact else 'within tolerance'}"
     if len(tried) > 1:
         summary += f" ({right.total()} of {tried.total() * count} in all)"
     details: dict[str, Any] = {"right": counts}
@@ -59,14 +60,16 @@ def check_results(cases: Sequence[Case], count: int, device: torch.device, site:
 def _verdicts(trials: Trials, sweep: Sweep) -> list[Check]:
     case, checks = trials.case, []
     kind = "bitwise equal" if case.tolerance is None else "within tolerance"
-    for name, tally, figures in (
-        (case.title, trials.ordinary, _figures(trials)),
-        (f"{case.title}: special values", trials.special, ""),
-        (f"{case.title}: sizes", trials.sized, f" ({sweep.ranges()})" if sweep.tried else ""),
+    for tally, figures in (
+        (trials.ordinary, _figures(trials)),
+        (trials.special, ""),
+        (trials.sized, f" ({sweep.ranges()})" if sweep.tried else ""),
     ):
         if tally.tried:
             fault = f"; {tally.first_fault}" if tally.first_fault else ""
-            checks.append(require(name, not fault, f"{tally.right} of {tally.tried} {kind}{figures}{fault}"))
+            checks.append(
+                require(tally.name, not fault, f"{tally.right} of {tally.tried} {kind}{figures}{fault}")
+            )
     return checks
 
 

@@ -46,6 +46,7 @@ Sizes = Mapping[str, int]
 
 @dataclass
 class Tally:
+    name: str  # of its check
     tried: int = 0
     right: int = 0
     first_fault: str | None = None
@@ -95,7 +96,8 @@ class Trials:
     def __init__(self, case: Case, allocations: GuardedAllocations, site: Path, roles: _Roles) -> None:
         self.case, self.allocations, self.site, self.roles = case, allocations, site, roles
         self.device, self.autograd = allocations.device, torch.is_grad_enabled()
-        self.ordinary, self.special, self.sized = Tally(), Tally(), Tally()
+        self.ordinary = Tally(case.title)
+        self.special, self.sized = Tally(f"{case.title}: special values"), Tally(f"{case.title}: sizes")
         self.tolerance = Tolerance(case, site)
         self.late = 0
         self.result_changed = False  # whether the expected result ever moved with the input
@@ -139,7 +141,7 @@ class Trials:
     def count(self, tally: Tally, trial: str, fault: str | None) -> None:
         if fault and not tally.first_fault:
             self._weights_vary_if(self.reference.changed_its_weights())
-            require(self.case.title, False, f"{trial}: {fault}")  # puts it on disk: the next trial may hang
+            require(tally.name, False, f"{trial}: {fault}")  # puts it on disk: the next trial may hang
         tally.count(trial, fault)
 
     def runs_wheel_code(self) -> bool:
