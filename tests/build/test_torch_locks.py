@@ -172,3 +172,24 @@ def test_only_a_lock_of_the_first_format_may_hold_one_more_gate_tool():
 
     assert [answers(1), answers(1, "a"), answers(1, "a", "b")] == [True, True, False]
     assert [answers(2), answers(2, "a")] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("pyproject.toml", "[project]\nname = 'Own_Kernels'"),
+        ("setup.py", "NAME = 'Own_Kernels'\nsetup(name=NAME)"),
+        ("setup.cfg", "[metadata]\nname = Own_Kernels"),
+    ],
+)
+def test_a_package_of_the_project_is_never_taken_from_the_index(file, text, tmp_path):
+    packages = [{"path": "."}, {"path": "kernels"}]
+    project = project_with(tmp_path, torch=["2.11.0+cu130"], targets={"sm90": {}}, packages=packages)
+    (tmp_path / "pyproject.toml").write_text(
+        "[project]\nname = 'a'\ndependencies = ['own-kernels>=1', 'einops']"
+    )
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / file).write_text(text)
+    wanted = request(project, project.matrix.gate_lock(*project.variants("sm90"))).pip
+    assert "einops" in wanted
+    assert "own-kernels>=1" not in wanted

@@ -9,7 +9,6 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from kernelgate.adopt import known_torches, notes, torch_choice, torch_limits
-from kernelgate.adopt.build_files import BuildFiles
 from kernelgate.adopt.libraries import Libraries
 from kernelgate.adopt.own_workflows import OwnWorkflows
 from kernelgate.adopt.package_build import PackageBuild
@@ -21,6 +20,7 @@ from kernelgate.adopt.targets import Targets
 from kernelgate.adopt.tests_gate import Tests
 from kernelgate.adopt.torch_choice import TorchChoice, Wanted
 from kernelgate.config.architecture import Architecture
+from kernelgate.config.build_files import BuildFiles
 from kernelgate.sandbox.derived import SETUPTOOLS
 from kernelgate.sandbox.locks import GATE_TOOLS
 

@@ -4,7 +4,7 @@ import re
 
 from packaging.version import InvalidVersion, Version
 
-from kernelgate.adopt.build_files import BuildFiles
+from kernelgate.config.build_files import BuildFiles
 from kernelgate.errors import CannotRun
 from kernelgate.git import git
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from kernelgate.adopt.build_files import read_text
+from kernelgate.config.build_files import read_text
 
 OF_CUDA = re.compile(r"cuda(_\w+)?\.h|cublas\w*\.h|(ATen|c10)/cuda/CUDA(Context|Guard|Stream)\.h")
 COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)

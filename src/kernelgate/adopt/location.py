@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from kernelgate.adopt.build_files import BuildFiles
+from kernelgate.config.build_files import BuildFiles
 from kernelgate.errors import BadInput, CannotRun
 from kernelgate.git import git
 

@@ -11,11 +11,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from kernelgate.adopt import torch_limits
-from kernelgate.adopt.build_files import BuildFiles
 from kernelgate.adopt.requirements import Requirements
 from kernelgate.adopt.source_tree import SourceTree
 from kernelgate.adopt.torch_choice import allows_python
 from kernelgate.build.solve import Solver, lock_ids
+from kernelgate.config.build_files import BuildFiles
 from kernelgate.config.exclusions import Unbuildable
 from kernelgate.config.torch_builds import TorchBuild
 from kernelgate.config.variants import LockId

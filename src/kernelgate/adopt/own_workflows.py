@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import yaml
 
-from kernelgate.adopt.build_files import flatten, read_text, without_comments
+from kernelgate.config.build_files import flatten, read_text, without_comments
 from kernelgate.config.platforms import BUILDER, PLATFORMS, Platform
 
 WORKFLOWS = (".github/workflows/*.y*ml", ".gitlab-ci.yml", ".circleci/config.yml", ".buildkite/*.y*ml")

@@ -19,7 +19,6 @@ from kernelgate.adopt import (
     switches,
 )
 from kernelgate.adopt.architectures import Gpus
-from kernelgate.adopt.build_files import BuildFiles, read_text, without_comments
 from kernelgate.adopt.dry_run import ARCH_LIST, DryRun, Outcome
 from kernelgate.adopt.gpu_code import GpuCode
 from kernelgate.adopt.own_workflows import OwnWorkflows
@@ -29,6 +28,7 @@ from kernelgate.adopt.source_tree import SourceTree
 from kernelgate.adopt.switches import ANY_GPU, Switches, Variables
 from kernelgate.build.compile import hints
 from kernelgate.config.architecture import Architecture
+from kernelgate.config.build_files import BuildFiles, read_text, without_comments
 from kernelgate.config.torch_builds import TorchBuild
 from kernelgate.errors import BadInput
 

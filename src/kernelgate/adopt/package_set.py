@@ -9,11 +9,11 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from kernelgate.adopt.architectures import Gpus
-from kernelgate.adopt.build_files import BuildFiles
 from kernelgate.adopt.package_build import PackageBuild
 from kernelgate.adopt.source_tree import SourceTree
 from kernelgate.adopt.switches import Variables
 from kernelgate.build.compile import hints
+from kernelgate.config.build_files import BuildFiles
 from kernelgate.config.torch_builds import TorchBuild
 
 

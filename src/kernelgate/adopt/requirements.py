@@ -11,7 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from kernelgate.adopt.build_files import BuildFiles, flatten, read_text, without_comments
+from kernelgate.config.build_files import BuildFiles, flatten, read_text, without_comments
 from kernelgate.errors import BadInput
 from kernelgate.sandbox.locks import GATE_TOOLS
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import jinja2
 
-from kernelgate.adopt.build_files import read_text
 from kernelgate.adopt.extension import Extension, inspect
 from kernelgate.adopt.location import locate
 from kernelgate.adopt.package_set import PackageSet
 from kernelgate.automation import starter_files, workflows
 from kernelgate.build.flake import plan
 from kernelgate.config.architecture import Architecture
+from kernelgate.config.build_files import read_text
 from kernelgate.config.platforms import BUILDER
 from kernelgate.errors import BadInput
 from kernelgate.gpu import first_gpu

@@ -11,8 +11,8 @@ from functools import cached_property
 from importlib.util import resolve_name
 from pathlib import Path
 
-from kernelgate.adopt.build_files import read_text
 from kernelgate.adopt.location import is_package
+from kernelgate.config.build_files import read_text
 
 TEST_FOLDERS = ("test", "tests", "testing", "unittests", "unit_tests")
 NOT_SHIPPED = {

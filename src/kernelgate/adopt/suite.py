@@ -13,9 +13,9 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from kernelgate.adopt.build_files import BuildFiles, flatten, read_ini, read_text, without_comments
 from kernelgate.adopt.pytest_options import names_a_gpu, without_reports
 from kernelgate.adopt.source_tree import IMPORT_ROOTS, TEST_FOLDERS, SourceTree
+from kernelgate.config.build_files import BuildFiles, flatten, read_ini, read_text, without_comments
 
 # Distribution -> its name for -p, and what shows that a suite uses it.
 PLUGINS = {

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kernelgate.adopt.build_files import BuildFiles
 from kernelgate.adopt.dry_run import DryRun, Outcome
 from kernelgate.adopt.own_workflows import OwnWorkflows
 from kernelgate.build.compile import hints
 from kernelgate.config.architecture import Architecture
+from kernelgate.config.build_files import BuildFiles
 
 ANY_GPU = (Architecture(9, 0),)
 NOT_A_SWITCH = re.compile(r"HOME|PATH|DIR|ARCH|FLAGS|VERSION|JOBS|THREADS|ABI|DEBUG|ROCM|HIP")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from kernelgate.adopt.build_files import BuildFiles, read_text, without_comments
 from kernelgate.adopt.source_tree import SourceTree
+from kernelgate.config.build_files import BuildFiles, read_text, without_comments
 
 NEEDS_CPP20 = "2.15"
 # What torch no longer has -> the first release without it. Releases after 2.16 may have removed more.

@@ -1,14 +1,13 @@
 """The environments that follow from a build of torch, for a matrix that lists some."""
 
 import re
-import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from kernelgate.config.build_files import BuildFiles
 from kernelgate.config.matrix import Environment
 from kernelgate.config.torch_builds import Cuda, TorchBuild
 from kernelgate.errors import BadInput
@@ -30,7 +29,7 @@ def for_building(project: Project, own: Environment, torch: TorchBuild) -> Envir
         conda += [nvcc_spec(torch.cuda), *CUDA_TOOLS]
     for path in (package.path for package in project.matrix.packages):
         folder = project.root / path
-        system = _pyproject(folder).get("build-system", {})
+        system = BuildFiles(folder).table("build-system")
         conda += ["cmake"] if (folder / "CMakeLists.txt").is_file() else []
         pip += _lockable(system.get("requires", ()), path)
         pip += SETUPTOOLS if "setuptools" in system.get("build-backend", "setuptools") else ()
@@ -45,9 +44,11 @@ def nvcc_spec(cuda: Cuda) -> str:
 
 def for_gating(project: Project, own: Environment, torch: TorchBuild) -> Environment:
     """What to add to the matrix's `own` entry."""
-    paths = [package.path for package in project.matrix.packages]
-    tables = {path: _pyproject(project.root / path).get("project", {}) for path in paths}
-    ours = [table.get("name", "") for table in tables.values()]
+    files = {package.path: BuildFiles(project.root / package.path) for package in project.matrix.packages}
+    tables = {path: its.table("project") for path, its in files.items()}
+    ours = [
+        its.stated("name") for its in files.values()
+    ]  # the index may have a stranger's package of that name
     needed = [it for path, table in tables.items() for it in _lockable(table.get("dependencies", ()), path)]
     conda = [f"cuda-sanitizer-api {torch.cuda[0]}.*"] if torch.cuda else []
     pip = not_named_in([*own.pip, *ours], ["pytest", *needed])
@@ -61,15 +62,6 @@ def not_named_in(own: Sequence[str], specs: Iterable[str]) -> tuple[str, ...]:
         return canonicalize_name(re.split(r"[\s=<>!~;\[]", spec.strip())[0])
 
     return tuple(spec for spec in specs if name(spec) not in map(name, own))
-
-
-def _pyproject(folder: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads((folder / "pyproject.toml").read_text("utf-8-sig"))
-    except FileNotFoundError:
-        return {}
-    except ValueError as error:
-        raise BadInput(f"{folder / 'pyproject.toml'} is not valid TOML: {error}. Mend it first.") from None
 
 
 def _lockable(texts: Iterable[str], path: str) -> list[str]:

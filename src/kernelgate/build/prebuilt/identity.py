@@ -1,9 +1,6 @@
 """Whether wheels are this project's, at this version. The verdict also holds them against the wheels built here."""
 
-import ast
-import tomllib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
@@ -11,6 +8,7 @@ from packaging.version import InvalidVersion, Version
 
 from kernelgate.build.compile.sources import template_values
 from kernelgate.build.prebuilt.names import package_of
+from kernelgate.config.build_files import BuildFiles
 from kernelgate.config.matrix import Matrix, Package
 
 
@@ -42,21 +40,8 @@ def _differs(version: Version, declared: str) -> bool:
 
 def _declared(root: Path, package: Package, target: str) -> dict[str, str]:
     """The name and the version, as far as the build files spell them out."""
-    found: dict[str, object] = {}
-    values = template_values(root, package, target)
-
-    def text_of(name: str) -> str:
-        text = (root / package.path / name).read_text("utf-8-sig")
-        for word, value in values.items():
-            text = text.replace(f"@{word}@", value)
-        return text
-
-    with suppress(OSError, ValueError, SyntaxError):
-        calls = (it for it in ast.walk(ast.parse(text_of("setup.py"))) if isinstance(it, ast.Call))
-        (setup,) = (it for it in calls if ast.unparse(it.func) in ("setup", "setuptools.setup"))
-        found |= {str(it.arg): it.value.value for it in setup.keywords if isinstance(it.value, ast.Constant)}
-    with suppress(OSError, ValueError):
-        found |= tomllib.loads(text_of("pyproject.toml")).get("project", {})
-    return {
-        key: value for key, value in found.items() if key in ("name", "version") and isinstance(value, str)
-    }
+    files = BuildFiles(root / package.path)
+    found = {key: text for key in ("name", "version") if (text := files.stated(key))}
+    for word, value in template_values(root, package, target).items():
+        found = {key: text.replace(f"@{word}@", value) for key, text in found.items()}
+    return found

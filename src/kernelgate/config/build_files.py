@@ -41,7 +41,9 @@ class BuildFiles:
         try:
             return tomllib.loads(read_text(self.folder / "pyproject.toml"))
         except tomllib.TOMLDecodeError as error:
-            raise BadInput(f"pyproject.toml is not valid TOML: {error}. Mend it first.") from None
+            raise BadInput(
+                f"{self.folder / 'pyproject.toml'} is not valid TOML: {error}. Mend it first."
+            ) from None
 
     def table(self, *keys: str) -> dict[str, Any]:
         """Of pyproject.toml."""
@@ -49,6 +51,13 @@ class BuildFiles:
         for key in keys:
             found = found.get(key, {})
         return found
+
+    def stated(self, key: str) -> str:
+        """The package's `name` or `version`. Empty if it is computed, or if this Python cannot read the files."""
+        try:
+            return str(self.table("project").get(key) or "".join(self.arguments.get(key, ())))
+        except BadInput:
+            return ""
 
     @cached_property
     def _nodes(self) -> list[ast.AST]:
