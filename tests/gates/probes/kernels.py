@@ -834,3 +834,18 @@ right(
 @wrong("size", "dimension 1 of argument 0 at 5")
 def has_one_wrong_path_for_all_narrow_inputs():
     return lambda x: x * (2.1 if x.shape[1] < 32 else 2)
+
+
+def orthogonalised_in_bf16(x):
+    """Newton-Schulz steps, as in Muon. Each magnifies the rounding of the last."""
+    if x.shape[0] < x.shape[1]:
+        return orthogonalised_in_bf16(x.T).T
+    x = x.bfloat16()
+    x = x / x.norm()
+    for _ in range(5):
+        gram = x.T @ x
+        x = 3.4445 * x + x @ (2.0315 * gram @ gram - 4.775 * gram)
+    return 0.3 * x.float()
+
+
+right("FP32 outside and BF16 inside", orthogonalised_in_bf16, lambda: (torch.randn(16, 40),))

@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelgate.gates.probes.standalone import Tensors, Tolerance, copied, is_real, uniform, widened
+from kernelgate.gates.probes.standalone import (
+    Function,
+    Tensors,
+    Tolerance,
+    copied,
+    is_real,
+    run,
+    uniform,
+    widened,
+)
 from kernelgate.gates.probes.uncompiled import PassiveMode, uncompiled
 
 # Another path through right code may round differently, and may use TF32 for FP32. By the bytes of a value.
@@ -68,15 +77,28 @@ def _largest_change(name: str, want: Tensors, others: Sequence[Tensors]) -> floa
     return largest
 
 
-def nudged(inputs: Tensors, names: Collection[str], seed: int) -> Tensors:
-    """Moved as rounding might move them, which shows ties and cancellation. 0 and 1 may be masks, and stay."""
+def nudged(inputs: Tensors, names: Collection[str], seed: int, narrowed: bool = False) -> Tensors:
+    """Moved as rounding might move them, which shows ties and cancellation. 0 and 1 may be masks, and stay.
+
+    With `narrowed`, those of more than 16 bits move as far as BF16 would.
+    """
     other, generator = copied(inputs), torch.Generator().manual_seed(seed)
     for name in names:
         if is_real(x := other[name]) or x.is_complex():
             step = max(torch.finfo(x.dtype).eps, 2**-18 if x.real.itemsize == 4 else 2**-40)
+            if narrowed and x.real.itemsize > 2:
+                step = torch.finfo(torch.bfloat16).eps
             moved = (widened(x) * (1 + step * uniform(x, generator).abs())).to(x.dtype)
             other[name] = torch.where((x.abs() == 1) | moved.isinf(), x, moved)
     return other
+
+
+def narrows(call: Function, inputs: Tensors, names: Collection[str], result: str) -> bool:
+    """Whether it rounds to fewer bits than these inputs have, so that a nudge leaves most of the result as it was."""
+    want = widened(run(call, copied(inputs))[result])
+    counted = want.isfinite() & (want != 0)
+    moved = (widened(run(call, nudged(inputs, names, seed))[result]) for seed in range(3))
+    return any(y.shape == want.shape and (y == want)[counted].sum() > counted.sum() / 2 for y in moved)
 
 
 class _OwnGenerators(PassiveMode):

@@ -13,7 +13,7 @@ import torch
 from kernelgate.gates.probes import controls
 from kernelgate.gates.probes.axes import FoundAxis, axes_of, describe_sizes, independent_axes, lengthened
 from kernelgate.gates.probes.clock import unloaded_time
-from kernelgate.gates.probes.noise import nudged
+from kernelgate.gates.probes.noise import narrows, nudged
 from kernelgate.gates.probes.scores import softmax_inputs
 from kernelgate.gates.probes.standalone import (
     Axis,
@@ -168,10 +168,10 @@ def position_matters(
     faint = inputs | {name: faded(inputs[name], kind, size / count)}
     faint = resized(resized(faint, [axis], [size - start]), [axis], [size], odd_period=False)
 
-    def results_with_slices_at(first: int, nudge: int = 0) -> Tensors:
+    def results_with_slices_at(first: int, nudge: int = 0, narrowed: bool = False) -> Tensors:
         given = copied(faint)
         given[name].narrow(axis[name][0], first, count).copy_(inputs[name])
-        got = run(call, nudged(given, list(axis), nudge) if nudge else given)
+        got = run(call, nudged(given, list(axis), nudge, narrowed) if nudge else given)
         got = {
             key: y
             for key, y in got.items()
@@ -192,9 +192,10 @@ def position_matters(
     tolerance |= {key: (0.1, 0.1 * scale) for key, scale in scales.items() if key in want}
     if not difference(got, want, tolerance):
         return None
+    narrowed = any(narrows(call, inputs, list(axis), key) for key in results)
     for nudge in (1, 2, 3):  # terms may cancel, and leave only noise
         for first, steady in ((0, want), (start, got)):
-            for key, y in results_with_slices_at(first, nudge).items():
+            for key, y in results_with_slices_at(first, nudge, narrowed).items():
                 tolerance[key] = 0.1, max(tolerance[key][1], 4 * largest_finite(y - steady[key]))
     for key in want:  # a result near its dtype's limit may overflow in only one order
         got[key] = torch.where(got[key].isinf() | want[key].isinf(), want[key], got[key])
