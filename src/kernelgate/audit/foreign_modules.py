@@ -20,11 +20,13 @@ PYTHON_IN_NAME = re.compile(r"\.(?:cp|cpython-)(\d+t?)[dm]*-[^/]*\.(?:pyd|so)$")
 
 def systems_of(name: str, kind: Format, start: bytes) -> set[str]:
     """Where a module loads, by the start of its file. Empty for any other file, and for an unknown processor."""
+    if not name.endswith((".pyd", ".so")):
+        return set()
     found: list[str | None] = []
-    if kind is WINDOWS and name.endswith(".pyd"):
+    if kind is WINDOWS:
         header = int.from_bytes(start[60:64], "little")
         found = [PE_MACHINES.get(int.from_bytes(start[header + 4 : header + 6], "little"))]
-    elif kind is MACOS and name.endswith(".so"):
+    elif kind is MACOS:
         found = list(map(MACH_O_CPUS.get, _mach_o_cpus(start)))
     return set(filter(None, found))
 
