@@ -327,7 +327,7 @@ faults:
     gate: screen-experts
     only: "*gpt-oss*"
     cuda:
-      - {file: csrc/experts/project.cuh, old: "up < -p.limit ? -p.limit : up;", new: "up;"}
+      - {file: csrc/experts/activation.cuh, old: "up < -p.limit ? -p.limit : up;", new: "up;"}
 
   fp4-least-scale:
     what: MXFP4's least scale, which is subnormal, is read as zero
