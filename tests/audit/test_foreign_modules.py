@@ -36,6 +36,14 @@ BOTH_MACS = {"demo/_C.abi3.so": struct.pack(">III16xI16x", 0xCAFEBABE, 2, X86_64
         (INTEL_MAC, "cp311-cp311-manylinux_2_28_x86_64", "its modules are for macosx_x86_64"),
         ({"demo/_C.so": pe(0x8664)}, "cp311-abi3-macosx_11_0_arm64", "its modules are for win_amd64"),
         ({"demo/_C.pyd": BOTH_MACS["demo/_C.abi3.so"]}, "cp311-abi3-win_amd64", "are for macosx_arm64"),
+        (WINDOWS | {"demo/lib.so": pe(0x8664)}, "cp311-cp311-win_amd64", None),
+        (WINDOWS | {"demo/lib.so": pe(0x8664)}, "cp312-cp312-win_amd64", "are built for cp311"),
+        (WINDOWS | {"demo/lib.so": pe(0xAA64)}, "cp311-cp311-win_arm64", "are for win_amd64"),
+        (
+            INTEL_MAC | {"demo/_C.pyd": BOTH_MACS["demo/_C.abi3.so"]},
+            "cp311-cp311-macosx_11_0_arm64",
+            "x86_64",
+        ),
         (BOTH_MACS, "cp311-abi3-macosx_11_0_universal2", None),
     ],
 )

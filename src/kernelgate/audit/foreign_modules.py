@@ -42,6 +42,8 @@ def check_tags(modules: Mapping[str, set[str]], has_elf: bool, tags: frozenset[T
     """`modules` has each one's systems."""
     if not modules:
         return
+    # A file with another system's suffix can refute a tag, but must not excuse the modules that Python would import.
+    modules = {name: systems for name, systems in modules.items() if _importable(name, systems)} or modules
     held = set().union(*modules.values())
     platforms = sorted({tag.platform for tag in tags})
     if false := [it for it in platforms if not _serves(held, has_elf, it)]:
@@ -55,6 +57,10 @@ def check_tags(modules: Mapping[str, set[str]], has_elf: bool, tags: frozenset[T
     if false := sorted(it for it in claimed - pythons if it.startswith(("cp", "abi3"))):
         message = f"the tag says {some(false)}, but its modules are built for {some(sorted(pythons))}"
         yield Finding(check="python", level="error", message=message)
+
+
+def _importable(name: str, systems: set[str]) -> bool:
+    return name.endswith(".pyd" if systems <= set(PE_MACHINES.values()) else ".so")
 
 
 def _serves(held: set[str], has_elf: bool, platform: str) -> bool:
