@@ -184,7 +184,14 @@ def test_a_version_that_comes_from_git_is_stated(tmp_path, no_index, settings, t
 
 @pytest.mark.parametrize(
     ("tag", "reach"),
-    [("'cp39'", ("python",)), ("torch.cuda.is_available() and 'cp39'", ()), ("False", ())],
+    [
+        ("'cp39'", ("python",)),
+        ("torch.cuda.is_available() and 'cp39'", ()),
+        ("False", ()),
+        ("torch.__version__ >= '2.6.0' and 'cp39'", ("python",)),
+        ("(2, 6) < torch.__version__ < '10' and 'cp39'", ("python",)),
+        ("(torch.__version__ < '2.6' or torch.__version__ == 'parrots') and 'cp39'", ()),
+    ],
 )
 def test_a_wheel_that_is_abi3_for_every_target_is_compiled_once(tmp_path, no_index, tag, reach):
     modules = "[CUDAExtension('a', ['a.cu' if torch.cuda.is_available() else 'a.cpp'])]"

@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partialmethod
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType, SimpleNamespace
 from typing import Any, ClassVar, NoReturn, Self
@@ -103,8 +104,26 @@ def parse_version(text: str) -> Any:
     return Version(text)
 
 
+class TorchVersion(str):
+    """As in torch, it is compared as a version, so that 2.16 comes after 2.6."""
+
+    __hash__ = str.__hash__
+
+    def _compared(self, how: str, other: Any) -> Any:
+        text = ".".join(map(str, other)) if isinstance(other, tuple | list) else str(other)
+        try:
+            return getattr(parse_version(self), how)(parse_version(text))
+        except ValueError:
+            return getattr(str, how)(self, other)
+
+
+for comparison in ("__lt__", "__le__", "__eq__", "__ge__", "__gt__"):
+    setattr(TorchVersion, comparison, partialmethod(TorchVersion._compared, comparison))
+
+
 ANSWERS: dict[str, Any] = {
     "torch.version.cuda": CUDA,
+    "torch.torch_version.TorchVersion": TorchVersion,
     "torch._C._GLIBCXX_USE_CXX11_ABI": True,
     "torch.compiled_with_cxx11_abi": lambda: True,
     "torch.backends.cuda.is_built": lambda: True,
@@ -148,8 +167,8 @@ class Libraries:
         return StandIn(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        folder = os.environ["CUDA_HOME"]
-        vars(module).update(__version__=TORCH, __file__=f"{folder}/__init__.py", __path__=[folder])
+        folder, version = os.environ["CUDA_HOME"], TorchVersion(TORCH)
+        vars(module).update(__version__=version, __file__=f"{folder}/__init__.py", __path__=[folder])
 
 
 class Program:
