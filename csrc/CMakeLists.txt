@@ -32,7 +32,7 @@ endif()
 
 if(architectures)
   find_package(CUDAToolkit REQUIRED)
-  target_sources(_native PRIVATE fp8/launch.cu fp4/launch.cu experts/launch.cu bf16/launch.cpp)
+  target_sources(_native PRIVATE fp8/launch.cu fp4/launch.cu experts/launch.cu experts/top_k.cu bf16/launch.cpp)
   target_compile_definitions(_native PRIVATE KERNELGATE_CUDA)
   target_link_libraries(_native PRIVATE CUDA::cudart_static)
   if(NOT architectures MATCHES "(^|;)[0-8][0-9]([^0-9]|$)")  # none is older than sm_90

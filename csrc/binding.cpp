@@ -5,6 +5,7 @@
 #include "bf16/launch.h"
 #include "early_start.h"
 #include "experts/problem.h"
+#include "experts/top_k.h"
 #include "formats.h"
 #include "fp4/problem.h"
 #include "fp8/cpu/kernel.h"
@@ -18,7 +19,7 @@ namespace {
 using python::Value;
 
 // Raise it, here and in kernelgate/ops/native/modules.py, with any change to a call, the kernels or the packed layout.
-constexpr int kInterface = 12;
+constexpr int kInterface = 13;
 
 void allow_early_start(const Value& allowed) { early_start_allowed = allowed; }
 
@@ -108,7 +109,31 @@ experts::Plan experts_plan(const Value& plan) {
   return {FIELD(plan, rows), FIELD(plan, warps), FIELD(plan, splits), FIELD(plan, prefetch_bytes)};
 }
 
+void top_k_cuda(const Value& call) {
+  experts::run_top_k({FIELD(call, logits), FIELD(call, bias), FIELD(call, padding), FIELD(call, ids),
+                      FIELD(call, weights), FIELD(call, tokens), FIELD(call, experts), FIELD(call, top_k),
+                      FIELD(call, sigmoid), FIELD(call, renormalize), FIELD(call, factor),
+                      FIELD(call, lets_next_start)},
+                     FIELD(call, dtype), queue(call));
+}
+
+// Allows an early start for as long as it lives, in a call that follows our top-k. That kernel lets the next one start
+// only once all earlier ones have ended, so it is safe to overlap among any neighbours.
+class EarlyAfterTopK {
+ public:
+  explicit EarlyAfterTopK(const Value& call) {
+    const bool follows_top_k = FIELD(call, follows_top_k);
+    early_start_allowed |= follows_top_k;
+  }
+  EarlyAfterTopK(const EarlyAfterTopK&) = delete;
+  ~EarlyAfterTopK() { early_start_allowed = before_; }
+
+ private:
+  const bool before_ = early_start_allowed;
+};
+
 void experts_cuda(const Value& call) {
+  const EarlyAfterTopK early(call);
   const Value plan = FIELD(call, plan);
   experts::run_cuda(experts_problem(call), dtype(call), experts_plan(FIELD(plan, up)), experts_plan(FIELD(plan, down)),
                     queue(call));
@@ -116,6 +141,7 @@ void experts_cuda(const Value& call) {
 
 #ifdef KERNELGATE_PERSISTENT
 bool persistent_experts_cuda(const Value& call) {
+  const EarlyAfterTopK early(call);
   const Value plan = FIELD(call, plan);
   return experts::run_persistent(experts_problem(call), dtype(call), FIELD(plan, up), FIELD(plan, down), queue(call));
 }
@@ -154,6 +180,7 @@ PyMethodDef methods[] = {
     python::method<fp8_cuda>("fp8_cuda"),
     python::method<fp4_cuda>("fp4_cuda"),
     python::method<dequantize_cuda>("dequantize_cuda"),
+    python::method<top_k_cuda>("top_k_cuda"),
     python::method<experts_cuda>("experts_cuda"),
 #ifdef KERNELGATE_PERSISTENT
     python::method<persistent_experts_cuda>("persistent_experts_cuda"),

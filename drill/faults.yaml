@@ -329,6 +329,14 @@ faults:
     cuda:
       - {file: csrc/experts/activation.cuh, old: "up < -p.limit ? -p.limit : up;", new: "up;"}
 
+  top-k-ties:
+    what: of two experts with the same score, the top-k prefers the higher id
+    gate: screen-experts
+    only: "*top-k of 512*"
+    targets: [sm70, sm80, sm90, sm100]
+    cuda:
+      - {file: csrc/experts/top_k.cuh, old: "return ~expert & kIdMask;", new: "return expert & kIdMask;"}
+
   fp4-least-scale:
     what: MXFP4's least scale, which is subnormal, is read as zero
     gate: screen-fp4

@@ -1,4 +1,4 @@
-"""The screen of `ops.moe`, and the sanitizer's list of its kernels."""
+"""The screen of `ops.moe` and of the top-k before it, and the sanitizer's list of their kernels."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,7 +13,7 @@ from kernel_checks.fp8_cases import activation_dtypes, synthetic_codes
 from kernel_checks.routes import expect_route
 from kernelgate import ops
 from kernelgate.gates.screen import Case
-from kernelgate.ops.experts import cuda
+from kernelgate.ops.experts import cuda, top_k
 from kernelgate.ops.experts.block import Block
 from kernelgate.ops.experts.plans import Launch, Plan, Sizes, Splits
 from kernelgate.ops.linear.cuda import chip
@@ -55,6 +55,9 @@ def cases(device: torch.device) -> Iterator[Case]:
         yield case
         by_torch = partial(case.candidate, backend="torch")
         yield replace(case, claim="experts against torch", reference=by_torch, tolerance=3e-2, timed=True)
+    if device.type == "cuda":  # each compiled top-k kernel. The CPU has none.
+        for dtype, experts, sigmoid in product(top_k.DTYPES, (100, 250, 512), (False, True)):
+            yield _top_k(dtype, experts, sigmoid, device)
 
 
 def every_kernel(device: torch.device) -> Iterator[Case]:
@@ -142,6 +145,36 @@ def _against_float64(
         candidate=candidate,
         weights=(up, down, *biases),
         tolerance=_tolerance(dtype),
+        timed=False,
+    )
+
+
+def _top_k(dtype: torch.dtype, experts: int, sigmoid: bool, device: torch.device) -> Case:
+    """Multiples of 1/8 give many ties, and no other scores so close that FP32 could order them wrongly."""
+    tokens, rule = 7, top_k.Rule(8, sigmoid=sigmoid, factor=2.5)
+
+    def inputs() -> tuple[torch.Tensor, ...]:
+        logits, padding = (torch.randint(-32, 32, (tokens, experts)) / 8).to(dtype), torch.arange(tokens) == 2
+        biases = [torch.randint(-2, 3, (experts,)) / 8] if sigmoid else []
+        return tuple(tensor.to(device) for tensor in (logits, padding, *biases))
+
+    def reference(logits: torch.Tensor, padding: torch.Tensor, *bias: torch.Tensor) -> tuple[Any, ...]:
+        scores = logits.double().sigmoid() if sigmoid else logits.double().softmax(1)
+        ids = (scores + sum(bias)).argsort(dim=1, descending=True, stable=True)[:, : rule.top_k]
+        weights = rule.factor * F.normalize(scores.gather(1, ids), p=1)
+        return weights.masked_fill(padding[:, None], 0), ids.int().masked_fill(padding[:, None], -1)
+
+    def candidate(logits: torch.Tensor, padding: torch.Tensor, bias: Any = None) -> tuple[Any, ...]:
+        return top_k.choose(logits, rule._replace(bias=bias), padding)
+
+    scoring = "sigmoid and bias" if sigmoid else "softmax"
+    return Case(
+        claim="against float64",
+        name=f"top-k of {experts}, {scoring}, {str(dtype).removeprefix('torch.')}",
+        inputs=inputs,
+        reference=reference,
+        candidate=candidate,
+        tolerance=1e-5,
         timed=False,
     )
 

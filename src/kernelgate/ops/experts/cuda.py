@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from kernelgate.ops.experts import plans
+from kernelgate.ops.experts import plans, top_k
 from kernelgate.ops.experts.block import ACTIVATIONS, Block
 from kernelgate.ops.experts.plans import Plan, Sizes, Splits
 from kernelgate.ops.formats.fp4 import FP4Weight
@@ -103,6 +103,7 @@ def launch(
         math.inf if block.limit is None else block.limit,
         workspace,
         plan,
+        top_k.claim_overlap(ids),
         x.dtype == torch.bfloat16,
         device.index,
         current_stream(device),

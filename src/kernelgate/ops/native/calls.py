@@ -124,7 +124,28 @@ class ExpertsCuda(NamedTuple):
     limit: float
     workspace: Workspace
     plan: tuple[object, ...]  # `Plan` or `Splits` in ops/experts/plans.py
+    follows_top_k: bool
     bfloat16: bool
+    device: int
+    stream: Address
+
+
+class TopKCuda(NamedTuple):
+    """csrc/experts/top_k.h explains them."""
+
+    logits: Address
+    bias: Address
+    padding: Address
+    ids: Address
+    weights: Address
+    tokens: int
+    experts: int
+    top_k: int
+    sigmoid: bool
+    renormalize: bool
+    factor: float
+    lets_next_start: bool
+    dtype: int
     device: int
     stream: Address
 
