@@ -44,6 +44,14 @@ def grouped_product(x, out, codes, scales, bias, ids, weights):
     out.copy_((y if weights is None else y * weights.view(-1, 1)).view(out.shape))
 
 
+def top_k(scores, top_k, renormalize, bias, factor, padding):
+    """Padding keeps its weights, as in vLLM's kernel."""
+    ids = (scores + (0 if bias is None else bias)).argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    weights = scores.gather(1, ids)
+    weights = factor * (F.normalize(weights, p=1) if renormalize else weights)
+    return weights, ids if padding is None else ids.masked_fill(padding[:, None], -1)
+
+
 def load_random(layer):
     """Writes other values in place, as a reload does. Returns each projection's weights and biases."""
     loaded = []

@@ -58,8 +58,23 @@ def assign(ids, _config, _tokens, _top_k, _experts, expert_map, **_):
     return None, ids if expert_map is None else torch.where(ids < 0, -1, expert_map[ids]), None
 
 
+def replace_top_k(monkeypatch, misread=dict):
+    """`misread` returns the arguments that it changes."""
+
+    def launch(score, weights, ids, _, logits, renormalize, bias=None, factor=1.0, is_padding=None):
+        scores = score(logits.float())
+        given = {"scores": scores, "renormalize": renormalize, "bias": bias, "factor": factor}
+        given |= {"padding": is_padding, "top_k": ids.shape[1]}
+        for out, result in zip((weights, ids), mixtures.top_k(**given | misread(**given)), strict=True):
+            out.copy_(result)
+
+    monkeypatch.setattr(_custom_ops, "topk_softmax", partial(launch, partial(torch.softmax, dim=1)))
+    monkeypatch.setattr(_custom_ops, "topk_sigmoid", partial(launch, torch.sigmoid))
+
+
 @pytest.fixture(autouse=True)
 def _launches(monkeypatch):
+    replace_top_k(monkeypatch)
     for name, activation in CUDA_ACTIVATIONS.items():
         replace_activation(monkeypatch, name, activation)
     for module in (no_dp_ep, triton_moe):  # the grouped product rounds its own inputs
@@ -116,7 +131,7 @@ def test_small_batches_of_experts_are_served(layout, mixture, log):
     layer = mixture(LAYOUTS[layout])
     assert log()[0].startswith(AGREE)
     assert calls_of_ours(layer) == [1, 1, 0]
-    assert log()[1:] == ["kernelgate: serves 1 FP8 experts' layers up to 32 tokens."]
+    assert log()[2:] == ["kernelgate: serves 1 FP8 experts' layers up to 32 tokens."]
 
 
 @pytest.mark.parametrize(

@@ -172,7 +172,8 @@ def test_small_batches_of_4_bit_experts_are_served(layout, kernel, mixture, log)
     assert log()[0].startswith(AGREE)
     assert calls() == [1, 1, 0]
     label = "NVFP4" if "NVFP4" in layout else "MXFP4"
-    assert log()[1:] == [f"kernelgate: serves 1 {label} experts' layers up to 32 tokens."]
+    assert log()[1] == "kernelgate: 1 routers agree with vLLM's top-k."
+    assert log()[2:] == [f"kernelgate: serves 1 {label} experts' layers up to 32 tokens."]
 
 
 @KERNELS

@@ -29,7 +29,7 @@ def require_hoppers_wheel() -> None:
 
 
 def forbid_early_start() -> None:
-    """From now on, each of our kernels in this process starts only when all before it have ended.
+    """From now on, each of our kernels in this process starts only when all of the server's before it have ended.
 
     Otherwise it may start while they run, and let the server's next kernel start too. If that one reads an earlier
     result before it waits, as FlashInfer's fused all-reduce does with the residual, it reads it half written.

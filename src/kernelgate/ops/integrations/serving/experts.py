@@ -74,11 +74,13 @@ class ExpertLayers(ABC):
         return ids
 
     def takes(self, layer: Any, x: Any, ids: torch.Tensor) -> bool:
+        return self.takes_tokens(layer, x) and ids.dtype in (torch.int32, torch.int64)
+
+    def takes_tokens(self, layer: Any, x: Any) -> bool:
         return (
             not torch.compiler.is_compiling()
             and layers.is_served(layer, x)
             and 0 < len(x) <= MOST_TOKENS
-            and ids.dtype in (torch.int32, torch.int64)
             and not self.obstacle(layer)
         )
 

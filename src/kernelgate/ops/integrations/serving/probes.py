@@ -41,6 +41,11 @@ class Probe:
         values = torch.empty(shape, dtype=dtype, device=self.generator.device)
         return values.random_(2, generator=self.generator).mul_(2).sub_(1)
 
+    def eighths(self, *shape: int, most: int) -> torch.Tensor:
+        """Multiples of 1/8, which every float holds. A router's scores are then equal, or far enough apart."""
+        values = torch.empty(shape, dtype=torch.float32, device=self.generator.device)
+        return values.random_(-most, most + 1, generator=self.generator).div_(8)
+
     def routing(self, tokens: int, held_here: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
         """A router's weights and ids. The weights differ, so that one which goes to another expert shows.
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from kernelgate.ops.integrations.serving import admission, layers
 from kernelgate.ops.integrations.serving.server import DoesNotFit, Server
-from kernelgate.ops.integrations.vllm import compilation
+from kernelgate.ops.integrations.vllm import compilation, routers
 from kernelgate.ops.integrations.vllm.experts import VllmExperts
 from kernelgate.ops.integrations.vllm.linear import VllmLinearLayers
 
@@ -66,10 +66,13 @@ def _serve(model: nn.Module, config: Any, model_config: Any) -> None:
     selection = layers.select(
         VLLM, model, [VllmLinearLayers(LinearBase, model_config.dtype), *_experts(model_config)]
     )
+    their_routers = routers.select(model, selection)
+    overlap = VLLM.version in VLLM.tested and not _is_hand_tuned(model)
     if why_not_early:
         admission.forbid_early_start()
     compilation.prepare(config.compilation_config, list(selection.fitting), starts_early=not why_not_early)
     selection.serve(why_not_early)
+    their_routers.serve(overlap)
 
 
 def _experts(model_config: Any) -> list[layers.Kind]:
