@@ -1,0 +1,94 @@
+"""What a mixture's step holds beside its experts and dense layers: the router's top-k, and the output head."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import gpu
+import torch
+import torch.nn.functional as F
+from cases import require_agreement
+from experts import MODELS, _layers
+from gpu import GPU
+from report import OURS, Table
+
+from kernelgate import ops
+from kernelgate.ops.experts.top_k import Rule, choose
+from kernelgate.ops.native.modules import native
+from kernelgate.timing import calls
+
+SOFTMAX_MODELS = ("Qwen3-30B-A3B", "Qwen3-Next")  # with the fewest experts, and the most
+TOKENS = (1, 4, 8, 32)
+HEAD = (151936, 2048)  # Qwen3-30B-A3B's
+
+Choice = tuple[torch.Tensor, torch.Tensor]  # weights and ids
+
+
+def _vllms(logits: torch.Tensor, rule: Rule, padding: torch.Tensor) -> Choice:
+    from vllm import _custom_ops
+
+    weights = logits.new_empty((len(logits), rule.top_k), dtype=torch.float32)
+    ids, sources = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
+    _custom_ops.topk_softmax(weights, ids, sources, logits, rule.renormalize, is_padding=padding)
+    return weights, ids
+
+
+def _layer(
+    top_k: Callable[..., Choice] | None,
+    x: torch.Tensor,
+    router: torch.Tensor,
+    stacks: tuple[Any, Any],
+    padding: torch.Tensor,
+    known: Choice,
+    early: bool = False,
+) -> torch.Tensor:
+    """From the router's product on. Unless `early`, our kernels overlap only each other, as in a server's mixture."""
+    module = native(x.device)
+    module.allow_early_start(early)
+    try:
+        logits = F.linear(x, router)
+        weights, ids = top_k(logits, Rule(known[1].shape[1]), padding) if top_k else known
+        return ops.moe(x, *stacks, ids, weights)
+    finally:
+        module.allow_early_start(True)
+
+
+def _routed(model: str, peers: list[str]) -> Table:
+    sizes, ours = MODELS[model], partial(choose, overlap=True)
+    contenders = {
+        OURS: partial(_layer, ours),
+        **({"vLLM's top-k": partial(_layer, _vllms)} if "vllm" in peers else {}),
+        "ours, with no overlap": partial(_layer, choose),
+        "ours, overlapping the router too": partial(_layer, ours, early=True),
+        "no top-k": partial(_layer, None),
+    }
+    layers, rows = _layers(sizes), {}
+    for tokens in TOKENS:
+        copies, padding = [], torch.zeros(tokens, dtype=torch.bool, device=GPU)
+        for stacks in layers:
+            x = torch.randn(tokens, sizes.hidden, dtype=torch.bfloat16, device=GPU)
+            router = torch.randn(sizes.experts, sizes.hidden, dtype=x.dtype, device=GPU) / sizes.hidden**0.5
+            copies.append((x, router, stacks, padding, choose(F.linear(x, router), Rule(sizes.top_k))))
+        expected = _layer(None, *copies[0])
+        for name, layer in contenders.items():
+            require_agreement(f"{name} for {model} at {tokens} tokens", layer(*copies[0]), expected)
+        rows[str(tokens)] = calls.race({name: (layer, copies) for name, layer in contenders.items()}, GPU)
+    return Table(f"{model}'s router, top-k and FP8 experts, by tokens", rows, by_batch=True)
+
+
+def _head() -> Table:
+    rows = {}
+    for tokens in (1, 8):
+        contenders = gpu.bf16_contenders(tokens, *HEAD)
+        forced, (_, arguments, nbytes) = partial(ops.bf16_linear, backend="cutedsl"), contenders[OURS]
+        require_agreement(f"The head at {tokens} tokens", forced(*arguments), F.linear(*arguments))
+        rows[str(tokens)] = gpu.race(contenders | {OURS: (forced, arguments, nbytes)}, between=True)
+    return Table(
+        "BF16 output head of {}×{}, with a kernel between calls, by tokens".format(*HEAD), rows, by_batch=True
+    )
+
+
+def suite(peers: list[str]) -> Iterator[Table]:
+    for model in SOFTMAX_MODELS:
+        yield _routed(model, peers)
+    yield _head()
