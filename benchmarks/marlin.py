@@ -76,6 +76,7 @@ def experts(up: Any, down: Any) -> tuple[Callable[..., torch.Tensor], dict[str, 
 
 def _fp8_experts(layer: Any, up: Any, down: Any) -> dict[str, torch.Tensor]:
     layer.weight_block_size = [BLOCK, BLOCK]
+    layer.w13_weight = up.codes()  # vLLM 0.26 asks it for the device
     tensors = up.codes(), down.codes(), up.scales, down.scales
     repacked = marlin_utils_fp8.prepare_fp8_moe_layer_for_marlin(layer, *tensors)
     return dict(zip(("w1", "w2", "w1_scale", "w2_scale"), repacked, strict=True))
