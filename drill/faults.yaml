@@ -312,7 +312,7 @@ faults:
     only: "*even*"
     targets: [sm90, sm100]
     cuda:
-      - {file: csrc/experts/persistent/kernel.cuh, old: "cooperative_groups::this_grid().sync();", new: "__syncthreads();"}
+      - {file: csrc/experts/persistent/kernel.cuh, old: "phases[phase].wait(counters[phase]);", new: ""}
 
   experts-stray-id:
     what: an id just past the last expert is read as one

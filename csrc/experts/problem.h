@@ -20,6 +20,7 @@ using fp8::Queue;
 
 constexpr unsigned kMostUnsortedSlots = 256;
 constexpr unsigned kMostExperts = 8192;  // `sort` has a counter for each in shared memory
+constexpr unsigned kPhases = 2;          // of persistent/phases.cuh
 constexpr unsigned kVectorCodes = 32;    // of 4 bits, in one load
 constexpr char kNotAddressable[] = "4-bit weights must be aligned, of under 64 GiB, and a multiple of 32 wide";
 
@@ -86,7 +87,7 @@ struct Problem {
   float limit;  // the gate's upper bound, and up's on both sides
 
   // The workspace. Only sorted slots need more than `hidden`.
-  void* hidden;         // [slots, down.k], as x is
+  void* hidden;         // [slots, down.k], as x is, and then a 32-bit counter for each phase
   SortedGroup* groups;  // [most_groups]
   unsigned* order;      // [slots]
   float* products;      // [slots, down.n]

@@ -14,8 +14,7 @@ template <class T>
 __device__ __forceinline__ void prefetch_slot(const Problem& p, unsigned slot) {
   constexpr unsigned kLineValues = Lookahead::kLineBytes / sizeof(T);
   const unsigned lane = threadIdx.x % 32;
-  if (lane == 0) fp8::prefetch(static_cast<const char*>(p.ids) + slot * (p.wide_ids ? 8 : 4));
-  if (lane == 0) fp8::prefetch(static_cast<const char*>(p.weights) + slot * (p.wide_weights ? 4 : 2));
+  if (lane == 0) prefetch_choice(p, slot);
 #pragma unroll 1
   for (unsigned column = lane * kLineValues; slot < p.tokens && column < p.up.k; column += 32 * kLineValues) {
     fp8::prefetch(static_cast<const T*>(p.x) + (slot * p.up.k + column));

@@ -39,6 +39,11 @@ __device__ __forceinline__ float weight_of(const Problem& p, unsigned slot) {
   return p.wide_weights ? read<true, float>(p.weights, slot) : static_cast<float>(read<true, T>(p.weights, slot));
 }
 
+__device__ __forceinline__ void prefetch_choice(const Problem& p, unsigned slot) {
+  fp8::prefetch(static_cast<const char*>(p.ids) + slot * (p.wide_ids ? 8 : 4));
+  fp8::prefetch(static_cast<const char*>(p.weights) + slot * (p.wide_weights ? 4 : 2));
+}
+
 // Slots of one expert. Lane i of a warp holds the i-th, and the lanes past the last one hold the first.
 struct Group {
   unsigned count, own_slot;

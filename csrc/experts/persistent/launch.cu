@@ -16,31 +16,32 @@ bool describe_codes(CUtensorMap& map, const Stack& w, uint64_t experts) {
                                        {kStepBytes, fp8::kGroupRows, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
-// False if an offset would not fit in 32 bits, or the scales are not aligned.
+// False if a number would not fit in its bits, or the scales are not aligned.
 bool describe(Projection& own, const Problem& p, const Stack& w, unsigned splits, unsigned tasks, unsigned blocks) {
   own.w = w, own.steps = ceil_div(w.bytes_of_codes() / w.n, kStepBytes);
   require(splits > 0 && splits <= std::min(own.steps, kWarps), "the plan does not fit");
-  own.teams = kWarps / splits, own.splits = splits, own.tasks = tasks;
+  own.teams = kWarps / splits, own.splits = splits, own.tasks = tasks, own.tasks_apart = own.teams * blocks;
   size_t scale_bytes = 0;
   if (w.groups.format != Format::kFp8) {
     scale_bytes =
         p.experts * (is_tiled(w) ? size_t{w.tiles.expert_scales} : size_t{w.n} * w.k >> group_shift(w.groups.format));
   }
   own.scale_bytes = scale_bytes;
+  const size_t dividend = size_t{p.slots()} * tasks + own.tasks_apart.value;
   return scale_bytes <= INT32_MAX && reinterpret_cast<uintptr_t>(w.groups.scales) % 16 == 0 &&
-         size_t{p.slots()} * tasks * std::max(tasks, blocks) <= INT32_MAX;
+         dividend * std::max(tasks, own.tasks_apart.value) <= INT32_MAX && w.n / fp8::kGroupRows <= kMostHalves &&
+         own.steps <= kMostSteps;
 }
 
 template <class Reader>
 bool start(Problem p, Schedule s, unsigned blocks, Queue queue) {
   const auto kernel = reinterpret_cast<const void*>(routed_block<Reader>);
   const size_t shared_bytes = Stages<Reader>::kBytes + scratch_bytes(p, s.projections[1]);
-  const size_t most =
-      (attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, queue.device) - sizeof(GroupTable)) / 1024 * 1024;
+  const size_t fixed = sizeof(GroupTable) + kPhases * sizeof(Phase);
+  const size_t most = (attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, queue.device) - fixed) / 1024 * 1024;
   if (shared_bytes > most) return false;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
   for (Projection& own : s.projections) {
-    own.scale_stride = own.splits.value * Reader::scales_of_step(own.w);
     if (!describe_codes(own.map, own.w, p.experts)) return false;  // only now has the thread a context for certain
   }
   void* arguments[] = {&p, &s};

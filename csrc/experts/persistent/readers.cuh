@@ -14,15 +14,9 @@ constexpr unsigned kChunks = 4;
 // Lane 4 * r + i has row r for tokens 2 * i and 2 * i + 1: of the first half, and then of the second.
 using Sums = float[4];
 
-// Where a lane's codes and scales are in a stage, for each half. They are worked out once for a task.
+// Where a lane's codes and scales are in a stage, for each half.
 struct Places {
   uint32_t codes[2], scales[2];
-
-  // Or the compiler would work them out again in each step.
-  __device__ Places& settled() {
-    for (unsigned half = 0; half < 2; ++half) asm volatile("" : "+r"(codes[half]), "+r"(scales[half]));
-    return *this;
-  }
 };
 
 // Weights in rows, as checkpoints have them.
@@ -32,9 +26,9 @@ struct InRows {
   }
 
   // The row whose sums the lanes from 4 * r on hold.
-  static __device__ unsigned row(const Projection& own, const Task& task, unsigned half, unsigned r) {
+  static __device__ unsigned row(const Projection& own, const Step& step, unsigned half, unsigned r) {
     const unsigned staged = r * own.rows_apart + half * own.second_row;
-    return (staged < fp8::kGroupRows ? task.halves[0] : task.halves[1]) * fp8::kGroupRows + staged % fp8::kGroupRows;
+    return step.half(staged >= fp8::kGroupRows) * fp8::kGroupRows + staged % fp8::kGroupRows;
   }
 
   static __device__ void order_rows(Sums&) {}
@@ -44,10 +38,10 @@ struct InRows {
     return lane() / 4 * own.rows_apart + half * own.second_row;
   }
 
-  static __device__ Places places(const Projection& own, const Task&) {
+  static __device__ Places places(const Projection& own, const Step&) {
     Places places{};
     for (unsigned half = 0; half < 2; ++half) places.codes[half] = staged_row(own, half) * kStepBytes + lane() % 4 * 16;
-    return places.settled();
+    return places;
   }
 
   static __device__ uint4 codes(const Places& places, Stage stage, unsigned half, unsigned chunk) {
@@ -62,18 +56,13 @@ struct Fp8Reader : InRows {
   static constexpr unsigned kScaleBytes = 16;
   static constexpr float kFactorOnSums = fp8::kExponentBias;
 
-  static unsigned scales_of_step(const Stack& w) { return 2 * w.column_scales; }
-
-  // Four lanes copy the scales of two blocks of columns, for both halves.
-  static __device__ ScalesToCopy scales_to_copy(const Projection& own, const Task& task, unsigned step) {
+  // Four lanes copy the scales of two blocks of columns, for both halves. A last step may have only one.
+  static __device__ void copy_scales(uint32_t to, const Projection& own, const Step& step) {
     const Stack& w = own.w;
-    const unsigned block = (lane() % 2 ? task.halves[1] : task.halves[0]) / (fp8::kScaleBlock / fp8::kGroupRows);
-    const unsigned first = task.group.expert() * w.expert_scales + block * w.row_scales;
-    return {first + (2 * step + lane() / 2) * w.column_scales, first + (w.k - 1) / fp8::kScaleBlock * w.column_scales};
-  }
-
-  static __device__ void copy_scales(uint32_t to, const Projection& own, ScalesToCopy scales) {
-    begin_copy<4>(to + lane() * 4, own.w.scales + min(scales.next, scales.last), lane() < 4);
+    const unsigned row = step.half(lane() % 2) / (fp8::kScaleBlock / fp8::kGroupRows);
+    const unsigned column = min(2 * step.index() + lane() / 2, (w.k - 1) / fp8::kScaleBlock);
+    const unsigned at = step.group.expert() * w.expert_scales + row * w.row_scales + column * w.column_scales;
+    begin_copy<4>(to + lane() * 4, w.scales + at, lane() < 4);
   }
 
   static __device__ unsigned place_in_hidden(unsigned column) { return column; }
@@ -182,31 +171,26 @@ struct Fp4InRows : InRows {
     return Down ? pairs[i] : __byte_perm(pairs[low], pairs[low + 2], i % 2 ? 0x7632 : 0x5410);
   }
 
-  static unsigned scales_of_step(const Stack&) { return kStepScales; }
-
-  static __device__ ScalesToCopy scales_to_copy(const Projection& own, const Task& task, unsigned step) {
-    const unsigned row = (lane() / 16 ? task.halves[1] : task.halves[0]) * fp8::kGroupRows + lane() / 2 % 8;
-    const unsigned first = (task.group.expert() * own.w.n + row) * (own.w.k >> group_shift(F));
-    return {first / 16 * 16 + step * kStepScales + lane() % 2 * 16};
-  }
-
-  static __device__ void copy_scales(uint32_t to, const Projection& own, ScalesToCopy scales) {
+  static __device__ void copy_scales(uint32_t to, const Projection& own, const Step& step) {
+    const unsigned row = step.half(lane() / 16) * fp8::kGroupRows + lane() / 2 % 8;
+    const unsigned of_row = (step.group.expert() * own.w.n + row) * (own.w.k >> group_shift(F));
+    const unsigned first = of_row / 16 * 16 + step.index() * kStepScales + lane() % 2 * 16;
 #pragma unroll
     for (unsigned offset = 0; offset < kStepScales; offset += 16) {
       begin_copy<16>(to + lane() / 2 * kRowScales + lane() % 2 * 16 + offset,
-                     own.w.groups.scales + min(scales.next + offset, own.scale_bytes - 16), !offset || lane() % 2);
+                     own.w.groups.scales + min(first + offset, own.scale_bytes - 16), !offset || lane() % 2);
     }
   }
 
   using Scales = std::conditional_t<F == Format::kMxfp4, uint8_t, uint16_t>;  // of a lane's 32 columns
 
-  static __device__ Places places(const Projection& own, const Task& task) {
-    Places places = InRows::places(own, task);
+  static __device__ Places places(const Projection& own, const Step& step) {
+    Places places = InRows::places(own, step);
     for (unsigned half = 0; half < 2; ++half) {
-      const unsigned start = row(own, task, half, lane() / 4) * (own.w.k >> group_shift(F)) % 16;
+      const unsigned start = row(own, step, half, lane() / 4) * (own.w.k >> group_shift(F)) % 16;
       places.scales[half] = staged_row(own, half) * kRowScales + start + lane() % 4 * sizeof(Scales);
     }
-    return places.settled();
+    return places;
   }
 
   static __device__ void load_scales(uint32_t (&scales)[kChunks * 2], const Projection&, const Places& places,
@@ -240,8 +224,8 @@ struct Fp4InTiles {
 
   static __device__ uint3 box(unsigned step, unsigned half, unsigned expert) { return {half * 64, step * 32, expert}; }
 
-  static __device__ unsigned row(const Projection&, const Task& task, unsigned half, unsigned r) {
-    const unsigned own = half ? task.halves[1] : task.halves[0];
+  static __device__ unsigned row(const Projection&, const Step& step, unsigned half, unsigned r) {
+    const unsigned own = step.half(half);
     return own / 8 * 64 + own % 8 + (r % 4 * 2 + r / 4) * 8;
   }
 
@@ -262,33 +246,27 @@ struct Fp4InTiles {
     return pairs[i];
   }
 
-  static unsigned scales_of_step(const Stack& w) { return kStepScales * w.tiles.group_scales; }
-
-  static __device__ ScalesToCopy scales_to_copy(const Projection& own, const Task& task, unsigned step) {
+  static __device__ void copy_scales(uint32_t to, const Projection& own, const Step& step) {
     const Tiles& tiles = own.w.tiles;
-    const unsigned first =
-        task.group.expert() * tiles.expert_scales + (lane() / 16 ? task.halves[1] : task.halves[0]) * 8;
-    return {first + (step * kStepScales + lane() % 16) * tiles.group_scales,
-            first + ((own.w.k >> group_shift(F)) - 1) * tiles.group_scales};
-  }
-
-  static __device__ void copy_scales(uint32_t to, const Projection& own, ScalesToCopy scales) {
+    const unsigned first = step.group.expert() * tiles.expert_scales + step.half(lane() / 16) * 8;
+    const unsigned last = (own.w.k >> group_shift(F)) - 1;
 #pragma unroll
     for (unsigned group = 0; group < kStepScales; group += 16) {
+      const unsigned in_row = min(step.index() * kStepScales + lane() % 16 + group, last);
       begin_copy<8>(to + (lane() / 16 * kStepScales + lane() % 16 + group) * 8,
-                    own.w.groups.scales + min(scales.next + group * own.w.tiles.group_scales, scales.last), true);
+                    own.w.groups.scales + (first + in_row * tiles.group_scales), true);
     }
   }
 
   // Here the two are the lane's rows, and not the halves.
-  static __device__ Places places(const Projection& own, const Task&) {
+  static __device__ Places places(const Projection& own, const Step&) {
     const unsigned word = lane() / 4 % 4, quarter = lane() % 4;
     Places places{{lane() / 16 * kHalfBytes + quarter * (128 + 16) + word * 4}};
     for (unsigned row = 0; row < 2; ++row) {
       const unsigned byte = own.w.tiles.swaps_scales ? word / 2 * 4 + row * 2 + word % 2 : word * 2 + row;
       places.scales[row] = (lane() / 16 * kStepScales + quarter * kLaneScales) * 8 + byte;
     }
-    return places.settled();
+    return places;
   }
 
   static __device__ void load_scales(uint32_t (&scales)[kChunks * 2], const Projection& own, const Places& places,

@@ -19,6 +19,7 @@ from kernelgate.ops.native.operands import aligned
 
 _ACTIVATIONS = {name: number for number, name in enumerate(ACTIVATIONS)}
 _GROUP_WORDS = 4  # `SortedGroup` in csrc/experts/problem.h
+_COUNTER_VALUES = 4  # which follow its `hidden`
 
 
 def run(x: torch.Tensor, block: Block, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -76,7 +77,7 @@ def launch(
     weights = (weights if weights.dtype == x.dtype else weights.float()).contiguous()
     biases = [None if b is None else b.to(x.dtype).contiguous() for b in (block.up_bias, block.down_bias)]
     (experts, hidden, inner), slots = block.down.shape, ids.numel()
-    activations = x.new_empty(slots * inner)
+    activations = x.new_empty(slots * inner + _COUNTER_VALUES)
     workspace = Workspace(activations.data_ptr(), plan.group_size if isinstance(plan, Plan) else 0)
     if isinstance(plan, Plan) and plan.sorts:
         most_groups = plans.most_groups(slots, experts, plan.group_size)

@@ -17,7 +17,7 @@ WORKSPACE_BYTES = 256 << 20
 PREFETCH_BYTES = 6 << 20  # of down's weights, which keep memory busy between the two launches
 # Sorting takes two more launches. It pays beyond so many slots, or half as many where down's rows are short.
 MOST_UNSORTED_SLOTS, STEPS_OF_A_SHORT_ROW = 160, 2
-FEWEST_PERSISTENT_SLOTS = {8: 48, 4: 24}  # by a code's bits
+FEWEST_PERSISTENT_SLOTS = {8: 24, 4: 24}  # by a code's bits
 MOST_PERSISTENT_TOKENS = 32  # as far as it has been timed
 # Of down, in the persistent kernel's shared memory. More would leave too little L1 for the inputs.
 MOST_SUMS_BYTES = 48 << 10
