@@ -61,7 +61,7 @@ def plans(peers: list[str]) -> Iterator[Table]:
         for m in TOKENS:
             x = torch.randn(m, shape[1], dtype=torch.bfloat16, device=GPU)
             contenders: dict[str, Contender] = {OURS: (ops.linear, (x, w), w.nbytes)}
-            for plan in fp4_cuda.every_plan(w, chip(x.device), warps=8):
+            for plan in fp4_cuda.every_plan(m, *shape, chip(x.device), warps=8):
                 require_agreement(f"{plan} at {m}×{w.shape}", _launch(plan, x, w), ops.linear(x, w))
                 contenders[str(plan)] = partial(_launch, plan), (x, w), w.nbytes
             rows[str(m)] = race(contenders)

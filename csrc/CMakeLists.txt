@@ -36,7 +36,7 @@ if(architectures)
   target_compile_definitions(_native PRIVATE KERNELGATE_CUDA)
   target_link_libraries(_native PRIVATE CUDA::cudart_static)
   if(NOT architectures MATCHES "(^|;)[0-8][0-9]([^0-9]|$)")  # none is older than sm_90
-    target_sources(_native PRIVATE experts/persistent/launch.cu fp4/resident/launch.cu)
+    target_sources(_native PRIVATE experts/persistent/launch.cu fp4/strips/launch.cu)
     target_compile_definitions(_native PRIVATE KERNELGATE_PERSISTENT)
   endif()
   if(architectures MATCHES "^90a?-real$")

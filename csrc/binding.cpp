@@ -146,9 +146,9 @@ bool persistent_experts_cuda(const Value& call) {
   return experts::run_persistent(experts_problem(call), dtype(call), FIELD(plan, up), FIELD(plan, down), queue(call));
 }
 
-void resident_fp4_cuda(const Value& call) {
+void fp4_strips_cuda(const Value& call) {
   const fp8::Problem problem = fp8_problem(call);
-  fp4::run_resident(problem, groups_of(call, problem), dtype(call), FIELD(FIELD(call, plan), stages), queue(call));
+  fp4::run_strips(problem, groups_of(call, problem), dtype(call), FIELD(FIELD(call, plan), splits), queue(call));
 }
 #endif
 
@@ -184,7 +184,7 @@ PyMethodDef methods[] = {
     python::method<experts_cuda>("experts_cuda"),
 #ifdef KERNELGATE_PERSISTENT
     python::method<persistent_experts_cuda>("persistent_experts_cuda"),
-    python::method<resident_fp4_cuda>("resident_fp4_cuda"),
+    python::method<fp4_strips_cuda>("fp4_strips_cuda"),
 #endif
     python::method<bf16_load>("bf16_load"),
     python::method<bf16_cuda>("bf16_cuda"),

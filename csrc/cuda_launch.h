@@ -45,6 +45,9 @@ struct Launch {
   int cluster = 1;  // blocks, along the grid's x
   bool within_call = false;  // the last kernel is of the same call, and so is known to be safe to overlap
   bool cooperative = false;  // all blocks run at once, and so may wait for each other
+  int warps_along_y = 0;     // if set, a block's x is the lane, and its other warps lie along z
+
+  dim3 block() const { return warps_along_y ? dim3(32, warps_along_y, warps / warps_along_y) : dim3(warps * 32); }
 };
 
 inline cudaError_t try_to_launch(const void* kernel, const Launch& shape, void** arguments, int device, void* stream) {
@@ -62,8 +65,8 @@ inline cudaError_t try_to_launch(const void* kernel, const Launch& shape, void**
     attributes[count].id = cudaLaunchAttributeCooperative;
     attributes[count++].val.cooperative = 1;
   }
-  const cudaLaunchConfig_t config{shape.grid, dim3(shape.warps * 32), shape.shared_bytes,
-                                  static_cast<cudaStream_t>(stream), attributes, count};
+  const cudaLaunchConfig_t config{shape.grid, shape.block(), shape.shared_bytes, static_cast<cudaStream_t>(stream),
+                                  attributes, count};
   const OnDevice on_device(device);
   return cudaLaunchKernelExC(&config, kernel, arguments);
 }

@@ -64,9 +64,9 @@ def every_kernel(device: torch.device) -> Iterator[Case]:
     """Each compiled kernel on one small problem, whichever sizes it would be chosen for."""
     for name, dtype in product(FORMATS, activation_dtypes(device)):
         yield _dequantizing(name, dtype, device)
-        for m, k in ((19, 800), (5, 4608), (19, 4608)):  # the resident kernel takes only the wide ones
+        for m, k in ((19, 800), (1, 800), (5, 4640), (19, 4640)):
             case = _linear(name, m, 71, k, dtype, device)
-            for plan in fp4_cuda.every_plan(case.weights[0], chip(device), warps=2):
+            for plan in fp4_cuda.every_plan(m, 71, k, chip(device), warps=2):
                 yield replace(case, name=f"{case.name}, {plan}", candidate=partial(_launch_linear, plan))
         for launches in every_plan(device):
             case = _experts(name, 19, False, dtype, device)

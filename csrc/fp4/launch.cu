@@ -7,14 +7,6 @@
 namespace kernelgate::fp4 {
 namespace {
 
-// The kernels apply the global scales and the bias from the `Problem`.
-experts::Stack as_one_expert(const fp8::Problem& p, Groups groups) {
-  experts::Stack w{};
-  w.codes = p.weight, w.groups = groups, w.n = p.n, w.k = p.k, w.row_bytes = p.k / 2;
-  require(w.is_addressable(1), experts::kNotAddressable);
-  return w;
-}
-
 template <class Work>
 void start(fp8::Problem p, experts::Stack w, const Plan& plan, fp8::Queue queue) {
   const size_t blocks = static_cast<size_t>(fp8::ceil_div(p.n, Work::kRows)) * fp8::ceil_div(p.m, Work::kTokens);

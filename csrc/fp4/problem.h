@@ -1,10 +1,17 @@
 // y = x * W^T + bias for 4-bit weights on a GPU. formats.h explains the operands.
 #pragma once
 
-#include "formats.h"
-#include "fp8/problem.h"
+#include "experts/problem.h"
 
 namespace kernelgate::fp4 {
+
+// It throws if the kernels cannot address the weights. They apply the global scales and the bias from the `Problem`.
+inline experts::Stack as_one_expert(const fp8::Problem& p, Groups groups) {
+  experts::Stack w{};
+  w.codes = p.weight, w.groups = groups, w.n = p.n, w.k = p.k, w.row_bytes = p.k / 2;
+  if (!w.is_addressable(1)) throw std::invalid_argument(experts::kNotAddressable);
+  return w;
+}
 
 // The shape of a block. kernelgate/ops/linear/fp4_cuda.py chooses it.
 struct Plan {
@@ -15,9 +22,9 @@ struct Plan {
 
 void run_cuda(const fp8::Problem& problem, Groups groups, fp8::Dtype dtype, const Plan& plan, fp8::Queue queue);
 
-// The same by the kernel of resident/, with up to so many stages. Each row of scales must start at a multiple of 16
-// bytes. Only with KERNELGATE_PERSISTENT.
-void run_resident(const fp8::Problem& problem, Groups groups, fp8::Dtype dtype, unsigned most_stages, fp8::Queue queue);
+// The same by the kernel of strips/, where up to so many warps share the columns of the same rows. The weights must be
+// at least one of its tiles. Only with KERNELGATE_PERSISTENT.
+void run_strips(const fp8::Problem& problem, Groups groups, fp8::Dtype dtype, unsigned splits, fp8::Queue queue);
 
 // Writes each code times its scale to y, as [n, k], without the global scales. It reads neither x nor the bias.
 void dequantize_cuda(const fp8::Problem& problem, Groups groups, fp8::Dtype dtype, fp8::Queue queue);

@@ -104,7 +104,7 @@ def test_every_kernel_takes_scales_of_any_size(tokens, kind, dtype, device):
         ops.prepare_fp4(codes.to(device), scales.to(device)),
         x.cpu().double() @ true_values(codes, scales).T,
     )
-    for plan in fp4_cuda.every_plan(w, chip(x.device), warps=2):
+    for plan in fp4_cuda.every_plan(len(x), *w.shape, chip(x.device), warps=2):
         assert fp4_cuda.launch(x, w, None, plan, x.new_empty(exact.shape)).cpu().equal(exact.to(dtype))
 
 
@@ -137,13 +137,14 @@ def test_linear_is_right_and_repeats(m, n, k, kind, case, dtype, device, assert_
 
 @pytest.mark.on("cuda")
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 33, 512), (8, 200, 12800), (13, 9001, 2560), (16, 70, 4096), (37, 3000, 6656)]
+    ("m", "n", "k"),
+    [(1, 33, 512), (3, 7001, 288), (7, 40001, 4128), (8, 200, 12800), (13, 9001, 2560), (37, 3000, 6688)],
 )
 def test_every_kernel_is_right_whichever_is_planned(m, n, k, case, dtype, device, assert_linear):
-    """Between them: x that fits in shared memory and x that does not, and more rows than a GPU takes at once."""
+    """Between them: one strip of columns and several, ragged ends, and more rows than a GPU takes at once."""
     w, true = case(n, k, shares=n)
     x, bias = torch.randn(m, k, device=device).to(dtype), torch.randn(n, device=device).to(dtype)
-    for plan in fp4_cuda.every_plan(w, chip(x.device), warps=3):
+    for plan in fp4_cuda.every_plan(len(x), *w.shape, chip(x.device), warps=3):
         assert_linear(fp4_cuda.launch(x, w, bias, plan, x.new_full((m, n), torch.nan)), x, true, bias)
 
 
@@ -151,7 +152,7 @@ def test_every_kernel_is_right_whichever_is_planned(m, n, k, case, dtype, device
 def test_every_kernel_keeps_an_infinity_beside_rows_that_do_not_exist(case, dtype, device):
     (w, true), x = case(23, 512), torch.randn(3, 512, device=device).to(dtype)
     x[1, 200] = torch.inf
-    for plan in fp4_cuda.every_plan(w, chip(x.device), warps=2):
+    for plan in fp4_cuda.every_plan(len(x), *w.shape, chip(x.device), warps=2):
         y = fp4_cuda.launch(x, w, None, plan, x.new_empty(3, 23))
         torch.testing.assert_close(y[1].double(), (x[1] * true).sum(-1), equal_nan=True)
         assert y[::2].isfinite().all()

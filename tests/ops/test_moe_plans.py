@@ -56,7 +56,11 @@ def test_every_plan_of_a_4_bit_layer_can_be_launched(chip):
     for _ in range(2000):
         m, n, vectors = (int(2 ** draw.uniform(0, bits)) for bits in (12, 18, 12))
         plan = fp4_cuda.plan(m, n, 32 * vectors, chip)
+        assert m > 8 or plan == fp4_cuda.plan(1, n, 32 * vectors, chip)
+        if isinstance(plan, fp4_cuda.Strips):
+            assert chip.built_for >= (9, 0) and 0 < plan.splits <= 16
+            assert n >= (32 if m > 8 else 16) and vectors >= (4 if m > 8 else 8)
+            continue
         assert plan.rows == 16 or chip.built_for >= (8, 0)
         assert 0 < plan.warps <= warps_per_sm(plan.rows, plan.tokens, chip, 4)
         assert plan.warps * plan.tokens * (plan.rows + 4) * 4 <= SHARED_BYTES
-        assert m > 8 or plan == fp4_cuda.plan(1, n, 32 * vectors, chip)

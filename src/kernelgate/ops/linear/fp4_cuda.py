@@ -23,6 +23,7 @@ from kernelgate.ops.native.operands import aligned, destination
 # bytes as eight passes do.
 MOST_FUSED = 96
 PIECE_ROWS = 128  # a piece has a multiple of so many, which keeps it aligned
+STRIPS_WARPS, STRIPS_SUM_BYTES = 16, 128 << 10  # of a block, as in csrc/fp4/strips/
 
 
 class Plan(NamedTuple):
@@ -33,24 +34,32 @@ class Plan(NamedTuple):
     warps: int
 
 
-class Resident(NamedTuple):
-    """The plan of csrc/fp4/resident/. `plan` does not choose it until the `fp4-plans` benchmark has timed it."""
+class Strips(NamedTuple):
+    """The plan of csrc/fp4/strips/."""
 
-    stages: int  # at most
+    splits: int  # the warps that share the columns of the same rows, at most
 
 
-def every_plan(w: FP4Weight, chip: Chip, warps: int) -> Iterator[Plan | Resident]:
-    """Plans that reach each kernel that can take the weight."""
+def every_plan(m: int, n: int, k: int, chip: Chip, warps: int) -> Iterator[Plan | Strips]:
+    """Plans that reach each kernel that can take the sizes."""
     yield from (Plan(rows, tokens, warps) for rows, tokens in shapes(chip))
-    # It needs a data-centre chip's shared memory, and rows of scales that the copy engine can address.
-    is_aligned = w.scales.shape[-1] % 16 == 0 and w.scales.data_ptr() % 16 == 0
-    if is_aligned and chip.built_for >= (9, 0) and chip.capability < (11, 0):
-        yield from (Resident(2), Resident(4))
+    if _fits_strips(m, n, k, chip):
+        yield from (Strips(warps), Strips(STRIPS_WARPS))
+
+
+def _fits_strips(m: int, n: int, k: int, chip: Chip) -> bool:
+    rows, columns = (16, 256) if m <= TILE_TOKENS else (32, 128)  # of a tile
+    return chip.built_for >= (9, 0) and n >= rows and k >= columns and m <= MOST_FUSED
 
 
 @lru_cache(maxsize=1 << 14)
-def plan(m: int, n: int, k: int, chip: Chip) -> Plan:
+def plan(m: int, n: int, k: int, chip: Chip) -> Plan | Strips:
     """Up to 8 tokens the plan is the same, and so a token's result does not depend on its batch."""
+    if _fits_strips(m, n, k, chip):
+        # With fewer splits a block has room for the sums of more rows, which may save a wave.
+        rows = ceil_div(n * ceil_div(m, 2 * TILE_TOKENS), chip.sms)
+        is_crowded = m > TILE_TOKENS and rows * STRIPS_WARPS * 2 * TILE_TOKENS * 4 > STRIPS_SUM_BYTES
+        return Strips(STRIPS_WARPS // 2 if is_crowded else STRIPS_WARPS)
     tokens = TILE_TOKENS if m <= TILE_TOKENS else 2 * TILE_TOKENS
     batches = ceil_div(m, tokens)
     # Wide blocks read x half as often. That pays beyond 8 tokens, where there are enough for nearly every SM.
@@ -83,11 +92,11 @@ def linear(
 
 
 def launch(
-    x: torch.Tensor, w: FP4Weight, bias: torch.Tensor | None, plan: Plan | Resident, y: torch.Tensor
+    x: torch.Tensor, w: FP4Weight, bias: torch.Tensor | None, plan: Plan | Strips, y: torch.Tensor
 ) -> torch.Tensor:
     device, gpu = x.device, chip(x.device)
-    if isinstance(plan, Resident):
-        run, first_wave = native(device).resident_fp4_cuda, gpu.sms
+    if isinstance(plan, Strips):
+        run, first_wave = native(device).fp4_strips_cuda, gpu.sms
     else:
         run = native(device).fp4_cuda
         first_wave = gpu.sms * (warps_per_sm(plan.rows, plan.tokens, gpu, bits=4) // plan.warps)

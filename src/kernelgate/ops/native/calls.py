@@ -56,7 +56,7 @@ class FP8Cuda(NamedTuple):
 
 class FP4Cuda(NamedTuple):
     operands: FP8Operands
-    plan: tuple[int, ...]  # `Plan` or `Resident` in ops/linear/fp4_cuda.py
+    plan: tuple[int, ...]  # `Plan` or `Strips` in ops/linear/fp4_cuda.py
     early_blocks: int
     bfloat16: bool
     device: int
