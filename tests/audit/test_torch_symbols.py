@@ -1,5 +1,6 @@
 """`against`, with small stand-ins for two versions of torch, and with the installed one."""
 
+import shutil
 import subprocess
 import sys
 from importlib.metadata import version as installed_version
@@ -9,8 +10,11 @@ from pathlib import Path
 import pytest
 
 from kernelgate.audit import audit
+from kernelgate.build.wheel import own_torch
 from kernelgate.errors import BadInput
 from kernelgate.gates.kinds import audit as audit_gate
+from kernelgate.sandbox.images import host_name
+from kernelgate.sandbox.locks import current_lock
 from tests.extensions import toolchain
 from tests.release.published import PYTHON, serving, write_torch_locks, write_wheel
 
@@ -135,6 +139,22 @@ def test_each_variant_is_audited_against_its_own_locked_torch(built, staged, whe
         old, new = audits(staged, torches, extension.parent)
     assert old == ("pass", "torch old has all 2 symbols that it needs")
     assert (new[0], "torch new lacks: c10::check(int)" in new[1]) == ("fail", True)
+
+
+def test_the_torch_of_the_gates_environment_serves(built, staged, wheel, tmp_path, monkeypatch):
+    matrix = f"version: 1\npython: [{PYTHON}]\ntorch: [2.0.0+cpu]\ntargets: {{cpu: {{}}}}\n"
+    (staged.root / "ci/matrix.yaml").write_text(matrix)
+    (variant,) = (project := staged.project).matrix.variants("cpu")
+    write_torch_locks(project, variant, write_wheel(tmp_path / "never served", "torch", "2.0.0+cpu"))
+    monkeypatch.setattr(own_torch, "cache_dir", lambda: tmp_path)
+    prefix = tmp_path / host_name(current_lock(project, project.matrix.gate_lock(variant)))
+    torch = shutil.copytree(built / "old/torch", prefix / f"lib/python{PYTHON}/site-packages/torch")
+    (torch / "version.py").write_text("__version__ = '2.0.0+cpu'")
+    extension = wheel(
+        {name: (built / name).read_bytes() for name in ("module.so", "libhelper.so")} | METADATA
+    )
+    findings = {it.name: it.reason for it in audit_gate.run(project, variant, extension.parent).checks}
+    assert findings["against"] == "torch 2.0.0+cpu has all 2 symbols that it needs"
 
 
 def test_a_machine_that_has_the_variants_torch_downloads_none(built, staged, wheel, tmp_path):
