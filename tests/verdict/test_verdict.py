@@ -141,6 +141,18 @@ def test_any_other_channel_leaves_out_builds_that_were_not_gated(staged):
     assert [(row.variant.python, row.left_out) for row in verdict.rows] == [("3.11", True), ("3.12", False)]
 
 
+def test_it_says_so_while_none_has_passed(staged):
+    def notes(channel):
+        return {note for row in staged.verdict(channel).rows for cell in row.cells for note in cell.notes}
+
+    staged.build("cpu", "3.11")
+    assert not notes("rehearsal")
+    staged.build("cpu", "3.12")
+    assert notes("rehearsal") == {"one Python and torch is enough"}
+    staged.change_policy(channels={"both": {"targets": ["cpu"], "python": ["3.11", "3.12"]}})
+    assert not notes("both")
+
+
 @pytest.mark.parametrize("hide", ["nothing", "evidence", "wheel"])
 def test_a_failed_build_is_never_left_out(staged, hide):
     staged.complete("cpu", "3.12")

@@ -11,6 +11,8 @@ from kernelgate.verdict.decision import Row
 from kernelgate.verdict.tags import wheel_version
 from kernelgate.verdict.target import ChannelTarget
 
+ONE_IS_ENOUGH = "one Python and torch is enough"
+
 
 def rows_of(target: ChannelTarget) -> list[Row]:
     """A variant is released on all of its devices, or left out as a whole."""
@@ -39,7 +41,18 @@ def rows_of(target: ChannelTarget) -> list[Row]:
         ]
         return variant not in passed and bool(replacements)
 
+    on_one_platform = len({it.platform for it in variants}) == 1
+    if len(variants) > 1 and on_one_platform and not (passed or required or target.prebuilt):
+        groups = {it: list(map(_as_one_of_several, rows)) for it, rows in groups.items()}
     return [replace(row, left_out=is_left_out(it)) for it, rows in groups.items() for row in rows]
+
+
+def _as_one_of_several(row: Row) -> Row:
+    """Until one variant has passed, each shows as missing, though the others will then be left out."""
+    cells = (
+        replace(it, notes=(*it.notes, ONE_IS_ENOUGH)) if it.state == "missing" else it for it in row.cells
+    )
+    return replace(row, cells=tuple(cells))
 
 
 def _required(target: ChannelTarget) -> list[Variant]:
