@@ -94,6 +94,7 @@ def test_files_that_cannot_pass_in_a_gate_are_left_out_and_named(tmp_path):
     cannot = {
         "test_attention_rocm.py": TEST,
         "test_download.py": "def test_it(): AutoModel.from_pretrained('gpt2')",
+        "test_nccl.py": "def rank(n): init_process_group('nccl')\ndef test_it(): mp_spawn(rank, nprocs=4)",
         "test_own_folder.py": f"model = '/mnt/models/llama'\n{TEST}",
         "test_script_sm100.py": SCRIPT,
         "test_script_spawns.py": f"{SCRIPT}mp.spawn(test_it)",
@@ -103,6 +104,8 @@ def test_files_that_cannot_pass_in_a_gate_are_left_out_and_named(tmp_path):
     }
     can = {
         "test_asks.py": f"devices = ['cuda:0', 'cuda:1'][: torch.cuda.device_count()]\n{TEST}",
+        "test_gloo.py": "def rank(n): init_process_group('gloo')\ndef test_it(): mp.spawn(rank, nprocs=4)",
+        "test_ranks.py": "@pytest.mark.skipif(device_count() < 2)\ndef test_it(): mp.spawn(rank, ['nccl'])",
         "test_round_trip.py": "def test_it(tmp_path): m.save_pretrained(tmp_path), M.from_pretrained(tmp_path)",
         "test_shipping.py": "def test_it(tmp_path, n=1): pass\nif __name__ == '__main__': test_it('.')",
     }
@@ -184,6 +187,19 @@ def test_the_import_gate_loads_a_compiled_module_that_the_package_itself_does_no
     assert command[-1] == "import torch, toy, _top, toy._C, toy._optional"
 
 
+@pytest.mark.parametrize(
+    "build_files",
+    [
+        {"setup.py": setup_py("where = 'Code'", arguments="package_dir={'': where}", modules="[]")},
+        {"pyproject.toml": "[project]\nname = 'toy'\n[tool.setuptools.packages.find]\nwhere = ['./Code/']"},
+    ],
+)
+def test_a_package_is_read_in_whichever_folder_its_build_files_name(tmp_path, build_files):
+    files = {"Code/toy/__init__.py": "import triton, einops", "old/other/__init__.py": "import pandas"}
+    gate = adopted(tmp_path, build_files | files).matrix.environments["gate"]
+    assert (gate.pip, gate.conda) == (("einops",), ("gxx 11.*",))
+
+
 def test_tests_that_need_a_gpu_may_be_left_out_only_on_the_cpu(tmp_path):
     files = {
         "setup.py": WITH_CPU,
@@ -221,6 +237,13 @@ def test_tests_that_need_a_gpu_may_be_left_out_only_on_the_cpu(tmp_path):
         ),
         ("@pytest.mark.skipif(not os.getenv('RUN_SLOW'))\ndef test_a(): pass", ["::test_a"]),
         ("@pytest.mark.skipif(not os.getenv('RUN_GPU_TESTS'))\ndef test_a(): pass", []),
+        ("@unittest.skipUnless(cuda.is_available() and has_fp8())\ndef test_a(): pass", ["::test_a"]),
+        ("def test_a():\n if not cuda.is_available(): pass\n elif hopper(): pytest.skip()", ["::test_a"]),
+        ("@pytest.mark.skipif(torch.cuda.is_available())\ndef test_a(): pass", ["::test_a"]),
+        # Whatever else these ask, none skips where there is a GPU.
+        ("def test_a(t):\n if t == torch.bfloat16 and not torch.cuda.is_available(): pytest.skip()", []),
+        ("ON = cuda.is_available()\ndef test_a():\n if ON: pass\n elif fp8: pytest.skip()", []),
+        ("@unittest.skipUnless(cuda.is_available() or mps.is_available())\ndef test_a(): pass", []),
         # Each of these would hide a wheel whose kernels do not load.
         ("kernels = pytest.importorskip('toy._C')", []),
         ("try: import toy._C\nexcept ImportError: pytest.skip(allow_module_level=True)", []),
@@ -233,6 +256,22 @@ def test_tests_that_need_a_gpu_may_be_left_out_only_on_the_cpu(tmp_path):
 )
 def test_only_skips_by_design_are_allowed_on_a_gpu(source, allowed):
     assert [it.test for it in skips.find(ast.parse(source), {"absent"}) if it.on_gpu] == allowed
+
+
+def test_a_mark_counts_in_the_files_that_import_it(tmp_path):
+    marks = (
+        "def several(): return torch.cuda.device_count() > 1\ntwo = unittest.skipUnless(several(), '')\n"
+        "built = unittest.skipUnless(toy.has_kernels(), '')"
+    )
+    tests = "@two\ndef test_a(): pass\n@built\ndef test_b(): pass\ndef test_c(): pass"
+    files = {
+        "tests/__init__.py": "",
+        "tests/common.py": marks,
+        "tests/test_all.py": f"from tests.common import *\n{tests}",
+        "tests/test_named.py": f"from .common import built, two as both\n{tests.replace('two', 'both')}",
+    }
+    may_skip = adopted(tmp_path, TOY | files).policy.gates["tests"].may_skip
+    assert may_skip == ("tests/test_all.py::test_a", "tests/test_named.py::test_a")
 
 
 def run_gate(root, files, gate, shipped=()):
@@ -325,6 +364,21 @@ def test_a_module_or_a_plugin_that_is_not_called_like_its_distribution(tmp_path,
     assert project.matrix.environments["gate"].pip == ("pytest_blocks", "trainer>=1", "wire")
     assert project.policy.gates["tests"].args == ("-p", "other_name", "--ignore=tests/test_b.py")
     assert "cannot be imported" not in said
+
+
+def test_a_module_that_comes_along_with_a_declared_library(tmp_path, indexes):
+    indexes.torch("2.40.0", "13.0")
+    indexes.wheel("launcher", "1", requires=["settings"])
+    for name in ("settings", "stranger"):
+        indexes.wheel(name, "1")
+    files = {
+        "setup.py": setup_py(arguments="extras_require={'more': ['launcher']}"),
+        "tests/test_a.py": f"import launcher, settings\n{TEST}",
+        "tests/test_b.py": f"import stranger\n{TEST}",
+    }
+    project = adopted(tmp_path, files)
+    assert project.matrix.environments["gate"].pip == ("launcher",)
+    assert project.policy.gates["tests"].args == ("--ignore=tests/test_b.py",)
 
 
 def test_the_cpu_keeps_the_usual_run_where_only_the_gpu_needs_arguments(tmp_path):

@@ -38,9 +38,13 @@ class Libraries:
             name: it for name, it in self.sources.items() if it and name in {*self.plugins} - {*PLUGINS}
         }
         entries = {name: wheel_contents.read(it, python).plugins for name, it in unlisted.items()}
+        wanted = dict.fromkeys([*self.needs.run, *(it for _, it in sorted(self.sources.items()) if it)])
+        along = wheel_contents.brought_along(unknown, [it for it in wanted if not it.url], python)
         return replace(
             self,
-            sources=self.sources | wheel_contents.providers(unknown, candidates, python),
+            sources=self.sources
+            | along
+            | wheel_contents.providers({*unknown} - {*along}, candidates, python),
             plugins=self.plugins | {name: it for name, it in entries.items() if it},
         )
 

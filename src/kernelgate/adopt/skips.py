@@ -6,7 +6,7 @@ other is left to stop the gate, since it may mean that the wheel's kernels did n
 
 import ast
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from kernelgate.adopt.pytest_options import names_a_gpu
@@ -41,9 +41,25 @@ class _Scope:
     parameters: frozenset[str] = frozenset()
 
 
-def find(module: ast.Module, missing: Collection[str]) -> list[Skip]:
-    """`missing` are the libraries that the gate will not have."""
-    return list(dict.fromkeys(_Finder(module, missing).within(module, _Scope("", _assigned(module)), [])))
+def find(
+    module: ast.Module, missing: Collection[str], imported: Iterable[tuple[ast.alias, ast.Module]] = ()
+) -> list[Skip]:
+    """`missing` are the libraries that the gate will not have. `imported` is what it takes from the project's files."""
+    scope = _Scope("", dict(_imported_marks(imported)) | _assigned(module))
+    return list(dict.fromkeys(_Finder(module, missing).within(module, scope, [])))
+
+
+def _imported_marks(imported: Iterable[tuple[ast.alias, ast.Module]]) -> Iterator[tuple[str, ast.expr]]:
+    """Each with the values that its condition names."""
+    for alias, origin in imported:
+        values = _assigned(origin)
+        for name in values if alias.name == "*" else values.keys() & {alias.name}:
+            parts = list(ast.walk(values[name]))
+            if any(isinstance(it, ast.Attribute) and _is_skip(it) for it in parts):
+                yield from (
+                    (it.id, values[it.id]) for it in parts if isinstance(it, ast.Name) and it.id in values
+                )
+                yield alias.asname or name, values[name]
 
 
 class _Finder:
@@ -73,9 +89,13 @@ class _Finder:
         elif isinstance(node, ast.Attribute) and _is_skip(node):
             yield from self._judge(scope, conditions)
             return
+        elif isinstance(node, ast.If):
+            for branch, condition in ((node.body, node.test), (node.orelse, _negated(node.test))):
+                for statement in branch:
+                    yield from self.within(statement, scope, [*conditions, condition])
+            children = [node.test]
         else:
             children = list(ast.iter_child_nodes(node))
-            conditions = [*conditions, node.test] if isinstance(node, ast.If) else conditions
         if (optional_module(node) or "").partition(".")[0] in self.missing:
             yield Skip(scope.test, on_gpu=True)
         for child in children:
@@ -85,9 +105,10 @@ class _Finder:
         parts = [part for condition in conditions for part in _expanded(condition, scope)]
         text = " ".join(map(ast.unparse, parts))
         names = {it.id for part in parts for it in ast.walk(part) if isinstance(it, ast.Name)}
-        if any(map(names_a_gpu, OPT_IN.findall(text))):
+        on_a_gpu = {_given_a_gpu(it, scope.values) for it in conditions}
+        if False in on_a_gpu or any(map(names_a_gpu, OPT_IN.findall(text))):
             yield Skip(scope.test, on_gpu=False)
-        elif not conditions or MACHINE.search(text) or names & self.absent or text == "True":
+        elif None not in on_a_gpu or MACHINE.search(text) or names & self.absent or text == "True":
             yield Skip(scope.test, on_gpu=True)
         elif NEEDS_CUDA.search(text):
             yield Skip(scope.test, on_gpu=False)
@@ -113,17 +134,24 @@ def _enter(node: Function | ast.ClassDef, outer: _Scope) -> _Scope:
 
 
 def _assigned(node: ast.AST) -> dict[str, ast.expr]:
-    """Within it, but not in the functions and classes that it defines."""
+    """Within it, but not in the functions and classes that it defines. A function may stand for an expression."""
     values: dict[str, ast.expr] = {}
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.Assign):
             names = (it.id for target in child.targets for it in ast.walk(target) if isinstance(it, ast.Name))
             values |= dict.fromkeys(names, child.value)
+        elif isinstance(child, Function) and (returned := _only_returns(child)):
+            values[child.name] = returned
         elif isinstance(child, ast.stmt | ast.ExceptHandler) and not isinstance(
             child, Function | ast.ClassDef
         ):
             values |= _assigned(child)
     return values
+
+
+def _only_returns(function: Function) -> ast.expr | None:
+    body = function.body[bool(ast.get_docstring(function)) :]
+    return body[0].value if body and isinstance(body[0], ast.Return) else None
 
 
 def _expanded(expression: ast.expr, scope: _Scope) -> list[ast.expr]:
@@ -143,4 +171,24 @@ def _own_condition(call: ast.Call) -> list[ast.expr]:
     name = ast.unparse(call.func)
     if not (name.endswith(CONDITIONAL) or name.endswith("mark.xfail")):
         return []
-    return [*call.args[:1], *(it.value for it in call.keywords if it.arg == "condition")]
+    given = [*call.args[:1], *(it.value for it in call.keywords if it.arg == "condition")]
+    return list(map(_negated, given)) if name.endswith("skipUnless") else given
+
+
+def _negated(condition: ast.expr) -> ast.expr:
+    return ast.UnaryOp(ast.Not(), condition)
+
+
+def _given_a_gpu(condition: ast.expr, values: dict[str, ast.expr]) -> bool | None:
+    """Its truth where CUDA is available. None if that does not decide it."""
+    match condition:
+        case ast.Call(func=function) if ast.unparse(function).endswith("cuda.is_available"):
+            return True
+        case ast.Name(id=name) if name in values:
+            return _given_a_gpu(values[name], {key: it for key, it in values.items() if key != name})
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return None if (truth := _given_a_gpu(operand, values)) is None else not truth
+        case ast.BoolOp(op=how, values=operands):
+            truths, deciding = {_given_a_gpu(it, values) for it in operands}, isinstance(how, ast.Or)
+            return deciding if deciding in truths else None if None in truths else not deciding
+    return None

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 from kernelgate.adopt.location import is_package
-from kernelgate.config.build_files import read_text
+from kernelgate.config.build_files import BuildFiles, read_text
 
 TEST_FOLDERS = ("test", "tests", "testing", "unittests", "unit_tests")
 NOT_SHIPPED = {
@@ -88,9 +89,23 @@ class SourceTree:
         return self._walked[1]
 
     @cached_property
+    def import_roots(self) -> list[Path]:
+        """The usual ones. If those hold no package, also the folders that the build files name, as in `package_dir`."""
+        usual = [self.folder / name for name in IMPORT_ROOTS]
+        if self._packages_in(usual):
+            return usual
+        text = BuildFiles(self.folder).text + read_text(self.folder / "setup.cfg")
+        named = (Path(it) for it in sorted(set(re.findall(r"[\w./-]+", text))))
+        folders = dict.fromkeys(self.folder / it for it in named if set(it.parts).isdisjoint(TEST_FOLDERS))
+        holders = {file.parents[1] for file in self.files if file.name == "__init__.py"}
+        return [*usual, *(it for it in folders if it in holders and not (it / "__init__.py").is_file())]
+
+    @cached_property
     def packages(self) -> list[Path]:
         """The folders that can be imported by name."""
-        roots = [self.folder / name for name in IMPORT_ROOTS]
+        return self._packages_in(self.import_roots)
+
+    def _packages_in(self, roots: list[Path]) -> list[Path]:
         folders = (file.parent for file in self.files if file.name == "__init__.py")
         return [
             it
@@ -129,6 +144,13 @@ class SourceTree:
             with suppress(ImportError):  # it reaches above the package
                 yield resolve_name(it.module, package)
 
+    def own_imports(self, file: Path) -> Iterator[tuple[ast.alias, ast.Module]]:
+        """Each name that a file takes from one of the project's modules, with that module."""
+        for node in self.parse(file).body:
+            if isinstance(node, ast.ImportFrom) and node.module:
+                for origin in (self._own_files(file, "." * node.level + node.module) or [])[-1:]:
+                    yield from ((alias, self.parse(origin)) for alias in node.names)
+
     def libraries(self, files: Iterable[Path]) -> dict[str, bool]:
         """What these files import from elsewhere, each with whether they cannot be imported without it.
 
@@ -163,7 +185,7 @@ class SourceTree:
         above = [it for it in importer.parents if it.is_relative_to(self.folder)]
         # pytest puts a test's own folders on the path, unless they are packages.
         roots = [it for it in above if not (it / "__init__.py").is_file()]
-        roots += [folder / it for folder in (self.folder, self.also) if folder for it in IMPORT_ROOTS]
+        roots += [*self.import_roots, *self._also_roots]
         roots = list(importer.parents)[level - 1 : level] if level else roots
         for root in roots:
             if level or (root / f"{parts[0]}.py").is_file() or self._has_python(root / parts[0]):
@@ -171,6 +193,10 @@ class SourceTree:
                 files = (file for it in paths for file in (it / "__init__.py", it.with_name(f"{it.name}.py")))
                 return [file for file in files if file.is_file()]
         return [] if level else None
+
+    @cached_property
+    def _also_roots(self) -> list[Path]:
+        return SourceTree(self.also).import_roots if self.also else []
 
     @staticmethod
     def _has_python(folder: Path) -> bool:

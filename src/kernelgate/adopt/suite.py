@@ -13,8 +13,9 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from kernelgate.adopt import skips
 from kernelgate.adopt.pytest_options import names_a_gpu, without_reports
-from kernelgate.adopt.source_tree import IMPORT_ROOTS, TEST_FOLDERS, SourceTree
+from kernelgate.adopt.source_tree import TEST_FOLDERS, SourceTree
 from kernelgate.config.build_files import BuildFiles, flatten, read_ini, read_text, without_comments
 
 # Distribution -> its name for -p, and what shows that a suite uses it.
@@ -149,7 +150,7 @@ class Suite:
             return None
         loaded = {*files, *(it for file in files for it in self._conftests(file))}
         searched = {next(it for it in file.parents if not (it / "__init__.py").is_file()) for file in loaded}
-        hides_the_wheel = any(self.tree.folder / it in searched for it in IMPORT_ROOTS)
+        hides_the_wheel = not searched.isdisjoint(self.tree.import_roots)
         return "importlib" if hides_the_wheel else "prepend"
 
     @property
@@ -163,6 +164,9 @@ class Suite:
     def libraries(self, file: Path) -> dict[str, bool]:
         """That a test file imports, each with whether it cannot be collected without it."""
         return self.home.libraries([file, *self._conftests(file)])
+
+    def skips_of(self, file: Path, missing: Collection[str]) -> list[skips.Skip]:
+        return skips.find(self.parse(file), missing, self.home.own_imports(file))
 
     def plugins(self, declared: Iterable[str]) -> dict[str, str]:
         """The distributions that the suite uses, each with its likely name for -p. A gate loads no other.

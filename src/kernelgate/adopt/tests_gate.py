@@ -105,7 +105,7 @@ def _script(suite: Suite, file: Path, gpus: Gpus | None) -> Script | None:
 def _gate(
     suite: Suite, files: list[Path], left_out: list[Path], arguments: list[str], missing: Collection[str]
 ) -> TestsGate:
-    found = [(file, it) for file in files for it in skips.find(suite.parse(file), missing)]
+    found = [(file, it) for file in files for it in suite.skips_of(file, missing)]
     for_gpu = [it for it in files if _needs_a_gpu(suite, it)]
     usual = suite.settings.get("addopts", [])
     anywhere = pytest_options.without_reports(usual)

@@ -1,6 +1,7 @@
 """Looks into the wheels that a project declares, for what their names do not tell."""
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import distributions
 
@@ -34,6 +35,19 @@ def read(requirement: Requirement, python: str) -> Contents:
             frozenset(it.name.partition(".")[0] for it in folder.iterdir() if it.suffix != ".dist-info"),
             tuple(it.name for it in entries if it.group == "pytest11"),
         )
+
+
+def brought_along(
+    modules: Collection[str], requirements: Iterable[Requirement], python: str
+) -> dict[str, Requirement]:
+    """The modules that are called like a distribution which one of these requires, and so is no stranger's."""
+    found: dict[str, Requirement] = {}
+    for requirement in requirements:
+        if sought := {*modules} - {*found}:
+            with suppress(BadInput, CannotRun):
+                names = {it.name for it in pip.resolve([str(requirement)], python, supplied=["torch"])}
+                found |= {it: requirement for it in sought if canonicalize_name(it) in names}
+    return found
 
 
 def providers(
