@@ -17,10 +17,10 @@ WORKSPACE_BYTES = 256 << 20
 PREFETCH_BYTES = 6 << 20  # of down's weights, which keep memory busy between the two launches
 # Sorting takes two more launches. It pays beyond so many slots, or half as many where down's rows are short.
 MOST_UNSORTED_SLOTS, STEPS_OF_A_SHORT_ROW = 160, 2
-FEWEST_PERSISTENT_SLOTS = {8: 24, 4: 24}  # by a code's bits
-MOST_PERSISTENT_TOKENS = 32  # as far as it has been timed
-# Of down, in the persistent kernel's shared memory. More would leave too little L1 for the inputs.
-MOST_SUMS_BYTES = 48 << 10
+FEWEST_PERSISTENT_SLOTS = {8: 24, 4: 1}  # by a code's bits
+MOST_PERSISTENT_TOKENS = 32  # as far as it has been timed beside other kernels
+MOST_SUMS_BYTES = 64 << 10  # of down, in the persistent kernel's shared memory
+STEPS_TO_BEGIN = 0.3  # what a task costs beyond its steps
 
 
 class Sizes(NamedTuple):
@@ -60,29 +60,23 @@ def persistent(tokens: int, sizes: Sizes, chip: Chip, is_tiled: bool = False) ->
     """None where separate launches are faster. The kernel may still refuse a call that does not fit it."""
     slots, down_tasks = tokens * sizes.top_k, ceil_div(sizes.hidden, 16 * chip.sms)
     sums_bytes, most = slots * down_tasks * 64, most_splits(sizes)
-    has_enough_work = slots >= FEWEST_PERSISTENT_SLOTS[sizes.up_bits] or (
-        sizes.up_bits == 4 and most.down > 2
-    )
+    has_enough_work = slots >= FEWEST_PERSISTENT_SLOTS[sizes.up_bits]
     is_faster = has_enough_work and tokens <= MOST_PERSISTENT_TOKENS and sums_bytes <= MOST_SUMS_BYTES
     if chip.built_for < (9, 0) or not (is_faster or is_tiled):
         return None
     groups = math.ceil(sizes.experts * (1 - (1 - 1 / sizes.experts) ** slots))  # with even routing
     up_tasks = ceil_div(groups * sizes.inner // 8, chip.sms)
-    if sizes.up_bits == 8:
-        up = _quickest((4, 8), up_tasks, most.up, 0.3)
-    else:
-        # Decoding sets the pace, so few warps share a task. But rows that start within a line of memory are read faster
-        # in long runs.
-        up = _quickest((3, 4) if sizes.hidden % 256 and not is_tiled else (1, 2, 4), up_tasks, most.up, 1)
-    down_choices = (1, 2) if 2 * sums_bytes <= MOST_SUMS_BYTES else (1,)
-    return Splits(up, _quickest(down_choices, groups * down_tasks, most.down, 0.3))
+    # Where memory sets the pace, short tasks let the warps end together. Where decoding does, only the work counts.
+    up = _quickest((4, 8) if sizes.up_bits == 8 else (1, 2, 4, 8), up_tasks, most.up)
+    leaves_warps_idle = 2 * groups * down_tasks <= PERSISTENT_WARPS and 2 * sums_bytes <= MOST_SUMS_BYTES
+    return Splits(up, min(2 if leaves_warps_idle else 1, most.down))
 
 
-def _quickest(choices: tuple[int, ...], tasks: int, steps: int, steps_to_begin: float) -> int:
+def _quickest(choices: tuple[int, ...], tasks: int, steps: int) -> int:
     """The splits with which a block is first done with its tasks."""
 
     def time(splits: int) -> float:
-        return ceil_div(tasks, PERSISTENT_WARPS // splits) * (ceil_div(steps, splits) + steps_to_begin)
+        return ceil_div(tasks, PERSISTENT_WARPS // splits) * (ceil_div(steps, splits) + STEPS_TO_BEGIN)
 
     return min((min(splits, steps) for splits in choices), key=time)
 
