@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from kernelgate.gates.child import checks
-from kernelgate.gates.screen import Size
+from kernelgate.gates.kinds.screen.results import check_results
+from kernelgate.gates.screen import Case, Size
 
 
 @pytest.fixture
@@ -40,3 +41,18 @@ def test_one_that_a_changing_weight_explains_is_not_told(judge, told):
 
     result = judge(lambda x, total: accumulate(x, total), reference=accumulate, weights=(torch.ones(3, 5),))
     assert (result.outcome, told) == ("pass", [])
+
+
+def test_the_cases_after_one_that_is_wrong_at_once_are_still_judged(device, tmp_path):
+    def case(name, factor):
+        return Case(
+            name=name,
+            inputs=lambda: (torch.randn(3),),
+            reference=lambda x: x * 2,
+            candidate=lambda x: x * factor,
+        )
+
+    with torch.no_grad():
+        result = check_results([case("a", 3), case("b", 4)], 2, device, tmp_path)
+    failed = {check.name for check in result.checks if check.outcome == "fail"}
+    assert failed == {"candidate against reference, a", "candidate against reference, b"}

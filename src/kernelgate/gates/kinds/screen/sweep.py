@@ -55,6 +55,7 @@ class Sweep:
     limits: dict[str, str] = field(default_factory=dict)  # why an axis went no further
     left_out: int = 0  # sizes, for want of time
     layouts: list[tuple[Sizes, object]] = field(default_factory=list)  # the inputs' shapes and strides
+    edges: Edges = field(default_factory=lambda: Edges({}))  # a case that is wrong at once is not swept
 
     def __call__(self, trials: Trials) -> None:
         self.trials, self.edges = trials, Edges(trials.case.sizes)
