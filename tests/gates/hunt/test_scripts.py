@@ -10,7 +10,7 @@ from kernelgate.gates.kinds.hunt.recording import Recording
 from kernelgate.gates.kinds.hunt.script_inputs import written_inputs
 from kernelgate.gates.kinds.hunt.scripts import script
 from kernelgate.gates.probes.table import examine
-from tests.gates.probes.kernels import WRONG
+from tests.gates.probes.wrong_kernels import WRONG
 
 ONE_OF_EACH_EXPERIMENT = [
     "takes_a_zero_stride_for_a_default",

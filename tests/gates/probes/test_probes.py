@@ -9,7 +9,8 @@ from kernelgate.gates.probes.call import Call
 from kernelgate.gates.probes.declarations import Declarations
 from kernelgate.gates.probes.table import COSTLY_PROBES, examine
 
-from .kernels import RIGHT, WRONG
+from .right_kernels import RIGHT
+from .wrong_kernels import WRONG
 
 pytestmark = pytest.mark.usefixtures("small_and_seeded")
 
