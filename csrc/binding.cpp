@@ -1,6 +1,7 @@
 // The native module's Python face. It takes addresses and a stream, and links no libtorch: kernelgate.ops checks the
 // tensors. Each function takes one of the named tuples in kernelgate/ops/native/calls.py, and reads it by name.
 #include "python.h"
+#include "require.h"
 
 #include "bf16/launch.h"
 #include "early_start.h"
@@ -31,18 +32,16 @@ fp8::Problem fp8_problem(const Value& call) {
                        per_row ? scales : nullptr, FIELD(operands, bias),   FIELD(operands, y),
                        FIELD(operands, m),      FIELD(operands, n),         FIELD(operands, k),
                        FIELD(operands, stride), FIELD(operands, prescaled), FIELD(operands, in_place)};
-  if (p.m < 1 || p.n < 1 || p.k < 1 || p.stride < p.k || p.k % fp8::kVectorColumns || p.stride % fp8::kVectorColumns) {
-    throw std::invalid_argument("the FP8 kernel takes sizes of at least 1, and a width padded to a multiple of 16");
-  }
+  require(p.m > 0 && p.n > 0 && p.k > 0 && p.stride >= p.k && (p.k | p.stride) % fp8::kVectorColumns == 0,
+          "the FP8 kernel takes sizes of at least 1, and a width padded to a multiple of 16");
   return p;
 }
 
 Groups groups_of(const Value& call, const fp8::Problem& p) {
   const Value operands = FIELD(call, operands);
   const Groups groups{FIELD(operands, format), FIELD(operands, group_scales)};
-  if (groups.format != Format::kFp8 && (!groups.scales || p.k % (1 << group_shift(groups.format)))) {
-    throw std::invalid_argument("a 4-bit weight's rows must be whole groups, each with a scale");
-  }
+  require(groups.format == Format::kFp8 || (groups.scales && p.k % (1 << group_shift(groups.format)) == 0),
+          "a 4-bit weight's rows must be whole groups, each with a scale");
   return groups;
 }
 

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "early_start.h"
+#include "require.h"
 
 namespace kernelgate {
 
@@ -15,10 +16,6 @@ inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next launch would report it again
   throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
-}
-
-inline void require(bool holds, const char* problem) {
-  if (!holds) throw std::invalid_argument(problem);
 }
 
 // Makes a device current for as long as it lives.

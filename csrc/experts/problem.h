@@ -7,10 +7,9 @@
 // between take one, that of persistent/.
 #pragma once
 
-#include <stdexcept>
-
 #include "formats.h"
 #include "fp8/problem.h"
+#include "require.h"
 
 namespace kernelgate::experts {
 
@@ -97,11 +96,9 @@ struct Problem {
 };
 
 inline void require_valid(const Problem& p) {
-  if (p.up.n != 2 * p.down.k || p.up.k != p.down.n || p.up.k % 16 || p.down.k % 16 || p.slots() == 0) {
-    throw std::invalid_argument("the experts' sizes must match, and be multiples of 16");
-  }
-  if (!p.up.is_addressable(p.experts) || !p.down.is_addressable(p.experts))
-    throw std::invalid_argument(kNotAddressable);
+  require(p.up.n == 2 * p.down.k && p.up.k == p.down.n && p.up.k % 16 == 0 && p.down.k % 16 == 0 && p.slots() > 0,
+          "the experts' sizes must match, and be multiples of 16");
+  require(p.up.is_addressable(p.experts) && p.down.is_addressable(p.experts), kNotAddressable);
 }
 
 // The shape of one projection's launch. kernelgate/ops/experts/plans.py chooses it.

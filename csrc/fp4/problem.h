@@ -9,7 +9,7 @@ namespace kernelgate::fp4 {
 inline experts::Stack as_one_expert(const fp8::Problem& p, Groups groups) {
   experts::Stack w{};
   w.codes = p.weight, w.groups = groups, w.n = p.n, w.k = p.k, w.row_bytes = p.k / 2;
-  if (!w.is_addressable(1)) throw std::invalid_argument(experts::kNotAddressable);
+  require(w.is_addressable(1), experts::kNotAddressable);
   return w;
 }
 

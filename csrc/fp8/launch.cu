@@ -82,9 +82,8 @@ bool dispatch(const Problem& p, Dtype dtype, const Plan& plan, Queue queue) {
 }  // namespace
 
 void run_cuda(const Problem& problem, Dtype dtype, const Plan& plan, Queue queue) {
-  if (!dispatch<kOldestArchitecture>(problem, dtype, plan, queue)) {
-    throw std::invalid_argument("this plugin has no FP8 kernel for the plan and the activations' dtype");
-  }
+  require(dispatch<kOldestArchitecture>(problem, dtype, plan, queue),
+          "this plugin has no FP8 kernel for the plan and the activations' dtype");
 }
 
 void dequantize_cuda(const Problem& problem, Dtype dtype, Queue queue) {
