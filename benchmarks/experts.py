@@ -39,7 +39,7 @@ READ_BYTES = 2 << 30
 LAYERS = 12  # each call of a sample has weights and a routing of its own
 
 
-def _layers(sizes: Sizes, kind: str = "FP8") -> list[tuple[Any, Any]]:
+def cold_layers(sizes: Sizes, kind: str = "FP8") -> list[tuple[Any, Any]]:
     def stack(n: int, k: int) -> Any:
         if kind != "FP8":
             return fp4_weight((sizes.experts, n, k), kind, GPU)
@@ -74,7 +74,7 @@ def _times(model: str, sizes: Sizes, kind: str, peers: list[str]) -> dict[int, d
     """By the number of tokens and the contender."""
     from yardstick import read
 
-    layers, times = _layers(sizes, kind), {}
+    layers, times = cold_layers(sizes, kind), {}
     if "marlin" in peers:
         import marlin
 
@@ -168,7 +168,7 @@ def _launch(
 def regret(peers: list[str]) -> Iterator[Table]:
     """Shows where the planner's rules miss on this GPU, and what they should have chosen."""
     for model, sizes in MODELS.items():
-        layers, rows = _layers(sizes), {}
+        layers, rows = cold_layers(sizes), {}
         for tokens in TOKENS:
             copies, separate = _arguments(tokens, sizes, layers), plans.plan(tokens, sizes, chip(GPU))
             others = separate, *_others(separate), *_persistent(sizes)

@@ -10,6 +10,7 @@ import experts
 import fp4
 import gpu
 import served
+import top_k
 import torch
 import unlisted
 import vllm_experts
@@ -25,6 +26,7 @@ SUITES = {
     "experts": experts.fp8,
     "experts-fp4": experts.fp4,
     "experts-plans": experts.regret,
+    "top-k": top_k.suite,
     "bf16": gpu.bf16,
     "unlisted": unlisted.bf16,
     "host": gpu.host,

@@ -8,7 +8,7 @@ import gpu
 import torch
 import torch.nn.functional as F
 from cases import require_agreement
-from experts import MODELS, _layers
+from experts import MODELS, cold_layers
 from gpu import GPU
 from report import OURS, Table
 
@@ -62,7 +62,7 @@ def _routed(model: str, peers: list[str]) -> Table:
         "ours, overlapping the router too": partial(_layer, ours, early=True),
         "no top-k": partial(_layer, None),
     }
-    layers, rows = _layers(sizes), {}
+    layers, rows = cold_layers(sizes), {}
     for tokens in TOKENS:
         copies, padding = [], torch.zeros(tokens, dtype=torch.bool, device=GPU)
         for stacks in layers:
