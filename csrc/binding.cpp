@@ -147,7 +147,9 @@ bool persistent_experts_cuda(const Value& call) {
 
 void fp4_strips_cuda(const Value& call) {
   const fp8::Problem problem = fp8_problem(call);
-  fp4::run_strips(problem, groups_of(call, problem), dtype(call), FIELD(FIELD(call, plan), splits), queue(call));
+  const Value plan = FIELD(call, plan);
+  fp4::run_strips(problem, groups_of(call, problem), dtype(call), {FIELD(plan, splits), FIELD(plan, paired)},
+                  queue(call));
 }
 #endif
 

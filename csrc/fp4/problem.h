@@ -22,9 +22,14 @@ struct Plan {
 
 void run_cuda(const fp8::Problem& problem, Groups groups, fp8::Dtype dtype, const Plan& plan, fp8::Queue queue);
 
-// The same by the kernel of strips/, where up to so many warps share the columns of the same rows. The weights must be
-// at least one of its tiles. Only with KERNELGATE_PERSISTENT.
-void run_strips(const fp8::Problem& problem, Groups groups, fp8::Dtype dtype, unsigned splits, fp8::Queue queue);
+struct Strips {
+  unsigned splits;  // the warps of a block that share the columns of the same rows, at most
+  bool paired;      // two blocks do too
+};
+
+// The same by the kernel of strips/. The weights must be at least one of its tiles for each such block. Only with
+// KERNELGATE_PERSISTENT.
+void run_strips(const fp8::Problem& problem, Groups groups, fp8::Dtype dtype, const Strips& plan, fp8::Queue queue);
 
 // Writes each code times its scale to y, as [n, k], without the global scales. It reads neither x nor the bias.
 void dequantize_cuda(const fp8::Problem& problem, Groups groups, fp8::Dtype dtype, fp8::Queue queue);

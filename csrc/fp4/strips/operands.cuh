@@ -65,8 +65,9 @@ class Tile {
 #pragma unroll
     for (unsigned i = 0; i < kVectors; ++i) {
       const size_t vector = size_t{first + i / kChunks * group_vectors} + i % kChunks * 4;
-      if constexpr (F == Format::kMxfp4) asm volatile("ld.global.u8 %0, [%1];" : "=r"(scales_[i]) : "l"(scales + vector));
-      else asm volatile("ld.global.u16 %0, [%1];" : "=r"(scales_[i]) : "l"(scales + 2 * vector));
+      const uint8_t* own = scales + vector * (kVectorCodes >> group_shift(F));
+      if constexpr (F == Format::kMxfp4) asm volatile("ld.global.u8 %0, [%1];" : "=r"(scales_[i]) : "l"(own));
+      else asm volatile("ld.global.u16 %0, [%1];" : "=r"(scales_[i]) : "l"(own));
       codes_[i] = fp8::load_codes_once(codes + vector * sizeof(uint4));
     }
   }
@@ -124,7 +125,8 @@ class Tile {
       for (unsigned i = 0; i < 4; ++i) {
         const unsigned own = (2 * rows + i % 2) * kChunks + chunk;
         const uint4& v = codes_[own];
-        const uint32_t factor = F == Format::kMxfp4 ? factors[own] : __byte_perm(factors[own], 0, half ? 0x3232 : 0x1010);
+        uint32_t factor = factors[own];
+        if (F == Format::kNvfp4) factor = __byte_perm(factor, 0, half ? 0x3232 : 0x1010);
         a[i] = decode_pair<T>(half ? Codes{{v.z, v.w}, factor} : Codes{{v.x, v.y}, factor}, pair + i / 2);
       }
 #pragma unroll

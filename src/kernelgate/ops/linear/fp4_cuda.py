@@ -23,7 +23,8 @@ from kernelgate.ops.native.operands import aligned, destination
 # bytes as eight passes do.
 MOST_FUSED = 96
 PIECE_ROWS = 128  # a piece has a multiple of so many, which keeps it aligned
-STRIPS_WARPS, STRIPS_SUM_BYTES = 16, 128 << 10  # of a block, as in csrc/fp4/strips/
+STRIPS_WARPS = 16  # of a block, as in csrc/fp4/strips/
+STRIPS_ROWS = 128  # whose sums it has room for, with as many splits and 16 tokens
 
 
 class Plan(NamedTuple):
@@ -38,6 +39,7 @@ class Strips(NamedTuple):
     """The plan of csrc/fp4/strips/."""
 
     splits: int  # the warps that share the columns of the same rows, at most
+    paired: bool = False  # two blocks do too
 
 
 def every_plan(m: int, n: int, k: int, chip: Chip, warps: int) -> Iterator[Plan | Strips]:
@@ -45,6 +47,8 @@ def every_plan(m: int, n: int, k: int, chip: Chip, warps: int) -> Iterator[Plan 
     yield from (Plan(rows, tokens, warps) for rows, tokens in shapes(chip))
     if _fits_strips(m, n, k, chip):
         yield from (Strips(warps), Strips(STRIPS_WARPS))
+    if _fits_strips(m, n, k // 2, chip):
+        yield from (Strips(warps, True), Strips(STRIPS_WARPS, True))
 
 
 def _fits_strips(m: int, n: int, k: int, chip: Chip) -> bool:
@@ -58,7 +62,7 @@ def plan(m: int, n: int, k: int, chip: Chip) -> Plan | Strips:
     if _fits_strips(m, n, k, chip):
         # With fewer splits a block has room for the sums of more rows, which may save a wave.
         rows = ceil_div(n * ceil_div(m, 2 * TILE_TOKENS), chip.sms)
-        is_crowded = m > TILE_TOKENS and rows * STRIPS_WARPS * 2 * TILE_TOKENS * 4 > STRIPS_SUM_BYTES
+        is_crowded = m > TILE_TOKENS and rows > STRIPS_ROWS
         return Strips(STRIPS_WARPS // 2 if is_crowded else STRIPS_WARPS)
     tokens = TILE_TOKENS if m <= TILE_TOKENS else 2 * TILE_TOKENS
     batches = ceil_div(m, tokens)
