@@ -32,6 +32,7 @@ def accelerate(model: nn.Module, *, fp8: bool = False, backend: str | None = Non
 
     report = convert(model, fp8, backend, keep_dense, experts.quantisable_stacks(model))
     experts.use_kernel(model)
+    experts.correct_routes(model, report)
     saving.give_quantizers(model)
     return report
 

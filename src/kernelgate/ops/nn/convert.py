@@ -136,6 +136,12 @@ def _route(
     return stored.route(torch.zeros(1, width, dtype=dtype, device=device))
 
 
+def route_of_one_expert(model: nn.Module, module: nn.Module) -> Decision:
+    """For a mixture whose stacks are multiplied a matrix at a time."""
+    name, stack = next(iter(quantized_parameters(module).items()))
+    return _route(module, name, stack.stored.map(lambda t: t[0]), _activations(model), stack.stored.backend)
+
+
 def _route_once_quantised(
     module: nn.Module, names: tuple[str, ...], dtype: torch.dtype, backend: str | None
 ) -> Decision:

@@ -1,6 +1,6 @@
 """Runs `ops.moe` on a mixture's two quantised stacks, in a way that a compiler can follow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -34,19 +34,18 @@ def is_transposed(module: nn.Module) -> bool:
 
 
 def matching_gate(
-    gate: Callable[[torch.Tensor], torch.Tensor], limit: object = None, interleaved: bool = False
+    gate: Callable[[torch.Tensor], torch.Tensor], limits: Iterable[float], interleaved: bool
 ) -> tuple[str, float | None] | None:
     """The activation and the limit with which `moe` computes what `gate` does, found by trying them."""
-    grid = torch.tensor([-3e3, -40, -9, -2.5, -0.7, 0, 0.3, 1.1, 2.7, 6.5, 12, 90, 2e3], device="cpu")
+    grid = torch.tensor([-1e6, -40, -9, -2.5, -0.7, 0, 0.3, 1.1, 2.7, 6.5, 12, 90, 1e6], device="cpu")
     gates, ups = (side.flatten()[None] for side in torch.meshgrid(grid, grid, indexing="ij"))
     try:
         with torch.no_grad():
             wanted = gate(torch.stack([gates, ups], dim=-1 if interleaved else -2).flatten(-2))
     except RuntimeError:  # it has weights of its own, or a fixed width
         return None
-    limits = [None, float(limit)] if isinstance(limit, int | float) and limit > 0 else [None]
-    for name, activation in ACTIVATIONS.items():
-        for bound in limits:
+    for bound in (None, *limits):
+        for name, activation in ACTIVATIONS.items():
             clamped = (gates, ups) if bound is None else (gates.clamp(max=bound), ups.clamp(-bound, bound))
             if wanted.shape == gates.shape and torch.allclose(activation(*clamped), wanted, 1e-5, 1e-6):
                 return name, bound

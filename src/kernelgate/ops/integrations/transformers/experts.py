@@ -1,5 +1,6 @@
 """Runs a mixture's quantised experts through transformers' `ExpertsInterface`. Importing this needs transformers."""
 
+from types import FunctionType, NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +9,15 @@ from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from kernelgate.ops.nn import experts
-from kernelgate.ops.nn.convert import StackNames, is_plain
+from kernelgate.ops.nn.convert import StackNames, is_plain, route_of_one_expert
 from kernelgate.ops.nn.layers import quantized_parameters
 from kernelgate.ops.nn.quantized_tensor import QuantizedTensor
+from kernelgate.ops.nn.report import Report
+from kernelgate.ops.routing import Decision
 
 IMPLEMENTATION = "kernelgate"
 _DEFAULT = "auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"
+_ONE_BY_ONE = "the experts' kernel lacks their activation, so they run one at a time"
 
 
 class Gate(NamedTuple):
@@ -23,6 +27,37 @@ class Gate(NamedTuple):
     """
 
     arguments: tuple[str, float | None] | None
+    settings: dict[str, object]  # the module's numbers, functions and kinds of parts, when that was found
+
+    @classmethod
+    def of(cls, module: Any) -> "Gate":
+        own = [name for name, it in vars(module).items() if type(it) in (int, float, NoneType, FunctionType)]
+        settings = {name: _setting(module, name) for name in (*own, *module._modules) if name[0] != "_"}
+        if not module.has_gate or getattr(module, "has_post_expert_norm", False):
+            return cls(None, settings)
+        limits = [float(it) for it in settings.values() if isinstance(it, int | float) and it > 0]
+        return cls(experts.matching_gate(module._apply_gate, limits, not module.is_concatenated), settings)
+
+    def still_describes(self, module: Any) -> bool:
+        return all(_setting(module, name) == value for name, value in self.settings.items())
+
+
+def _setting(module: Any, name: str) -> object:
+    value = getattr(module, name, None)
+    return type(value) if isinstance(value, nn.Module) else value
+
+
+def _gate_arguments(module: Any) -> tuple[str, float | None] | None:
+    """None also while a hook watches the activation, which the kernel would not call."""
+    if not hasattr(module, "moe_gate") or any(
+        it._forward_hooks or it._forward_pre_hooks for it in module.children()
+    ):
+        return None
+    if not module.moe_gate.still_describes(module):
+        if torch.compiler.is_compiling():
+            return None
+        module.moe_gate = Gate.of(module)
+    return module.moe_gate.arguments  # type: ignore[no-any-return]
 
 
 def stack_names(module: Any) -> tuple[str, ...]:
@@ -52,12 +87,19 @@ def use_kernel(model: nn.Module) -> None:
         module for module in model.modules() if stack_names(module) and quantized_parameters(module)
     }
     for module in quantised:
-        fits = module.has_gate and not getattr(module, "has_post_expert_norm", False)
-        settings = getattr(module, "limit", None), not module.is_concatenated
-        module.moe_gate = Gate(experts.matching_gate(module._apply_gate, *settings) if fits else None)
+        module.moe_gate = Gate.of(module)
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     for module in quantised | {owner for owner in models if not quantised.isdisjoint(owner.modules())}:
         module.config._experts_implementation = IMPLEMENTATION
+
+
+def correct_routes(model: nn.Module, report: Report) -> None:
+    """The report was made from the weights alone."""
+    for decisions in (report.fp8, report.fp4):
+        for name, decision in decisions.items():
+            gate = getattr(module := model.get_submodule(name), "moe_gate", None)
+            if decision.route == "experts" and gate and not gate.arguments:
+                decisions[name] = Decision(route_of_one_expert(model, module).route, _ONE_BY_ONE)
 
 
 def use_default(model: nn.Module) -> None:
@@ -75,7 +117,7 @@ def forward(module: Any, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weigh
     up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
     if not isinstance(up, QuantizedTensor) and not isinstance(down, QuantizedTensor):
         return ALL_EXPERTS_FUNCTIONS[_DEFAULT](module, x, top_k_index, top_k_weights)
-    gate = module.moe_gate.arguments if hasattr(module, "moe_gate") else None
+    gate = _gate_arguments(module)
     if gate and _has_kernel(module, up) and _has_kernel(module, down):
         biases = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
         trained = (x, top_k_weights, up, down, *biases)
