@@ -172,7 +172,8 @@ def _experts(
     tiling: Tiling | None = None,
 ) -> Case:
     hidden, inner = (TILED_HIDDEN, TILED_INNER) if tiling else (HIDDEN, INNER)
-    up, up_values = _synthetic(name, (EXPERTS, 2 * inner, hidden), 1 if tiling else 2, device)
+    shares = 1 if tiling else 2 * inner if interleaved else 2
+    up, up_values = _synthetic(name, (EXPERTS, 2 * inner, hidden), shares, device)
     down, down_values = _synthetic(name, (EXPERTS, hidden, inner), 1, device)
     if tiling:
         up, down = tiled(up, tiling), tiled(down, tiling)

@@ -364,8 +364,8 @@ def true_block(x, up, down, ids, weights, biases, interleaved):
 
 @pytest.fixture
 def mixture(case, device):
-    """Gate and up have global scales of their own. Some ids name no expert."""
-    (up, true_up), (down, true_down) = case(4, 128, 96, shares=2), case(4, 96, 64)
+    """Up has several global scales. Some ids name no expert."""
+    (up, true_up), (down, true_down) = case(4, 128, 96, shares=4), case(4, 96, 64)
     ids, weights = torch.randint(-1, 5, (21, 3), device=device), torch.rand(21, 3, device=device)
     return (up, down, ids, weights), (true_up, true_down, ids, weights)
 

@@ -320,10 +320,61 @@ def test_bad_arguments_are_named(mixture, device):
         ({"up_bias": torch.zeros(288, device=device)}, r"shape \(6, 288\)"),
         ({"expert_ids": ids.to("meta")}, "expert_ids on meta"),
         ({"activation": "relu"}, "Choose from: silu"),
+        ({"expert_ids": ids.tolist()}, "expert_ids is a list"),
         ({"limit": 0}, "positive number"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             ops.moe(**good | changes)
+
+
+@pytest.mark.parametrize("share", [slice(2, 5), slice(None, None, 2), [4, 0, 1]], ids=str)
+@pytest.mark.parametrize("scales", SCALES)
+def test_some_of_the_experts_are_a_stack(share, scales, device):
+    mixture = Mixture(device, scales=scales)
+    for name in ("up", "down", "true_up", "true_down"):
+        setattr(mixture, name, getattr(mixture, name)[share])
+    mixture.experts = 3
+    mixture.check(*mixture.inputs(5, 2, torch.float16))
+
+
+def test_a_prepared_weight_takes_no_dtype_and_no_other_index(mixture, device):
+    four_bits = ops.prepare_fp4(torch.zeros(6, 8, 32, dtype=torch.uint8), torch.ones(6, 8, 2))
+    for w in (mixture.up, mixture.up[0], four_bits, four_bits[0]):
+        for to in (torch.bfloat16, torch.ones(1, device=device)):
+            with pytest.raises(TypeError, match="has no dtype"):
+                w.to(to)
+    for w in (mixture.up, four_bits):
+        for index in (slice(6, None), (0, slice(2)), (..., slice(16)), None):
+            with pytest.raises(IndexError, match="one or more of its experts"):
+                w[index]
+    with pytest.raises(IndexError, match="a slice of a 4-bit matrix's rows"):
+        four_bits[0][0]
+
+
+def test_global_scales_for_halves_are_refused_where_the_gate_is_interleaved():
+    def stack(n, k, global_scale):
+        return ops.prepare_fp4(
+            torch.zeros(3, n, k // 2, dtype=torch.uint8), torch.ones(3, n, k // 16), global_scale
+        )
+
+    x, ids, weights = torch.ones(1, 32), torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 1)
+    down, two = stack(32, 32, 1.0), torch.rand(3, 2)
+    with pytest.raises(ValueError, match="one for each row"):
+        ops.moe(x, stack(64, 32, two).clone(), down, ids, weights, interleaved=True)
+    assert not ops.moe(x, stack(64, 32, two.repeat(1, 32)), down, ids, weights, interleaved=True).any()
+
+
+def test_compiling_whole_with_gradients_says_why_it_cannot(mixture):
+    x, ids, weights = mixture.inputs(2, 3, torch.float16)
+    x.requires_grad_()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="reads the ids on the host"):
+        torch.compile(mixture.__call__, fullgraph=True, backend="eager")(x, ids, weights)
+    assert torch.compile(mixture.__call__, backend="eager")(x, ids, weights).requires_grad
+
+
+def test_one_scale_may_be_a_number(device):
+    codes = torch.ones(2, 16, 16, device=device).to(E4M3)
+    assert all((ops.prepare_fp8(it, 0.25).dequantize() == 0.25).all() for it in (codes, codes[0]))
 
 
 def test_bad_stacks_are_refused(device):

@@ -44,6 +44,14 @@ class Block(NamedTuple):
                     f"{name} is a {type(w).__name__} that is no stack of experts. "
                     "Pass what prepare_fp8 or prepare_fp4 returns for a weight of shape [E, N, K]."
                 )
+        for name, given in (("x", x), ("expert_ids", ids), ("expert_weights", weights)):
+            if not isinstance(given, torch.Tensor):
+                raise TypeError(f"{name} is a {type(given).__name__}. Pass a tensor.")
+        if self.interleaved and getattr(self.up, "in_halves", False):
+            raise ValueError(
+                "up has a global scale for each half of its rows, but its gate is interleaved. "
+                "Give prepare_fp4 one for each row: global_scale.repeat(1, I)."
+            )
         experts, hidden, inner = self.down.shape
         if self.up.shape != (experts, 2 * inner, hidden):
             raise ValueError(

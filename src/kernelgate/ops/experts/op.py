@@ -12,6 +12,9 @@ from kernelgate.ops.linear.op import kernel_obstacle, through_torch
 from kernelgate.ops.routing import CHOSEN_TORCH, FP8, Decision, is_traced, record, records_gradients
 
 _KERNEL = Decision("experts", "the experts' kernel takes these weights and activations")
+_NO_GRAPH = (
+    "With gradients, ops.moe reads the ids on the host. Call it under torch.no_grad(), or drop fullgraph."
+)
 
 
 def moe(
@@ -35,7 +38,11 @@ def moe(
     """
     block = Block(up, down, up_bias, down_bias, activation, limit, interleaved)
     block.check(x, expert_ids, expert_weights)
-    if not is_traced(x) or records_gradients(x, expert_weights, up_bias, down_bias):
+    is_recorded = records_gradients(x, expert_weights, up_bias, down_bias)
+    if is_recorded and torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=_NO_GRAPH)
+        return torch.compiler.disable(_run)(x, block, expert_ids, expert_weights, backend)  # type: ignore[no-any-return]
+    if is_recorded or not is_traced(x):
         return _run(x, block, expert_ids, expert_weights, backend)
     stacks = up.tensors(), up.format, down.tensors(), down.format
     y: torch.Tensor = _op(

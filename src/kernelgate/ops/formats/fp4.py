@@ -1,12 +1,13 @@
 """MXFP4 and NVFP4 weights: E2M1 codes, two to a byte, with a one-byte scale for each few along a row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
 
 from kernelgate.ops.formats import fp8
+from kernelgate.ops.formats.arguments import Index, indexed, moved
 from kernelgate.ops.formats.fp8 import E4M3, E4M3_MAX
 
 LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of codes 0 to 7. Codes 8 to 15 are their negatives.
@@ -69,6 +70,8 @@ class FP4Weight:
     packed: torch.Tensor  # bytes [..., N, K/2], with the even column's code in the low bits
     scales: torch.Tensor  # bytes [..., N, K/group]
     global_scales: torch.Tensor | None = None  # FP32 [..., N], since fused layers keep one each
+    # They were given as two for each expert: for the gate's half of the rows, and for up's.
+    in_halves: bool = field(default=False, kw_only=True)
 
     @property
     def kind(self) -> Format:
@@ -113,19 +116,23 @@ class FP4Weight:
         return [t for t in (self.packed, self.scales, self.global_scales) if t is not None]
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "FP4Weight":
-        return FP4Weight(*[change(tensor) for tensor in self.tensors()])
+        global_scales = None if self.global_scales is None else change(self.global_scales)
+        return FP4Weight(change(self.packed), change(self.scales), global_scales, in_halves=self.in_halves)
 
     def to(self, device: torch.device | str, *, copy: bool = False) -> "FP4Weight":
-        return self.map(lambda tensor: tensor.to(device, copy=copy))
+        return self.map(lambda tensor: moved(tensor, device, copy))
 
     def clone(self) -> "FP4Weight":
         return self.map(torch.clone)
 
-    def __getitem__(self, index: int | slice | torch.Tensor) -> "FP4Weight":
+    def __getitem__(self, index: Index) -> "FP4Weight":
         """Some experts of a stack, or some rows of a matrix."""
-        return self.map(lambda tensor: tensor[index])
+        codes = indexed(self.packed, index)
+        return self.map(lambda tensor: codes if tensor is self.packed else tensor[index])
 
-    select = __getitem__
+    def select(self, experts: torch.Tensor) -> "FP4Weight":
+        """A copy of the experts with these numbers, if any."""
+        return self.map(lambda tensor: tensor[experts])
 
     def as_matrix(self) -> "FP4Weight":
         """With all the experts' rows below one another."""
@@ -191,7 +198,9 @@ def prepare_fp4(
     MXFP4 has an E8M0 scale for each 32 codes of a row. NVFP4 has an E4M3 scale for each 16, and a global scale that
     multiplies them: one for the tensor, for each expert, or for each equal share of a matrix's rows.
     """
-    return checked(codes, scales, global_scale).clone()
+    w = checked(codes, scales, global_scale).clone()
+    in_halves = torch.is_tensor(global_scale) and len(w.shape) == 3 and global_scale.numel() == 2 * w.shape[0]
+    return replace(w, in_halves=in_halves)
 
 
 def format_of(codes: torch.Tensor, scales: torch.Tensor) -> Format:

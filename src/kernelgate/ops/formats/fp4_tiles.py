@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import torch
 
+from kernelgate.ops.formats.arguments import moved
 from kernelgate.ops.formats.fp4 import MXFP4, NVFP4, VECTOR_BYTES, Format, FP4Weight
 
 TILE_ROWS, TILE_COLUMNS = 64, 16
@@ -85,7 +86,7 @@ class FP4Tiles:
         return [t for t in (self.packed, self.scales, self.global_scales) if t is not None]
 
     def to(self, device: torch.device | str, *, copy: bool = False) -> "FP4Tiles":
-        return FP4Tiles(self.tiling, *(tensor.to(device, copy=copy) for tensor in self.tensors()))
+        return FP4Tiles(self.tiling, *(moved(tensor, device, copy) for tensor in self.tensors()))
 
     def clone(self) -> "FP4Tiles":
         return self.to(self.device, copy=True)

@@ -7,6 +7,8 @@ from typing import ClassVar
 import torch
 import torch.nn.functional as F
 
+from kernelgate.ops.formats.arguments import moved
+
 BLOCK = 128  # one scale covers BLOCK × BLOCK weights
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
@@ -61,13 +63,13 @@ class FP8Weight:
         return self.packed.nbytes + self.scales.nbytes * (1 if self.prescaled is None else 2)
 
     def to(self, device: torch.device | str, *, copy: bool = False) -> "FP8Weight":
-        moved = replace(
+        there = replace(
             self,
-            packed=self.packed.to(device, copy=copy),
-            scales=self.scales.to(device, copy=copy),
-            prescaled=None if self.prescaled is None else self.prescaled.to(device, copy=copy),
+            packed=moved(self.packed, device, copy),
+            scales=moved(self.scales, device, copy),
+            prescaled=None if self.prescaled is None else moved(self.prescaled, device, copy),
         )
-        return _finished(moved)
+        return _finished(there)
 
     def clone(self) -> "FP8Weight":
         return self.to(self.device, copy=True)
@@ -251,7 +253,8 @@ def blocks_and_scales(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]
     """A dense weight as FP32 [N/128, 128, K/128, 128], and the scales that `quantize_fp8` gives it."""
     if weight.dim() != 2 or weight.numel() == 0 or not weight.is_floating_point() or weight.itemsize == 1:
         raise ValueError(
-            f"The weight is {weight.dtype} of shape {tuple(weight.shape)}. Pass a dense [N, K] matrix."
+            f"The weight is {weight.dtype} of shape {tuple(weight.shape)}. Pass a dense [N, K] matrix. "
+            "For experts, quantise each and stack the results."
         )
     n, k = weight.shape
     blocks = F.pad(weight.detach().float(), (0, -k % BLOCK, 0, -n % BLOCK))

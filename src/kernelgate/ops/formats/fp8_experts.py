@@ -1,11 +1,12 @@
 """One projection of all of a mixture's experts, as stacked FP8 weights."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from kernelgate.ops.formats import fp8
+from kernelgate.ops.formats.arguments import Index, indexed, moved
 from kernelgate.ops.formats.fp8 import BLOCK, E4M3, VECTOR_COLUMNS, FP8Weight
 
 
@@ -61,13 +62,15 @@ class FP8Experts:
         """The arguments that make it again."""
         return [self.packed, self.scales]
 
-    def __getitem__(self, expert: int) -> FP8Weight:
-        """A view of one expert's codes. Only torch can compute with it unless `rows_are_vectors`."""
-        scales = self.scales[expert].contiguous()
-        return FP8Weight(self.packed[expert], scales, None, self.shape[1:], fits_fp16=False)
+    def __getitem__(self, index: Index) -> Any:
+        """A stack of some experts, or one's `FP8Weight`. Only torch can compute with that unless `rows_are_vectors`."""
+        codes, scales = indexed(self.packed, index), self.scales[index]
+        if codes.dim() == 3:
+            return FP8Experts(codes, scales)
+        return FP8Weight(codes, scales.contiguous(), None, self.shape[1:], fits_fp16=False)
 
     def to(self, device: torch.device | str, *, copy: bool = False) -> "FP8Experts":
-        return FP8Experts(self.packed.to(device, copy=copy), self.scales.to(device, copy=copy))
+        return FP8Experts(moved(self.packed, device, copy), moved(self.scales, device, copy))
 
     def clone(self) -> "FP8Experts":
         return self.to(self.device, copy=True)
@@ -80,7 +83,7 @@ class FP8Experts:
         return fp8.dequantized(self.codes(), self.scales, dtype)
 
     def select(self, experts: torch.Tensor) -> "FP8Experts":
-        """A copy of the experts with these numbers."""
+        """A copy of the experts with these numbers, if any."""
         return FP8Experts(self.packed[experts], self.scales[experts])
 
 
@@ -107,5 +110,10 @@ def arranged_scales(scale: torch.Tensor, experts: int, n: int, k: int) -> torch.
             f"The scales have shape {tuple(scale.shape)}, and there are {experts} experts. "
             f"Pass them as [E, N/{BLOCK}, K/{BLOCK}], [E, N] or [E]."
         )
-    first = fp8.arranged_scales(scale[0], n, k)
+    try:
+        first = fp8.arranged_scales(scale[0], n, k)
+    except ValueError as error:
+        raise ValueError(
+            f"For each expert, of scales that are {tuple(scale.shape)} in all: {error}"
+        ) from None
     return scale.as_strided((experts, *first.shape), (scale.stride(0), *first.stride()))

@@ -27,12 +27,14 @@ def is_stack(w: object) -> TypeGuard[Stack]:
     return isinstance(w, (fp8_experts.FP8Experts, FP4Weight, FP4Tiles)) and len(w.shape) == 3
 
 
-def prepare_fp8(weight: torch.Tensor, scale: torch.Tensor, *, copy: bool = True) -> Any:
+def prepare_fp8(weight: torch.Tensor, scale: torch.Tensor | float, *, copy: bool = True) -> Any:
     """Takes E4M3 weights [N, K], and scales that multiply them: one for each 128×128 block, row or tensor.
 
     It gives an `FP8Weight`, or `FP8Experts` where both are stacked along a first axis. With `copy=False` both are
     served in place, and may be rewritten between calls.
     """
+    if isinstance(scale, int | float):
+        scale = torch.tensor(scale, dtype=torch.float32, device=weight.device)
     if weight.dim() == 3:
         return fp8_experts.prepare(weight, scale, copy)
     return fp8.prepare_fp8(weight, scale, copy=copy)
