@@ -52,7 +52,7 @@ def cold_layers(sizes: Sizes, kind: str = "FP8") -> list[tuple[Any, Any]]:
     return [(up.clone(), down.clone()) for _ in range(LAYERS)]
 
 
-def _arguments(tokens: int, sizes: Sizes, layers: list[tuple[Any, Any]]) -> list[tuple[Any, ...]]:
+def arguments_of(tokens: int, sizes: Sizes, layers: list[tuple[Any, Any]]) -> list[tuple[Any, ...]]:
     def one(up: Any, down: Any) -> tuple[Any, ...]:
         weights, ids = torch.rand(tokens, sizes.experts, device=GPU).topk(sizes.top_k)
         x = torch.randn(tokens, sizes.hidden, dtype=torch.bfloat16, device=GPU)
@@ -85,7 +85,7 @@ def _times(model: str, sizes: Sizes, kind: str, peers: list[str]) -> dict[int, d
 
         mono_moe, interleaved = monomoe.experts(GPU), [monomoe.interleaved(up) for up, _ in layers]
     for tokens in TOKENS:
-        copies = _arguments(tokens, sizes, layers)
+        copies = arguments_of(tokens, sizes, layers)
         contenders: dict[str, Any] = {OURS: (ops.moe, copies)}
         if "vllm" in peers and kind == "FP8":
             import vllm_peers
@@ -170,7 +170,7 @@ def regret(peers: list[str]) -> Iterator[Table]:
     for model, sizes in MODELS.items():
         layers, rows = cold_layers(sizes), {}
         for tokens in TOKENS:
-            copies, separate = _arguments(tokens, sizes, layers), plans.plan(tokens, sizes, chip(GPU))
+            copies, separate = arguments_of(tokens, sizes, layers), plans.plan(tokens, sizes, chip(GPU))
             others = separate, *_others(separate), *_persistent(sizes)
             contenders = {plan: (partial(_launch, plan), copies) for plan in others}
             times = calls.race(contenders | {OURS: (ops.moe, copies)}, GPU, rounds=4)

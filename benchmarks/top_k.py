@@ -1,4 +1,4 @@
-"""What a mixture's step holds beside its experts and dense layers: the router's top-k, and the output head."""
+"""What a mixture's step holds beside its routed experts: the router's top-k, a shared expert, and the output head."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,7 +8,7 @@ import gpu
 import torch
 import torch.nn.functional as F
 from cases import require_agreement
-from experts import MODELS, cold_layers
+from experts import MODELS, arguments_of, cold_layers
 from gpu import GPU
 from report import OURS, Table
 
@@ -18,6 +18,7 @@ from kernelgate.ops.native.modules import native
 from kernelgate.timing import calls
 
 SOFTMAX_MODELS = ("Qwen3-30B-A3B", "Qwen3-Next")  # with the fewest experts, and the most
+SHARED_MODELS = ("Qwen3.5-35B", "DeepSeek V3 at TP8")  # whose shared expert is as large as the others
 TOKENS = (1, 4, 8, 32)
 HEAD = (151936, 2048)  # Qwen3-30B-A3B's
 
@@ -76,6 +77,45 @@ def _routed(model: str, peers: list[str]) -> Table:
     return Table(f"{model}'s router, top-k and FP8 experts, by tokens", rows, by_batch=True)
 
 
+def _shared(model: str) -> Table:
+    """As vLLM runs it, on a second stream, beside what taking it over would give: one more choice of each token."""
+    from vllm import _custom_ops  # noqa: F401  (it registers torch.ops._C)
+
+    sizes, side, module = MODELS[model], torch.cuda.Stream(), native(GPU)
+
+    def beside(x: torch.Tensor, up: Any, down: Any, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            hidden = x.new_empty(len(x), sizes.inner)
+            torch.ops._C.silu_and_mul(hidden, ops.linear(x, up[0]))
+            shared = ops.linear(hidden, down[0])
+        routed = ops.moe(x, up, down, ids, weights)
+        torch.cuda.current_stream().wait_stream(side)
+        return routed + shared
+
+    def alone(*arguments: Any) -> torch.Tensor:
+        return ops.moe(*arguments).add_(1)  # a model has a kernel here in any case
+
+    layers, rows = cold_layers(sizes), {}
+    module.allow_early_start(False)
+    try:
+        for tokens in TOKENS:
+            copies = arguments_of(tokens, sizes, layers)
+            with_it = [
+                (*rest, F.pad(ids, (0, 1)), F.pad(weights, (0, 1), value=1)) for *rest, ids, weights in copies
+            ]
+            require_agreement(f"{model} at {tokens} tokens", beside(*copies[0]), ops.moe(*with_it[0]))
+            contenders = {
+                OURS: (beside, copies),
+                "as one more choice": (alone, with_it),
+                "without it": (alone, copies),
+            }
+            rows[str(tokens)] = calls.race(contenders, GPU)
+    finally:
+        module.allow_early_start(True)
+    return Table(f"{model}'s routed and shared FP8 experts, by tokens", rows, by_batch=True)
+
+
 def _head() -> Table:
     rows = {}
     for tokens in (1, 8):
@@ -92,3 +132,5 @@ def suite(peers: list[str]) -> Iterator[Table]:
     for model in SOFTMAX_MODELS:
         yield _routed(model, peers)
     yield _head()
+    if "vllm" in peers:
+        yield from map(_shared, SHARED_MODELS)
