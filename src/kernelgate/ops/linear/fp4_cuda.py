@@ -60,10 +60,7 @@ def _fits_strips(m: int, n: int, k: int, chip: Chip) -> bool:
 def plan(m: int, n: int, k: int, chip: Chip) -> Plan | Strips:
     """Up to 8 tokens the plan is the same, and so a token's result does not depend on its batch."""
     if _fits_strips(m, n, k, chip):
-        # With fewer splits a block has room for the sums of more rows, which may save a wave.
-        rows = ceil_div(n * ceil_div(m, 2 * TILE_TOKENS), chip.sms)
-        is_crowded = m > TILE_TOKENS and rows > STRIPS_ROWS
-        return Strips(STRIPS_WARPS // 2 if is_crowded else STRIPS_WARPS)
+        return _strips(m, n, k, chip)
     tokens = TILE_TOKENS if m <= TILE_TOKENS else 2 * TILE_TOKENS
     batches = ceil_div(m, tokens)
     # Wide blocks read x half as often. That pays beyond 8 tokens, where there are enough for nearly every SM.
@@ -72,6 +69,16 @@ def plan(m: int, n: int, k: int, chip: Chip) -> Plan | Strips:
     blocks_per_sm = ceil_div(ceil_div(n, rows) * batches, chip.sms)
     one_wave = warps_per_sm(rows, tokens, chip, bits=4) // blocks_per_sm
     return Plan(rows, tokens, whole_turns(steps_of(k, bits=4), max(2, one_wave)))
+
+
+def _strips(m: int, n: int, k: int, chip: Chip) -> Strips:
+    rows = ceil_div(n * ceil_div(m, 2 * TILE_TOKENS), chip.sms)  # of an SM
+    if m <= TILE_TOKENS:
+        return Strips(STRIPS_WARPS, k > 4096 and 2 * rows <= STRIPS_ROWS)
+    if k >= 2048 and 2 * rows <= (STRIPS_ROWS if m <= 2 * TILE_TOKENS else STRIPS_ROWS // 2):
+        return Strips(STRIPS_WARPS, True)
+    # With fewer splits a block has room for the sums of more rows, which may save a wave.
+    return Strips(STRIPS_WARPS // 2 if rows > STRIPS_ROWS else STRIPS_WARPS)
 
 
 def dequantizes(x: torch.Tensor, w: FP4Weight) -> bool:
