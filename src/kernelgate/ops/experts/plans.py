@@ -67,7 +67,11 @@ def persistent(tokens: int, sizes: Sizes, chip: Chip, is_tiled: bool = False) ->
     groups = math.ceil(sizes.experts * (1 - (1 - 1 / sizes.experts) ** slots))  # with even routing
     up_tasks = ceil_div(groups * sizes.inner // 8, chip.sms)
     # Where memory sets the pace, short tasks let the warps end together. Where decoding does, only the work counts.
-    up = _quickest((4, 8) if sizes.up_bits == 8 else (1, 2, 4, 8), up_tasks, most.up)
+    # But rows that start within a line of memory are read faster in longer runs.
+    is_ragged = sizes.hidden % 256 and not is_tiled
+    up = _quickest(
+        (4, 8) if sizes.up_bits == 8 else (2, 4, 8) if is_ragged else (1, 2, 4, 8), up_tasks, most.up
+    )
     leaves_warps_idle = 2 * groups * down_tasks <= PERSISTENT_WARPS and 2 * sums_bytes <= MOST_SUMS_BYTES
     return Splits(up, min(2 if leaves_warps_idle else 1, most.down))
 
