@@ -17,7 +17,13 @@ from kernelgate.ops.linear import op as fp8
 
 # Only these are tried, since another method may do more than multiply, such as wait for other GPUs. They are
 # matched by exact name, as a subclass is another method.
-_METHODS = ("UnquantizedLinearMethod", "Fp8LinearMethod", "CompressedTensorsW8A8Fp8")
+_METHODS = (
+    "UnquantizedLinearMethod",
+    "UnquantizedEmbeddingMethod",
+    "Fp8LinearMethod",
+    "CompressedTensorsW8A8Fp8",
+)
+_WIDTHS = ("embedding_dim", "input_size_per_partition", "input_size")  # of a head, a split layer, any other
 
 
 def apply(
@@ -79,8 +85,7 @@ class LinearLayers:
             w = shared_weights.borrowed(*weight_and_scales(layer))
         except ValueError:
             raise DoesNotFit("their scales or rows are kept in another form") from None
-        # A layer that is not split among GPUs may have no size for a part.
-        if w.shape[1] != getattr(layer, "input_size_per_partition", layer.input_size):
+        if w.shape[1] != next(getattr(layer, name) for name in _WIDTHS if hasattr(layer, name)):
             raise DoesNotFit("their weights have been padded or reshaped")
         x = torch.zeros(1, w.shape[1], dtype=self.activations, device=w.device)
         decision = fp8.decide(x, w, None, None) if isinstance(w, FP8Weight) else bf16.decide(x, w, None, None)

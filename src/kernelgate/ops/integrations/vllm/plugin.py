@@ -60,12 +60,12 @@ def _and_serve(load_model: Any) -> Any:
 def _serve(model: nn.Module, config: Any, model_config: Any) -> None:
     """All that may fail comes before the first change to a layer."""
     from vllm.model_executor.layers.linear import LinearBase
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
     _require_a_plain_engine(config)
     why_not_early = _why_not_early(model, config, model_config)
-    selection = layers.select(
-        VLLM, model, [VllmLinearLayers(LinearBase, model_config.dtype), *_experts(model_config)]
-    )
+    linear = (VllmLinearLayers(base, model_config.dtype) for base in (LinearBase, ParallelLMHead))
+    selection = layers.select(VLLM, model, [*linear, *_experts(model_config)])
     their_routers = routers.select(model, selection)
     overlap = VLLM.version in VLLM.tested and not _is_hand_tuned(model)
     if why_not_early:
