@@ -345,6 +345,8 @@ gates:
       - &every_fp4_kernel kernel_checks.fp4_screen:every_kernel
       - &fp4 kernel_checks.fp4_screen:cases
       - kernel_checks.bf16_screen:cases
+    # cuBLAS writes their sums with the copy engine, which initcheck does not see. Its false reports take minutes.
+    skip: ["*FP4 256×4096×4096*"]
     cases_per_kernel: {racecheck: 2}  # it is by far the slowest tool
     minutes: 15
     overrides:
