@@ -63,10 +63,10 @@ def _serve(model: nn.Module, config: Any, model_config: Any) -> None:
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
     _require_a_plain_engine(config)
-    why_not_early = _why_not_early(model, config, model_config)
     linear = (VllmLinearLayers(base, model_config.dtype) for base in (LinearBase, ParallelLMHead))
     selection = layers.select(VLLM, model, [*linear, *_experts(model_config)])
     their_routers = routers.select(model, selection)
+    why_not_early = _why_not_early(model, config, model_config, their_routers)
     overlap = VLLM.version in VLLM.tested and not _is_hand_tuned(model)
     if why_not_early:
         admission.forbid_early_start()
@@ -97,14 +97,14 @@ def _require_a_plain_engine(config: Any) -> None:
     admission.require_hopper(config.device_config.device_type)
 
 
-def _why_not_early(model: nn.Module, config: Any, model_config: Any) -> str:
+def _why_not_early(model: nn.Module, config: Any, model_config: Any, their_routers: routers.Routers) -> str:
     """Kernels start early only among neighbours that are known to wait before they read: Inductor's, and attention."""
     if VLLM.version not in VLLM.tested:
         return f"vLLM {VLLM.version} has not been tested"
     if config.parallel_config.world_size_across_dp > 1:
         return "the model is on several GPUs"
-    if model_config.is_moe:
-        return "the model has experts"
+    if model_config.is_moe and not routers.are_all_ours(model, their_routers):
+        return "the model has experts, routers or shared experts that are vLLM's"
     if config.lora_config:
         return "LoRA is enabled"
     if not compilation.is_compiled(config.compilation_config):

@@ -46,6 +46,17 @@ class Routers:
             self.server.logger.info("kernelgate: %s.", "; ".join(parts))
 
 
+def are_all_ours(model: nn.Module, routers: Routers) -> bool:
+    """Whether a small batch runs none of vLLM's kernels for mixtures. Those of a shared expert count."""
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+    ours = {layer for *_, layer in routers.fitting}
+    runners = [(it, own) for it in model.modules() for own in it.children() if isinstance(own, RoutedExperts)]
+    return bool(runners) and all(
+        own in ours and getattr(it, "_shared_experts", True) is None for it, own in runners
+    )
+
+
 def select(model: nn.Module, selection: layers.Selection) -> Routers:
     """Among the routers of the selected experts. It changes nothing."""
     kinds = {layer: kind for kind, layer in selection.fitting.values() if isinstance(kind, VllmExperts)}
