@@ -33,11 +33,11 @@ LLAMA_8B = {
     "max_position_embeddings": 8192,
     "dtype": "bfloat16",
 }
-QWEN3_30B_A3B = LLAMA_8B | {  # with half of its 48 layers
+QWEN3_30B_A3B = LLAMA_8B | {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
     "hidden_size": 2048,
-    "num_hidden_layers": 24,
+    "num_hidden_layers": 48,
     "num_key_value_heads": 4,
     "head_dim": 128,
     "num_experts": 128,

@@ -65,18 +65,30 @@ def _start_a_worker() -> None:
 
 
 def load(model: str, kernel: str) -> list[Any]:
+    sizes, kind = FP4_MODELS[model]
+    layers = layers_of(sizes, LAYOUTS[kind], OPTIONS.get(model, {}), kernel)
+    if not is_served(layers[0]):
+        raise RuntimeError(f"The plugin leaves {model} to {kernel}. Its log line says why.")
+    return layers
+
+
+def is_served(layer: Any) -> bool:
+    return hasattr(layer.quant_method, "servers_apply")
+
+
+def layers_of(sizes: Any, layout: dict[str, Any], options: dict[str, Any], kernel: str = "auto") -> list[Any]:
     _start_a_worker()
     from vllm.config import DeviceConfig, LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
     from vllm.model_executor.model_loader import get_model
 
-    (experts, top_k, hidden, inner, *_), kind = FP4_MODELS[model]
+    experts, top_k, hidden, inner, *_ = sizes
     block = {"num_experts": experts, "top_k": top_k, "hidden_size": hidden, "intermediate_size": inner}
     settings = {
         "architectures": [ExpertsAlone.__name__],
         "model_type": "llama",
         "num_local_experts": experts,
-        "quantization_config": LAYOUTS[kind],
-        "block": block | OPTIONS.get(model, {}),
+        "quantization_config": layout,
+        "block": block | options,
     }
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
@@ -87,10 +99,7 @@ def load(model: str, kernel: str) -> list[Any]:
         )
         config.kernel_config.moe_backend = kernel.lower()
         with set_current_vllm_config(config):
-            layers = [block.routed_experts for block in get_model(vllm_config=config).blocks]
-    if not hasattr(layers[0].quant_method, "servers_apply"):
-        raise RuntimeError(f"The plugin leaves {model} to {kernel}. Its log line says why.")
-    return layers
+            return [block.routed_experts for block in get_model(vllm_config=config).blocks]
 
 
 def _call(method: str, layer: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
