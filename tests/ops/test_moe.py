@@ -257,6 +257,14 @@ def test_gradients_reach_x_the_routing_weights_and_the_biases(mixture, device):
         leaf.requires_grad_(False)
 
 
+def test_a_tokens_gradient_is_summed_in_fp32_over_its_choices(mixture, device):
+    x, ids, weights = mixture.inputs(2, 3, torch.float16)
+    ids, weights = ids.repeat(1, 2048), weights.repeat(1, 2048) / 256
+    (found,) = torch.autograd.grad(mixture(x.requires_grad_(), ids, weights).sum(), x)
+    (exact,) = torch.autograd.grad(mixture.exact(x, ids, weights).sum(), x)
+    assert_close(found, exact.double(), 2)
+
+
 def test_gradients_are_zero_where_no_id_names_an_expert(mixture):
     x, ids, weights = mixture.inputs(2, 3, torch.float32)
     y = mixture(x.requires_grad_(), torch.full_like(ids, -1), weights.requires_grad_())

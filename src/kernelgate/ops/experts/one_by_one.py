@@ -19,6 +19,7 @@ def run(
     wide = torch.promote_types(x.dtype, torch.float32)
     # Sums of nothing, so that autograd reaches both even if no id names an expert.
     y = x.new_zeros(x.shape, dtype=wide) + x[:0].sum() + weights[:0].sum()
+    inputs = x.to(wide) if x.requires_grad else x  # a token's gradient is a sum over its choices
     chosen, slots = ids.flatten().sort(stable=True)
     experts, counts = (found.tolist() for found in chosen.unique_consecutive(return_counts=True))
     for expert, own in zip(experts, slots.split(counts), strict=True):
@@ -26,7 +27,9 @@ def run(
             continue
         tokens = own // ids.shape[1]
         up_bias, down_bias = (None if b is None else b[expert] for b in (block.up_bias, block.down_bias))
-        hidden = block.activate(linear(x[tokens], block.up[expert], up_bias).to(wide)).to(x.dtype)
+        hidden = block.activate(linear(inputs[tokens].to(x.dtype), block.up[expert], up_bias).to(wide)).to(
+            x.dtype
+        )
         product = linear(hidden, block.down[expert], down_bias)
         y.index_put_((tokens,), product * weights.flatten()[own, None].to(wide), accumulate=True)
     return y.to(x.dtype)
