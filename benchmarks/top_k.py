@@ -20,7 +20,19 @@ from kernelgate.timing import calls
 SOFTMAX_MODELS = ("Qwen3-30B-A3B", "Qwen3-Next")  # with the fewest experts, and the most
 SHARED_MODELS = ("Qwen3.5-35B", "DeepSeek V3 at TP8")  # whose shared expert is as large as the others
 TOKENS = (1, 4, 8, 32)
-HEAD = (151936, 2048)  # Qwen3-30B-A3B's
+# Heads of public models, whole or split, and the corners of what the routing table admits for them.
+HEADS = {
+    1024: (32776, 151936, 262144),
+    1536: (65536,),
+    2048: (49152, 151936, 248320),
+    2880: (201088,),
+    3072: (100352,),
+    4096: (37984, 128256, 151936),
+    5120: (151936,),
+    5376: (262144,),
+    7168: (129280,),
+    8192: (32776, 131072),
+}  # N by K
 
 Choice = tuple[torch.Tensor, torch.Tensor]  # weights and ids
 
@@ -116,21 +128,19 @@ def _shared(model: str) -> Table:
     return Table(f"{model}'s routed and shared FP8 experts, by tokens", rows, by_batch=True)
 
 
-def _head() -> Table:
+def _heads(tokens: int) -> Table:
     rows = {}
-    for tokens in (1, 8):
-        contenders = gpu.bf16_contenders(tokens, *HEAD)
+    for n, k in ((n, k) for k, heights in HEADS.items() for n in heights):
+        contenders = gpu.bf16_contenders(tokens, n, k)
         forced, (_, arguments, nbytes) = partial(ops.bf16_linear, backend="cutedsl"), contenders[OURS]
-        require_agreement(f"The head at {tokens} tokens", forced(*arguments), F.linear(*arguments))
-        rows[str(tokens)] = gpu.race(contenders | {OURS: (forced, arguments, nbytes)}, between=True)
-    return Table(
-        "BF16 output head of {}×{}, with a kernel between calls, by tokens".format(*HEAD), rows, by_batch=True
-    )
+        require_agreement(f"The head at {tokens}×{n}×{k}", forced(*arguments), F.linear(*arguments))
+        rows[f"{n}×{k}"] = gpu.race(contenders | {OURS: (forced, arguments, nbytes)}, between=True)
+    return Table(f"BF16 output heads, M={tokens}, with a kernel between calls", rows)
 
 
 def suite(peers: list[str]) -> Iterator[Table]:
     for model in SOFTMAX_MODELS:
         yield _routed(model, peers)
-    yield _head()
+    yield from map(_heads, (1, 8, 16))
     if "vllm" in peers:
         yield from map(_shared, SHARED_MODELS)

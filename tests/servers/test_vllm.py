@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from vllm import ModelRegistry, _custom_ops, envs
 from vllm.compilation.passes import inductor_pass
@@ -25,14 +26,17 @@ from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear.fp8 import cutlass
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation, get_input_quant_key
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import DummyModelLoader, get_model
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.plugins import load_general_plugins
 
+from kernelgate.ops.integrations.serving import linear, shared_weights
 from kernelgate.ops.integrations.vllm import compilation, plugin
-from kernelgate.ops.routing import count_routes
+from kernelgate.ops.routing import Decision, count_routes
 
 from .layouts import BLOCKS, SERVED, STATIC, error, load_random, run, values
 
@@ -203,6 +207,27 @@ def test_a_loader_with_its_own_load_model_is_served_once(configure, hopper, log)
             model = loader(config.load_config).load_model(config, config.model_config)
         assert run(model.up, batch(1))[1] == 1
     assert log() == [f"{AGREE}."] * 2
+
+
+class WithHead(ThreeLayers):
+    def __init__(self, vllm_config, prefix=""):
+        super().__init__(vllm_config, prefix)
+        self.lm_head = ParallelLMHead(300, WIDTH, bias=True)
+
+
+def test_the_head_is_served_where_the_table_admits_it(configure, hopper, log, monkeypatch):
+    ModelRegistry.register_model("WithHead", WithHead)
+    calls = []
+    monkeypatch.setattr(linear.bf16, "decide", lambda *_: Decision("cutedsl", "as on Hopper"))
+    monkeypatch.setattr(shared_weights, "bf16_linear", lambda *given: calls.append(given) or F.linear(*given))
+    with set_current_vllm_config(config := configure(architectures=["WithHead"])):
+        head, logits = load(config).lm_head, LogitsProcessor(300)
+    assert log() == ["kernelgate: 4 layers agree with vLLM's kernels."]
+    head.weight.normal_(), head.bias.normal_(), calls.clear()
+    for x in (batch(1), batch(32), batch(33)):
+        expected = F.linear(x, head.weight, head.bias)[:, :300]
+        torch.testing.assert_close(logits(head, x, head.bias), expected, rtol=0.02, atol=0.2)
+    assert [len(x) for x, *_ in calls] == [1, 32]
 
 
 def starts_early():

@@ -14,7 +14,7 @@ from kernelgate.ops.integrations.vllm import plugin
 
 from . import test_vllm_experts
 from .mixtures import EXPERTS, HIDDEN, TOP_K, load_random
-from .test_vllm import _new_process, _worker, batch, configure, load  # noqa: F401
+from .test_vllm import _new_process, _worker, batch, configure, load, starts_early  # noqa: F401
 from .test_vllm_experts import _launches, mixture, replace_top_k  # noqa: F401
 
 AGREE = "kernelgate: 1 routers agree with vLLM's top-k."
@@ -160,3 +160,23 @@ def test_a_call_whose_experts_go_back_to_vllm_keeps_its_top_k(runner, choices):
     block = runner()
     block.routed_experts.quant_method.moe_kernel.fused_experts.post_gemm2_hook = print
     assert not is_ours(block.router, choices)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_early"),
+    [
+        ({}, True),
+        ({"apply_router_weight_on_input": True}, False),
+        ({"shared_experts": torch.nn.Identity()}, False),
+    ],
+    ids=["all ours", "vLLM's experts", "a shared expert"],
+)
+def test_kernels_start_early_only_where_none_of_vllms_runs_the_mixture(options, is_early, runner, hopper):
+    runner(**options)
+    assert (starts_early(), hopper) == (is_early, [] if is_early else [False])
+
+
+def test_no_kernel_starts_early_beside_vllms_top_k(runner, monkeypatch):
+    replace_top_k(monkeypatch, MISREADINGS["no renormalising"])
+    runner()
+    assert not starts_early()
