@@ -20,7 +20,7 @@ from kernelgate.timing import calls
 SOFTMAX_MODELS = ("Qwen3-30B-A3B", "Qwen3-Next")  # with the fewest experts, and the most
 SHARED_MODELS = ("Qwen3.5-35B", "DeepSeek V3 at TP8")  # whose shared expert is as large as the others
 TOKENS = (1, 4, 8, 32)
-# Heads of public models, whole or split, and the corners of what the routing table admits for them.
+# Heads of public models, whole or split, and the extremes of such shapes.
 HEADS = {
     1024: (32776, 151936, 262144),
     1536: (65536,),

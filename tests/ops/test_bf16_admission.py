@@ -54,7 +54,7 @@ def test_auto_follows_the_chips_table(chip, reason, on_chip):
     [
         (5, 896, 896, "cutedsl"),  # Qwen2.5-0.5B, which no table lists
         (5, 896, 904, "torch"),  # rows that are not whole cache lines
-        (17, 151936, 2048, "torch"),  # a head, beyond the batches that were timed
+        (1, 151936, 2048, "torch"),  # a head: those that an H200 has timed gain too little for a rule
         (48, 4096, 4096, "torch"),
         (16, 14336, 4096, "torch"),  # a tie with cuBLAS
         (1, 64, 32768, "torch"),  # too few rows to fill the chip
@@ -63,12 +63,6 @@ def test_auto_follows_the_chips_table(chip, reason, on_chip):
 def test_the_rule_routes_shapes_that_are_not_listed(chip, m, n, k, route, on_chip):
     on_chip(chip)
     assert ops.explain(empty(m, k), empty(n, k)).route == route
-
-
-@pytest.mark.parametrize(("chip", "route"), [((9, 0), "cutedsl"), ((10, 0), "torch")])
-def test_a_head_is_admitted_only_where_it_was_timed(chip, route, on_chip):
-    on_chip(chip)
-    assert ops.explain(empty(16, 2048), empty(151936, 2048)).route == route
 
 
 def test_cubins_that_will_not_load_fall_back_under_auto(on_chip):

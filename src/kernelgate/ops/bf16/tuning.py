@@ -84,10 +84,6 @@ class Region(NamedTuple):
 WIDE_IN_A_MODEL = Region((1, 8), (12680, 57344), (3072, 8192))
 
 
-# Output heads, which are too large for the tuner. The `top-k` benchmark times them.
-HEADS = {"sm90": Region((1, 16), (32776, 262144), (1024, 8192))}
-
-
 def wide_launch(k: int) -> Launch:
     """The most warps that all take the same number of turns."""
     return Launch("n8_m8_w16" if k % 2048 == 0 else "n8_m8_w8" if k % 1024 == 0 else "n8_m8_w4", prefetch=0)
@@ -120,8 +116,7 @@ class Table(NamedTuple):
         if linked and WIDE_IN_A_MODEL.holds(m, n, k):
             return Entry(wide_launch(k), admitted=True)
         listed = self.entries.get((entry_rows(m), n, k))
-        regions = (*self.rule, HEADS[self.name]) if self.name in HEADS else self.rule
-        return listed or Entry(default_launch(m, n, k), any(region.holds(m, n, k) for region in regions))
+        return listed or Entry(default_launch(m, n, k), any(region.holds(m, n, k) for region in self.rule))
 
     def samples(self) -> list[Shape]:
         """What the screen times: each region's edges and middle, and every exception that is admitted."""
