@@ -1,7 +1,6 @@
 """Looks into the wheels that a project declares, for what their names do not tell."""
 
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from importlib.metadata import distributions
 
@@ -41,21 +40,32 @@ def brought_along(
     modules: Collection[str], requirements: Iterable[Requirement], python: str
 ) -> dict[str, Requirement]:
     """The modules that are called like a distribution which one of these requires, and so is no stranger's."""
-    found: dict[str, Requirement] = {}
-    for requirement in requirements:
-        if sought := {*modules} - {*found}:
-            with suppress(BadInput, CannotRun):
-                names = {it.name for it in pip.resolve([str(requirement)], python, supplied=["torch"])}
-                found |= {it: requirement for it in sought if canonicalize_name(it) in names}
-    return found
+
+    def named(requirement: Requirement) -> Collection[str]:
+        try:
+            names = {it.name for it in pip.resolve([str(requirement)], python, supplied=["torch"])}
+        except (BadInput, CannotRun):
+            return ()
+        return [it for it in modules if canonicalize_name(it) in names]
+
+    return _first_with(modules, requirements, named)
 
 
 def providers(
     modules: Collection[str], candidates: Iterable[Requirement], python: str
 ) -> dict[str, Requirement]:
-    """For each module, the first candidate that has it. No more are downloaded than it takes."""
+    """The modules that are in one of the candidates' wheels."""
+    return _first_with(modules, candidates, lambda it: read(it, python).modules)
+
+
+def _first_with(
+    modules: Collection[str],
+    candidates: Iterable[Requirement],
+    offered: Callable[[Requirement], Collection[str]],
+) -> dict[str, Requirement]:
+    """For each module, the first candidate that offers it. No more are asked than it takes, as that downloads."""
     found: dict[str, Requirement] = {}
     for candidate in candidates:
         if sought := {*modules} - {*found}:
-            found |= dict.fromkeys(sought & read(candidate, python).modules, candidate)
+            found |= dict.fromkeys(sought.intersection(offered(candidate)), candidate)
     return found
