@@ -27,9 +27,8 @@ def run(
             continue
         tokens = own // ids.shape[1]
         up_bias, down_bias = (None if b is None else b[expert] for b in (block.up_bias, block.down_bias))
-        hidden = block.activate(linear(inputs[tokens].to(x.dtype), block.up[expert], up_bias).to(wide)).to(
-            x.dtype
-        )
+        gate_and_up = linear(inputs[tokens].to(x.dtype), block.up[expert], up_bias)
+        hidden = block.activate(gate_and_up.to(wide)).to(x.dtype)
         product = linear(hidden, block.down[expert], down_bias)
         y.index_put_((tokens,), product * weights.flatten()[own, None].to(wide), accumulate=True)
     return y.to(x.dtype)
