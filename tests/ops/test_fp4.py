@@ -354,6 +354,15 @@ def test_a_prepared_weight_is_pickled_with_a_version(case, monkeypatch):
         fp4.unpickled(state)
 
 
+@pytest.mark.parametrize("spelled", [torch.tensor, list])
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy, reloaded])
+def test_a_copy_still_knows_that_its_global_scales_are_for_halves(spelled, copied):
+    up = copied(ops.prepare_fp4(*random_parts("nvfp4", 1, 64, 32)[:2], spelled([[1.0, 2.0]])))
+    down, choice = ops.prepare_fp4(*random_parts("nvfp4", 1, 32, 32)), torch.zeros(1, 1)
+    with pytest.raises(ValueError, match="its gate is interleaved"):
+        ops.moe(torch.ones(1, 32), up, down, choice.long(), choice, interleaved=True)
+
+
 def true_block(x, up, down, ids, weights, biases, interleaved):
     both = x.double() @ up.mT + biases[0][:, None]
     gate, other = (both[..., ::2], both[..., 1::2]) if interleaved else both.chunk(2, -1)

@@ -167,7 +167,8 @@ class FP4Weight:
         return values.to(dtype)
 
     def pickled(self) -> dict[str, Any]:
-        return {"version": PICKLE_VERSION, "format": self.format, "tensors": self.tensors()}
+        state = {"version": PICKLE_VERSION, "format": self.format, "tensors": self.tensors()}
+        return state | {"in_halves": self.in_halves}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return unpickled, (self.pickled(),)
@@ -177,7 +178,7 @@ def unpickled(state: dict[str, Any]) -> FP4Weight:
     """Pickles name this function by its module."""
     if state["version"] > PICKLE_VERSION:
         raise ValueError("A newer kernelgate saved this 4-bit weight. Upgrade kernelgate to load it.")
-    return checked(*state["tensors"])
+    return replace(checked(*state["tensors"]), in_halves=state.get("in_halves", False))
 
 
 torch.serialization.add_safe_globals([unpickled])
@@ -199,8 +200,8 @@ def prepare_fp4(
     multiplies them: one for the tensor, for each expert, or for each equal share of a matrix's rows.
     """
     w = checked(codes, scales, global_scale).clone()
-    in_halves = torch.is_tensor(global_scale) and len(w.shape) == 3 and global_scale.numel() == 2 * w.shape[0]
-    return replace(w, in_halves=in_halves)
+    given = 0 if global_scale is None else _as_tensor(global_scale).numel()
+    return replace(w, in_halves=len(w.shape) == 3 and given == 2 * w.shape[0])
 
 
 def format_of(codes: torch.Tensor, scales: torch.Tensor) -> Format:
@@ -269,8 +270,12 @@ def scale_bytes(scales: torch.Tensor, kind: Format) -> torch.Tensor:
     return narrow
 
 
+def _as_tensor(numbers: torch.Tensor | float) -> torch.Tensor:
+    return numbers if torch.is_tensor(numbers) else torch.tensor(numbers, dtype=torch.float64)
+
+
 def _for_each_row(global_scale: torch.Tensor | float, rows: torch.Size) -> torch.Tensor:
-    given = global_scale if torch.is_tensor(global_scale) else torch.tensor(global_scale, dtype=torch.float64)
+    given = _as_tensor(global_scale)
     *experts, n = rows
     if given.numel() == 1:
         given = given.reshape(1).expand(*experts, 1)
