@@ -1,4 +1,7 @@
-"""Opens what version 0.1 pickled. A pickle names each class by the module that held it when it was saved."""
+"""Opens what version 0.1 pickled, and lets `torch.load` open prepared FP8 weights with its default settings.
+
+A pickle names each class by the module that held it when it was saved.
+"""
 
 import sys
 from abc import ABC
@@ -9,7 +12,7 @@ import torch
 from torch import nn
 
 from kernelgate.ops import experts
-from kernelgate.ops.formats import fp8
+from kernelgate.ops.formats import fp8, fp8_experts
 from kernelgate.ops.formats.block_scaled import BlockScaled
 from kernelgate.ops.nn import foreign_layers, layers, offloading, state_dicts
 from kernelgate.ops.nn.fp8_storage import FP8Storage
@@ -75,6 +78,32 @@ class _Quantizer(ABC):  # noqa: B024 (as transformers' is, or the class could no
         vars(self).update(vars(SavingQuantizer(QuantizerSettings())))
 
 
+class _UncheckedFP8:
+    """With `weights_only`, `torch.load` makes this in place of a prepared FP8 weight or stack, which it becomes.
+
+    The real classes are not safe to allow: the kernels trust their fields, so a file could make them read any memory.
+    """
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        weight = _prepared_again(state["packed"], state["scales"], state.get("shape"))
+        vars(self).update(vars(weight))
+        self.__class__ = type(weight)
+
+
+def _prepared_again(packed: torch.Tensor, scales: torch.Tensor, shape: tuple[int, int] | None) -> Any:
+    """Only a matrix has a `shape` of its own."""
+    if any(type(tensor) is not torch.Tensor or tensor.is_meta for tensor in (packed, scales)):
+        raise ValueError("The saved FP8 weight has no codes or scales to check. Load it onto a real device.")
+    if shape is None:
+        return fp8_experts.prepare(packed.view(fp8.E4M3), scales, copy=False)
+    saved = fp8.FP8Weight(packed, scales, None, shape, fits_fp16=False)
+    if (codes := saved.codes()).shape != shape:
+        raise ValueError(
+            f"The saved FP8 weight is {shape}, but its codes are {tuple(codes.shape)}. Fetch the file again."
+        )
+    return fp8.prepare_fp8(codes, scales, copy=not saved.in_place)
+
+
 def _module(name: str, **contents: object) -> None:
     module = sys.modules[f"kernelgate.ops.{name}"] = ModuleType(f"kernelgate.ops.{name}")
     vars(module).update(contents)
@@ -91,3 +120,10 @@ _module(
 _module("saving", SavingQuantizer=_Quantizer, QuantizerSettings=type("QuantizerSettings", (), {}))
 _module("loading", LoadingQuantizer=_Quantizer)
 vars(experts).update(SeparateExperts=SeparateExperts)
+
+torch.serialization.add_safe_globals(
+    [
+        (_UncheckedFP8, f"kernelgate.ops.{name}")
+        for name in ("weights.FP8Weight", "formats.fp8.FP8Weight", "formats.fp8_experts.FP8Experts")
+    ]
+)
