@@ -250,6 +250,19 @@ def assert_reloads_and_saves_unchanged(assert_same, tmp_path):
     return check
 
 
+@pytest.mark.parametrize("maker", ["deepseek-v4", "gpt-oss", "compressed-nvfp4", "llama4-nvfp4"])
+def test_codes_may_be_stored_in_torchs_own_4_bit_dtype(maker, published, assert_same, tmp_path):
+    folder, twin = published(maker)
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    for key, tensor in tensors.items():
+        if tensor.dtype in (torch.uint8, torch.int8) and "scale" not in key:
+            tensors[key] = tensor.view(torch.float4_e2m1fn_x2)
+    save_file(tensors, folder / "model.safetensors")
+    assert_same(model := ops.from_pretrained(folder), twin)
+    model.save_pretrained(tmp_path / "again")
+    assert contents(tmp_path / "again") == contents(folder)
+
+
 def mixture(model):
     return next((name, module) for name, module in model.named_modules() if name.endswith(".experts"))
 

@@ -9,7 +9,8 @@ from transformers import modeling_utils
 
 from kernelgate.ops.integrations.transformers.lost_scales import OTHER_CHECKPOINT
 
-_DTYPES = modeling_utils.str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
+_PAIRS = torch.float4_e2m1fn_x2
+_DTYPES = modeling_utils.str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu, "F4": _PAIRS}
 
 
 class Checkpoint:
@@ -27,7 +28,14 @@ class Checkpoint:
 
     def read(self, key: str) -> torch.Tensor:
         file = self._open(self._paths[key])
-        tensor: torch.Tensor = file[key].clone() if isinstance(file, dict) else file.get_tensor(key)
+        tensor: torch.Tensor
+        if isinstance(file, dict):
+            tensor = file[key].clone()
+        elif self.tensors[key].dtype == _PAIRS:  # safetensors 0.8 only reads these from a mapped file
+            with safe_open(self._paths[key], "pt") as mapped:
+                tensor = mapped.get_tensor(key).view(torch.uint8).clone().view(_PAIRS)
+        else:
+            tensor = file.get_tensor(key)
         return tensor
 
     def _list(self, path: str) -> dict[str, torch.Tensor]:
@@ -41,7 +49,10 @@ class Checkpoint:
                 raise ValueError(
                     f"{key} in {path} is {part.get_dtype()}, which no kernel here reads. {OTHER_CHECKPOINT}"
                 )
-            tensors[key] = torch.empty(part.get_shape(), dtype=dtype, device="meta")
+            shape = part.get_shape()
+            if dtype == _PAIRS:  # the file counts codes, and torch their bytes
+                shape[-1] //= 2
+            tensors[key] = torch.empty(shape, dtype=dtype, device="meta")
         return tensors
 
 
