@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -25,11 +26,12 @@ FP4 = {"type": "float", "num_bits": 4, "symmetric": True}
 STACKS = "experts.gate_up_proj", "experts.down_proj"
 
 
-def random_weight(shape, group):
-    """Codes, scales, and their products, which are about as large as a trained weight if the group is 32."""
+def random_weight(shape, group, dtype=None):
+    """Codes, scales, and their products, which are about as large as a trained weight if the scales are E8M0."""
     *rows, k = shape
     codes = torch.randint(256, (*rows, k // 2), dtype=torch.uint8)
-    low, high, dtype = (119, 123, E8M0) if group == 32 else (0x68, 0x7F, E4M3)
+    dtype = dtype or (E8M0 if group == 32 else E4M3)
+    low, high = (119, 123) if dtype == E8M0 else (0x68, 0x7F)
     scales = torch.randint(low, high, (*rows, k // group), dtype=torch.uint8).view(dtype)
     levels = E2M1[torch.stack((codes % 16, codes // 16), -1).flatten(-2).long()]
     return codes, scales, levels * scales.float().repeat_interleave(group, -1)
@@ -55,19 +57,20 @@ def gpt_oss(key, weight):
     return {f"{key}_blocks": blocks, f"{key}_scales": scales}, values.detach()
 
 
-def modelopt(key, weight):
+def modelopt(key, weight, group=16):
     if not key.endswith("_proj.weight"):
         return None
-    (codes, scales, values), factor = random_weight(weight.shape, 16), (torch.rand(()) + 0.5) / 8192
+    (codes, scales, values), factor = random_weight(weight.shape, group, E4M3), (torch.rand(()) + 0.5) / 8192
     extra = {key.removesuffix("weight") + "input_scale": torch.tensor(0.25)}
     return {key: codes, f"{key}_scale": scales, f"{key}_scale_2": factor} | extra, values * factor
 
 
-def modelopt_stacks(key, weight):
+def modelopt_stacks(key, weight, group=16):
     """Llama 4's and gpt-oss's, which are [E, K, N]."""
     if not key.endswith(STACKS):
-        return modelopt(key, weight)
-    (codes, scales, values), factor = random_weight(weight.mT.shape, 16), (torch.rand(()) + 0.5) / 8192
+        return modelopt(key, weight, group)
+    codes, scales, values = random_weight(weight.mT.shape, group, E4M3)
+    factor = (torch.rand(()) + 0.5) / 8192
     parts = {"weight_scale": scales.mT, "weight_scale_2": factor, "input_scale": torch.tensor(0.25)}
     return {key: codes.mT} | {f"{key}_{name}": part for name, part in parts.items()}, values.mT * factor
 
@@ -164,7 +167,10 @@ STACKED = {
     "gpt-oss-mxfp4": (*GPT_OSS, modelopt_mxfp4_stacks, MODELOPT_FP8 | {"quant_algo": "MXFP4"}),
 }
 FUSED = "hrm_text", {"head_dim": 64, "num_hidden_layers": 1}, *MAKERS["modelopt"][2:]
+WEIGHT_ONLY = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}
 CHECKPOINTS = MAKERS | STACKED | {"fused": FUSED}
+CHECKPOINTS["modelopt-32"] = (*QWEN, partial(modelopt, group=32), WEIGHT_ONLY)
+CHECKPOINTS["llama4-nvfp4-32"] = (*LLAMA_4, partial(modelopt_stacks, group=32), WEIGHT_ONLY)
 
 
 @pytest.fixture
@@ -261,6 +267,25 @@ def test_codes_may_be_stored_in_torchs_own_4_bit_dtype(maker, published, assert_
     assert_same(model := ops.from_pretrained(folder), twin)
     model.save_pretrained(tmp_path / "again")
     assert contents(tmp_path / "again") == contents(folder)
+
+
+@pytest.mark.parametrize("maker", ["modelopt-32", "llama4-nvfp4-32"])
+def test_nvfp4_may_have_a_scale_for_each_32_codes(
+    maker, published, assert_same, assert_reloads_and_saves_unchanged, tmp_path
+):
+    folder, twin = published(maker)
+    model = ops.from_pretrained(folder)
+    with count_routes() as taken:
+        assert_same(model, twin)
+    assert "fp4" in taken
+    assert "torch" not in taken
+    assert_reloads_and_saves_unchanged(model, folder, twin)
+
+    model.model.layers[0].self_attn.v_proj.weight_scale[:, 0].mul_(0.5)
+    twin.model.layers[0].self_attn.v_proj.weight[:, :16].mul_(0.5)
+    with pytest.warns(UserWarning, match="saved as dense values"):
+        model.save_pretrained(tmp_path / "changed")
+    assert_same(ops.from_pretrained(tmp_path / "changed"), twin)
 
 
 def mixture(model):

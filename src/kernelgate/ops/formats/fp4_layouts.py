@@ -8,6 +8,8 @@ gpt-oss               _blocks          _scales         (the parameter is the tra
 
 ModelOpt gives a stack of experts the same names, as in `down_proj_weight_scale`. Where the parameter is [E, K, N], as
 in Llama 4 and gpt-oss, it packs along K, so its NVFP4 codes are [E, K/2, N] and its scales [E, K/16, N].
+
+Some of ModelOpt's NVFP4 recipes have a scale for each 32 codes. Each is held twice, which gives the same values.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,7 +27,7 @@ from kernelgate.ops.formats.checkpoint import (
     only_key,
     scale_keys,
 )
-from kernelgate.ops.formats.fp4 import FP4Weight
+from kernelgate.ops.formats.fp4 import NVFP4, FP4Weight
 
 _MULTIPLIES, _DIVIDES = "weight_scale_2", "weight_global_scale"
 
@@ -64,10 +66,20 @@ def _is_packed_in_columns(parts: Tensors) -> bool:
     return codes.dim() == scales.dim() == 3 and codes.shape[-1] == scales.shape[-1]
 
 
-def _in_rows(parts: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes and the scales, with K on their last axis."""
+def _has_double_groups(parts: Tensors) -> bool:
     codes, scales, *_ = parts.values()
-    return (codes.mT, scales.mT) if _is_packed_in_columns(parts) else (codes, scales)
+    is_nvfp4 = scales.dtype == NVFP4.scale_dtype and codes.dim() == scales.dim() > 1
+    return is_nvfp4 and codes.numel() == NVFP4.group * scales.numel()
+
+
+def _in_rows(parts: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes and a scale for each of the format's groups, with K on their last axis."""
+    codes, scales, *_ = parts.values()
+    if _is_packed_in_columns(parts):
+        codes, scales = codes.mT, scales.mT
+    if _has_double_groups(parts):
+        scales = scales.view(torch.uint8).repeat_interleave(2, -1).view(scales.dtype)
+    return codes, scales
 
 
 def read(form: FileForm, tensors: Mapping[str, torch.Tensor]) -> FP4Weight:
@@ -89,6 +101,10 @@ def written(weight: FP4Weight, form: FileForm) -> Tensors | None:
         values = weight.kind.scale_values(weight.scales)
         if not (stored := values.to(scales.dtype)).float().equal(values):
             return None
+    if _has_double_groups(form.tensors):
+        if not weight.scales[..., ::2].equal(weight.scales[..., 1::2]):
+            return None
+        stored = stored[..., ::2]
     packed = weight.packed
     if _is_packed_in_columns(form.tensors):
         packed, stored = packed.mT, stored.mT
