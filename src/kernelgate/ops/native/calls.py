@@ -130,6 +130,16 @@ class ExpertsCuda(NamedTuple):
     stream: Address
 
 
+class RepackedCuda(NamedTuple):
+    x: Address
+    w: Stack
+    y: Address
+    tokens: int
+    plan: tuple[int, ...]  # `Strips` in ops/linear/fp4_cuda.py
+    device: int
+    stream: Address
+
+
 class TopKCuda(NamedTuple):
     """csrc/experts/top_k.h explains them."""
 
