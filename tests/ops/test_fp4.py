@@ -324,6 +324,17 @@ def test_what_cannot_be_decoded_exactly_is_refused(arguments, message):
         ops.prepare_fp4(*arguments)
 
 
+@pytest.mark.parametrize("arguments", [(BYTES.numpy(), ONES), (BYTES, 0.5), (BYTES, None)])
+def test_codes_and_scales_must_be_tensors(arguments):
+    with pytest.raises(TypeError, match="Pass tensors"):
+        ops.prepare_fp4(*arguments)
+
+
+def test_an_experts_number_may_come_from_numpy(case):
+    w, true = case(3, 4, 32)
+    assert w[torch.arange(3).numpy()[1]].dequantize(torch.float64).equal(true[1])
+
+
 def test_each_spelling_of_a_weight_gives_a_copy_of_the_same_values():
     codes, scales = random_parts("mxfp4", 2, 3, 64)
     true = true_values(codes, scales)

@@ -1,5 +1,7 @@
 """What the prepared weights' methods refuse. A tensor would accept it, and the kernels would then misread the bytes."""
 
+from numbers import Integral
+
 import torch
 
 Index = int | slice | list[int] | torch.Tensor
@@ -16,7 +18,7 @@ def moved(tensor: torch.Tensor, device: torch.device | str, copy: bool) -> torch
 
 def indexed(tensor: torch.Tensor, index: Index) -> torch.Tensor:
     """Along the first axis alone. The result is a matrix or a stack."""
-    if isinstance(index, (int, slice, list, torch.Tensor)):
+    if isinstance(index, (int, slice, list, torch.Tensor, Integral)):
         part = tensor[index]
         if part.dim() in (2, 3) and part.numel():
             return part

@@ -199,6 +199,12 @@ def prepare_fp4(
     MXFP4 has an E8M0 scale for each 32 codes of a row. NVFP4 has an E4M3 scale for each 16, and a global scale that
     multiplies them: one for the tensor, for each expert, or for each equal share of a matrix's rows.
     """
+    for name, part in (("codes", codes), ("scales", scales)):
+        if not torch.is_tensor(part):
+            raise TypeError(
+                f"The {name} are a {type(part).__name__}. Pass tensors: the codes, and then a scale for each "
+                "32 or 16 of them. One number for the whole weight is global_scale."
+            )
     w = checked(codes, scales, global_scale).clone()
     given = 0 if global_scale is None else _as_tensor(global_scale).numel()
     return replace(w, in_halves=len(w.shape) == 3 and given == 2 * w.shape[0])
