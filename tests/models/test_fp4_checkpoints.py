@@ -550,6 +550,14 @@ def test_modelopt_is_known_under_each_of_its_names(published, edit_config, asser
         ops.from_pretrained(folder)
 
 
+def test_a_dtype_that_transformers_cannot_infer_is_asked_for(published, edit_config, assert_same):
+    folder, twin = published("deepseek-v4")
+    edit_config(folder, dtype=None)
+    with pytest.raises(ValueError, match=r"names no dtype.*F8_E8M0.*Pass dtype="):
+        ops.from_pretrained(folder)
+    assert_same(ops.from_pretrained(folder, dtype=torch.float32), twin)
+
+
 def test_deepseeks_config_says_which_experts_were_saved(published, tmp_path):
     model = ops.from_pretrained(published("deepseek-v4", expert_dtype="fp4")[0])
     model.save_pretrained(tmp_path / "fp4")

@@ -72,7 +72,15 @@ def load(name_or_folder: str | os.PathLike[str], fp8: bool, options: dict[str, A
 
 def _from_pretrained(name_or_folder: str | os.PathLike[str], config: Any, options: dict[str, Any]) -> Any:
     options = options | {"output_loading_info": True}
-    return _model_class(config, options).from_pretrained(name_or_folder, config=config, **options)
+    try:
+        return _model_class(config, options).from_pretrained(name_or_folder, config=config, **options)
+    except ValueError as error:
+        if "safetensors of unknown dtype" not in str(error):
+            raise
+        raise ValueError(
+            f"config.json names no dtype, and transformers cannot tell one from these weights ({error}). "
+            "Pass dtype=torch.bfloat16, or on a V100 torch.float16."
+        ) from error
 
 
 def _load_without_us(
