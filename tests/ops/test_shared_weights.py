@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from kernelgate import ops
-from kernelgate.ops.integrations.serving import admission, shared_weights
+from kernelgate.ops.integrations.serving import admission, shared_weights, weight_formats
 from kernelgate.ops.integrations.serving.server import DoesNotFit
+from kernelgate.ops.integrations.serving.tally import MOST_TOKENS
 from kernelgate.ops.integrations.sglang import plugin as sglang_plugin
 from kernelgate.ops.integrations.vllm import plugin as vllm_plugin
 from kernelgate.ops.native import modules
@@ -26,14 +27,14 @@ def test_a_servers_weight_is_read_where_it_is(per_row, device, dense, assert_lin
     x = torch.randn(3, 256, dtype=torch.float16, device=device)
     for _ in range(2):
         with count_routes() as counts:
-            y = shared_weights.linear(x, weight, scales, bias)
+            y = shared_weights.linear(x, "fp8", [weight, scales], 200, bias)
         assert counts == {"plain": 1}
         assert_linear(y, x, dense(weight, scales[:, 0] if per_row else scales), bias)
         weight.copy_(ops.quantize_fp8(torch.randn(200, 256))[0])
         scales.copy_(torch.rand_like(scales) / 100)
 
 
-@pytest.mark.parametrize("largest", [shared_weights.MOST_TOKENS, shared_weights.MOST_TOKENS + 1])
+@pytest.mark.parametrize("largest", [MOST_TOKENS, MOST_TOKENS + 1])
 @torch.no_grad()
 def test_a_compiled_graph_runs_one_kernel_and_drops_the_other(largest, device, request):
     library = shared_weights.define_choice(lambda: largest, settled=lambda: False)
@@ -43,12 +44,12 @@ def test_a_compiled_graph_runs_one_kernel_and_drops_the_other(largest, device, r
 
     def layer(x):
         theirs = ops.fp8_linear(x, packed, backend="torch")
-        return torch.ops.kernelgate.ours_or_theirs(x, codes, scales, None, theirs)
+        return torch.ops.kernelgate.ours_or_theirs(x, "fp8", [codes, scales], 64, None, theirs)
 
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     with count_routes() as counts:
         y = compiled(x)
-    route = "plain" if largest <= shared_weights.MOST_TOKENS else "torch"
+    route = "plain" if largest <= MOST_TOKENS else "torch"
     assert counts == {route: 1}
     assert torch.equal(y, ops.fp8_linear(x, packed, backend=route))
 
@@ -59,12 +60,15 @@ def test_only_a_graph_that_promises_it_reads_its_weights_early(settled, device, 
     library = shared_weights.define_choice(lambda: 1, settled=lambda: settled)
     request.addfinalizer(library._destroy)
     seen = []
-    monkeypatch.setattr(shared_weights, "fp8_linear", lambda x, w, bias: seen.append(w.settled) or x.clone())
+    monkeypatch.setattr(
+        weight_formats.fp8, "fp8_linear", lambda x, w, bias: seen.append(w.settled) or x.clone()
+    )
     codes, scales = (t.to(device) for t in ops.quantize_fp8(torch.randn(128, 128)))
     x = torch.randn(2, 128, dtype=torch.float16, device=device)
-    shared_weights.linear(x, codes, scales, None)
+    shared_weights.linear(x, "fp8", [codes, scales], 128, None)
     choose = torch.compile(
-        lambda x: torch.ops.kernelgate.ours_or_theirs(x, codes, scales, None, x), backend="aot_eager"
+        lambda x: torch.ops.kernelgate.ours_or_theirs(x, "fp8", [codes, scales], 128, None, x),
+        backend="aot_eager",
     )
     choose(x)
     assert seen == [False, settled]

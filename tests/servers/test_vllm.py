@@ -34,7 +34,7 @@ from vllm.model_executor.model_loader import DummyModelLoader, get_model
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.plugins import load_general_plugins
 
-from kernelgate.ops.integrations.serving import linear, shared_weights
+from kernelgate.ops.integrations.serving import weight_formats
 from kernelgate.ops.integrations.vllm import compilation, plugin
 from kernelgate.ops.routing import Decision, count_routes
 
@@ -94,17 +94,19 @@ def _worker(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _new_process(monkeypatch):
-    monkeypatch.setattr(compilation, "_served_names", [])
+    monkeypatch.setattr(compilation, "_served", [])
     monkeypatch.setattr(compilation, "_starts_early", [])
 
 
 @pytest.fixture
 def configure(tmp_path):
-    def configure(layout=BLOCKS, mode=CompilationMode.VLLM_COMPILE, **model):
+    def configure(layout=BLOCKS, mode=CompilationMode.VLLM_COMPILE, options=None, **model):
         settings = {"architectures": ["ThreeLayers"], "model_type": "llama", "quantization_config": layout}
         (tmp_path / "config.json").write_text(json.dumps(settings | model))
         return VllmConfig(
-            model_config=ModelConfig(str(tmp_path), dtype="bfloat16", skip_tokenizer_init=True),
+            model_config=ModelConfig(
+                str(tmp_path), dtype="bfloat16", skip_tokenizer_init=True, **options or {}
+            ),
             device_config=DeviceConfig("cpu"),
             load_config=LoadConfig(load_format="dummy"),
             compilation_config=CompilationConfig(mode=mode, backend="inductor"),
@@ -218,8 +220,10 @@ class WithHead(ThreeLayers):
 def test_the_head_is_served_where_the_table_admits_it(configure, hopper, log, monkeypatch):
     ModelRegistry.register_model("WithHead", WithHead)
     calls = []
-    monkeypatch.setattr(linear.bf16, "decide", lambda *_: Decision("cutedsl", "as on Hopper"))
-    monkeypatch.setattr(shared_weights, "bf16_linear", lambda *given: calls.append(given) or F.linear(*given))
+    monkeypatch.setattr(weight_formats.bf16, "decide", lambda *_: Decision("cutedsl", "as on Hopper"))
+    monkeypatch.setattr(
+        weight_formats.bf16, "bf16_linear", lambda *given: calls.append(given) or F.linear(*given)
+    )
     with set_current_vllm_config(config := configure(architectures=["WithHead"])):
         head, logits = load(config).lm_head, LogitsProcessor(300)
     assert log() == ["kernelgate: 4 layers agree with vLLM's kernels."]
@@ -380,7 +384,7 @@ def test_static_activation_scales_are_left(configure, hopper, log):
 
 def test_graphs_with_other_layers_or_another_mode_have_another_compile_cache(configure, hopper):
     def keys(**model):
-        compilation._served_names.clear()
+        compilation._served.clear()
         compilation._starts_early.clear()
         config = configure(**model)
         config.compilation_config.cache_dir = "named"

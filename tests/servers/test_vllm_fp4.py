@@ -94,6 +94,15 @@ def stand_in_for_marlin(patch, misread):
     patch.setattr(marlin_moe.MarlinExperts, "_supports_current_device", staticmethod(lambda: True))
 
 
+def pretend_to_be_hopper(patch):
+    h100 = SimpleNamespace(sm_version=90, sm_major=9, is_ppu=False)
+    patch.setattr(humming.device.DeviceInfo, "__new__", lambda *_: h100)
+    patch.setattr(humming.device.current_device, "_value", h100)
+    patch.setattr(torch.cuda, "device", nullcontext)
+    patch.setattr(current_platform, "get_device_capability", lambda *_: DeviceCapability(9, 0))
+    patch.setattr(humming.ops, "repack_weight", repack_for_humming)
+
+
 def stand_in_for_humming(patch, misread):
     def launch(_config, inputs, weight, weight_scale, weight_scale_2, bias, outputs, expert_ids, **_):
         product("humming", misread, inputs, outputs, weight, weight_scale, weight_scale_2, bias, expert_ids)
@@ -106,12 +115,7 @@ def stand_in_for_humming(patch, misread):
     def weighted_sum(inputs, topk_weights, outputs, **_):
         outputs.copy_((inputs * topk_weights[..., None]).sum(1))
 
-    h100 = SimpleNamespace(sm_version=90, sm_major=9, is_ppu=False)
-    patch.setattr(humming.device.DeviceInfo, "__new__", lambda *_: h100)
-    patch.setattr(humming.device.current_device, "_value", h100)
-    patch.setattr(torch.cuda, "device", nullcontext)
-    patch.setattr(current_platform, "get_device_capability", lambda *_: DeviceCapability(9, 0))
-    patch.setattr(humming.ops, "repack_weight", repack_for_humming)
+    pretend_to_be_hopper(patch)
     patch.setattr(vllms_humming, "humming_forward", launch)
     patch.setattr(vllms_humming, "get_heuristics_config", lambda **_: [(0, 1 << 30, {"block_shape": [8]})])
     patch.setattr(fused_humming_moe, "create_humming_locks", lambda device: None)

@@ -121,7 +121,7 @@ def borrowed(
     """From a server's int32 [E, K/16, 2N] and its scales [E, K/group, N]. Both may be padded beyond these N and K."""
     (n, k), group = sizes, tiling.kind.group
     if n % TILE_ROWS or k % group:
-        raise ValueError(f"an expert of {n}×{k} does not fill its tiles of {TILE_ROWS}×{group}")
+        raise ValueError(f"a weight of {n}×{k} does not fill its tiles of {TILE_ROWS}×{group}")
     if codes.dtype != torch.int32 or codes.dim() != 3 or scales.itemsize != 1:
         raise ValueError(f"{codes.dtype} codes with {scales.dtype} scales are not {tiling.name}'s tiles")
     experts, rows, columns = len(codes), codes.shape[2] // 2, codes.shape[1] * TILE_COLUMNS

@@ -10,7 +10,7 @@ from kernelgate.ops.formats.fp8 import BLOCK, E4M3
 from kernelgate.ops.formats.fp8_experts import FP8Experts, arranged_scales
 from kernelgate.ops.formats.prepare import Stack
 from kernelgate.ops.integrations.serving.layers import name_in_use
-from kernelgate.ops.integrations.serving.probes import Probe
+from kernelgate.ops.integrations.serving.probes import Probe, powers_around
 from kernelgate.ops.integrations.serving.server import DoesNotFit
 
 
@@ -46,12 +46,6 @@ class ExpertTensors(ABC):
 
     def _name_of_bias(self, projection: str) -> str:
         return name_in_use(self.layer, f"{projection}_bias", f"{projection}_weight_bias")
-
-
-def powers_around(size: float) -> range:
-    """The exponents of three neighbouring powers of two. With a wider range, a few experts would drown the others."""
-    middle = round(math.log2(size))
-    return range(middle - 1, middle + 2)
 
 
 class FP8Tensors(ExpertTensors):

@@ -86,7 +86,7 @@ class ExpertLayers(ABC):
 
     def run(self, layer: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         """The ids count this GPU's experts."""
-        tally.note(layer.w13_weight)
+        tally.note(layer.w13_weight, len(x))
         return moe(x, expert_ids=ids, expert_weights=weights, **self._block(layer)._asdict())
 
     def _block(self, layer: Any) -> Block:
@@ -135,12 +135,13 @@ class ExpertLayers(ABC):
         probe, tensors, twin = probes.Probe(layer.w13_weight.device), self.tensors(layer), layer
         for projection, gain in _PROBED_GAINS.items():
             twin = probes.with_values(twin, tensors.made_up(projection, probe, gain))
-        tokens, hidden = sum(probes.BATCHES), tensors.stack("w13").shape[2]
+        sizes = probes.batches(MOST_TOKENS)
+        tokens, hidden = sum(sizes), tensors.stack("w13").shape[2]
         for size in _PROBED_SIZES:
             x = probe.activations(tokens, hidden, dtype=self.activations) * size
             weights, ids = probe.routing(tokens, self.held_here(layer), layer.top_k)
             call = x, weights, self.probed_ids(layer, ids)
-            batches = zip(*(tensor.split(probes.BATCHES) for tensor in call), strict=True)
+            batches = zip(*(tensor.split(sizes) for tensor in call), strict=True)
             ours = torch.cat([self.ours(twin, *batch) for batch in batches])
             if not probes.agree(ours, self.theirs(twin, *call), ours.float().norm(dim=1, keepdim=True)):
                 return False
@@ -155,3 +156,6 @@ class ExpertLayers(ABC):
 
     def label(self, layer: Any) -> str:
         return f"{self.tensors(layer).label} experts'"
+
+    def most_tokens(self, layer: Any) -> int:
+        return MOST_TOKENS

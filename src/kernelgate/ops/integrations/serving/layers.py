@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from kernelgate.ops.integrations.serving import tally
-from kernelgate.ops.integrations.serving.server import Server, reason_of
+from kernelgate.ops.integrations.serving.server import DoesNotFit, Server, reason_of
 from kernelgate.ops.native import lookahead
 
 
@@ -31,6 +31,9 @@ class Kind(Protocol):
 
     def label(self, layer: Any) -> str:
         """For the log, such as FP8."""
+
+    def most_tokens(self, layer: Any) -> int:
+        """The largest batch that our kernel takes."""
 
 
 def take_calls(layer: Any, apply: Callable[..., Any], activations: torch.dtype) -> None:
@@ -56,17 +59,24 @@ class Selection:
     server: Server
     fitting: dict[str, tuple[Kind, nn.Module]]  # by name
     left: Counter[str]  # by reason
+    examples: dict[str, str]  # of the reasons that have details
+
+    def limits(self) -> dict[str, int]:
+        """The largest batch that each fitting layer serves."""
+        return {name: kind.most_tokens(layer) for name, (kind, layer) in self.fitting.items()}
 
     def serve(self, why_not_early: str) -> None:
         """`why_not_early` is for the log, and empty if kernels may start early."""
-        labels = {}
+        expected = {}
         for kind, layer in self.fitting.values():
             kind.serve(layer)
-            labels[kind.weight(layer).data_ptr()] = kind.label(layer)
-        tally.expect(self.server.logger, labels)
+            expected[kind.weight(layer).data_ptr()] = tally.Layer(kind.most_tokens(layer), kind.label(layer))
+        tally.expect(self.server.logger, expected)
         name = self.server.name
         parts = [f"{len(self.fitting)} layers agree with {name}'s kernels"]
-        parts += [f"leaves {count} to {name}, as {reason}" for reason, count in self.left.items()]
+        for reason, count in self.left.items():
+            example = f" ({self.examples[reason]})" if reason in self.examples else ""
+            parts.append(f"leaves {count} to {name}, as {reason}{example}")
         if self.fitting and why_not_early:
             parts.append(f"no kernel starts early, as {why_not_early}")
         self.server.logger.info("kernelgate: %s.", "; ".join(parts))
@@ -74,13 +84,15 @@ class Selection:
 
 def select(server: Server, model: nn.Module, kinds: Sequence[Kind]) -> Selection:
     lookahead.link_layers(model)  # the routing table admits more layers that look ahead
-    selection = Selection(server, {}, Counter())
+    selection = Selection(server, {}, Counter(), {})
     for name, layer in model.named_modules():
         if kind := next((kind for kind in kinds if isinstance(layer, kind.base)), None):
             try:
                 kind.check(layer)
             except Exception as error:
                 selection.left[reason_of(error)] += 1
+                if isinstance(error, DoesNotFit) and error.details:
+                    selection.examples.setdefault(str(error), f"{name}: {error.details}")
             else:
                 selection.fitting[name] = kind, layer
     return selection

@@ -11,6 +11,11 @@ from importlib.metadata import version
 class DoesNotFit(Exception):
     """Why the plugin leaves a layer, or a whole model, to the server."""
 
+    def __init__(self, reason: str, details: str = "") -> None:
+        """Layers are counted by their reasons, and the log gives the details of the first."""
+        super().__init__(reason)
+        self.details = details
+
 
 def reason_of(error: Exception) -> str:
     """Any other error means that the server no longer has something that the plugin reaches for."""

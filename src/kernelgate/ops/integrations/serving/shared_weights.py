@@ -2,37 +2,27 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
-from kernelgate.ops.bf16.op import bf16_linear
-from kernelgate.ops.formats.fp8 import FP8Weight, arranged_scales, served_in_place
 from kernelgate.ops.integrations.serving import tally
-from kernelgate.ops.integrations.serving.tally import MOST_TOKENS
-from kernelgate.ops.linear.op import fp8_linear
-
-
-def borrowed(weight: torch.Tensor, scales: torch.Tensor | None) -> FP8Weight | torch.Tensor:
-    """What our ops take, on the same memory. No value is read, since the server may load others."""
-    if scales is None:
-        return weight.data  # a server's parameters are tensor subclasses
-    return served_in_place(weight.data.view(torch.uint8), arranged_scales(scales.data, *weight.shape))
+from kernelgate.ops.integrations.serving.weight_formats import FORMATS
 
 
 def linear(
     x: torch.Tensor,
-    weight: torch.Tensor,
-    scales: torch.Tensor | None,
+    format_name: str,
+    tensors: list[torch.Tensor],
+    rows: int,
     bias: torch.Tensor | None,
     settled: bool = False,
 ) -> torch.Tensor:
-    """`settled` promises that no kernel which may still be running writes to the weight or its scales."""
-    tally.note(weight)
-    w, bias = borrowed(weight, scales), None if bias is None else bias.data
-    if not isinstance(w, FP8Weight):
-        return bf16_linear(x, w, bias)
-    return fp8_linear(x, replace(w, settled=True) if settled else w, bias)
+    """`settled` promises that no kernel which may still be running writes to the weight's tensors."""
+    tally.note(tensors[0], x.numel() // x.shape[-1])
+    form = FORMATS[format_name]
+    # A server's parameters are tensor subclasses.
+    w = form.borrowed([tensor.data for tensor in tensors], (rows, x.shape[-1]))
+    return form.linear(x, w, None if bias is None else bias.data, settled)
 
 
 _op = torch.library.custom_op("kernelgate::shared_linear", linear, mutates_args=())
@@ -41,12 +31,13 @@ _op = torch.library.custom_op("kernelgate::shared_linear", linear, mutates_args=
 @_op.register_fake
 def _(
     x: torch.Tensor,
-    weight: torch.Tensor,
-    scales: torch.Tensor | None,
+    format_name: str,
+    tensors: list[torch.Tensor],
+    rows: int,
     bias: torch.Tensor | None,
     settled: bool = False,
 ) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+    return x.new_empty((*x.shape[:-1], rows))
 
 
 def _most_rows(x: torch.Tensor, batch: int) -> float:
@@ -62,26 +53,28 @@ def define_choice(largest_batch: Callable[[], float], settled: Callable[[], bool
     """Defines `kernelgate::ours_or_theirs`, for as long as the result is kept.
 
     A server traces a model once, and compiles that trace for each range of batches. This op takes the result of the
-    server's kernel, and is expanded in each compilation: to our kernel if `largest_batch()` is small, and otherwise
-    to that result. The other is dead code, so a large batch runs the server's own graph, with all of its fusions.
+    server's kernel, and is expanded in each compilation: to our kernel if `largest_batch()` is within the format's
+    limit, and otherwise to that result. The other is dead code, so a large batch runs the server's own graph, with
+    all of its fusions.
     """
 
     def expand(
         x: torch.Tensor,
-        weight: torch.Tensor,
-        scales: torch.Tensor | None,
+        format_name: str,
+        tensors: list[torch.Tensor],
+        rows: int,
         bias: torch.Tensor | None,
         theirs: torch.Tensor,
     ) -> torch.Tensor:
-        batch = largest_batch()
-        if batch > MOST_TOKENS or _most_rows(x, int(batch)) > MOST_TOKENS:
+        batch, most = largest_batch(), FORMATS[format_name].most_tokens
+        if batch > most or _most_rows(x, int(batch)) > most:
             return theirs.clone()
-        y: torch.Tensor = _op(x, weight, scales, bias, settled())
+        y: torch.Tensor = _op(x, format_name, tensors, rows, bias, settled())
         return y
 
     library = torch.library.Library("kernelgate", "FRAGMENT")
     library.define(
-        "ours_or_theirs(Tensor x, Tensor weight, Tensor? scales, Tensor? bias, Tensor theirs) -> Tensor"
+        "ours_or_theirs(Tensor x, str format_name, Tensor[] tensors, int rows, Tensor? bias, Tensor theirs) -> Tensor"
     )
     library.impl("ours_or_theirs", expand, "CompositeImplicitAutograd")
     return library

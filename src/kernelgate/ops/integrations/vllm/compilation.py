@@ -15,7 +15,7 @@ from kernelgate.ops.integrations.vllm import early_start, one_pass_norms
 _PASSES = "vllm.compilation.passes.inductor_pass"
 _CACHE_VARIABLE = "KERNELGATE_SERVED_LAYERS"
 # Of every model in this process, since a draft model shares its target's cache key and runs between its steps.
-_served_names: list[str] = []
+_served: list[tuple[str, int]] = []
 _starts_early: list[bool] = []
 
 
@@ -29,20 +29,21 @@ def require_graphs_by_batch(compilation: Any) -> None:
         raise DoesNotFit("this compilation config cannot have a graph of its own for small batches")
 
 
-def prepare(compilation: Any, served_names: list[str], starts_early: bool) -> None:
-    """For each model that is loaded, before vLLM traces any."""
+def prepare(compilation: Any, limits: dict[str, int], starts_early: bool) -> None:
+    """For each model that is loaded, before vLLM traces any. `limits` has each served layer's largest batch."""
     _starts_early.append(starts_early)
-    if not served_names:
+    if not limits:
         return
     _define_choice()
-    _served_names.extend(served_names)
+    _served.extend(limits.items())
     if is_compiled(compilation):
         _require_the_range_being_compiled()
         _key_the_cache(compilation)
         if starts_early:
             _rewrite_kernels()
-        if max(endpoints := compilation.compile_ranges_endpoints) > MOST_TOKENS:
-            compilation.compile_ranges_endpoints = sorted({MOST_TOKENS, *endpoints})
+        endpoints = compilation.compile_ranges_endpoints
+        if added := {limit for limit in limits.values() if limit < max(endpoints)}:
+            compilation.compile_ranges_endpoints = sorted({*added, *endpoints})
 
 
 @cache
@@ -91,4 +92,4 @@ def _cache_key() -> str:
     """vLLM notices a change only in the files that it traces, and others shape its graphs too."""
     folders = (Path(__file__).parent, Path(shared_weights.__file__).parent)
     sources = [path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py"))]
-    return hashlib.sha256(repr((sources, _served_names, _starts_early)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((sources, _served, _starts_early)).encode()).hexdigest()[:16]

@@ -7,13 +7,9 @@ import torch
 
 from kernelgate.ops.formats.fp4 import Format
 from kernelgate.ops.formats.fp4_tiles import TILE_COLUMNS, TILINGS, FP4Tiles, borrowed, plain_bias
-from kernelgate.ops.integrations.serving.expert_tensors import ExpertTensors, powers_around
+from kernelgate.ops.integrations.serving.expert_tensors import ExpertTensors
 from kernelgate.ops.integrations.serving.probes import Probe
 from kernelgate.ops.integrations.serving.server import DoesNotFit
-
-_TYPICAL_CODE = 4
-_E8M0_OF_ONE = 127
-_PROBED_E4M3, _TYPICAL_E4M3 = range(0x60, 0x78), 128  # the bytes of 32 to 240
 
 
 class _TiledTensors(ExpertTensors):
@@ -50,15 +46,7 @@ class _TiledTensors(ExpertTensors):
     def made_up_weights(self, projection: str, probe: Probe, size: float) -> dict[str, torch.Tensor]:
         """The padding stays zero, as the kernel may count on."""
         values = {name: torch.zeros_like(tensor) for name, tensor in self._held(projection).items()}
-        w, size = self._borrowed(projection, values), size / _TYPICAL_CODE
-        w.packed.random_(generator=probe.generator)
-        if w.global_scales is None:
-            scales, offset = powers_around(size), _E8M0_OF_ONE
-        else:
-            scales, offset = _PROBED_E4M3, self.tiling.scale_offset
-            held = size / _TYPICAL_E4M3 / self.tiling.global_factor
-            w.global_scales.copy_(probe.scales(w.global_scales, powers_around(held)))
-        w.scales.random_(scales.start + offset, scales.stop + offset, generator=probe.generator)
+        probe.fill_tiles(self._borrowed(projection, values), size)
         return values
 
     def _held(self, projection: str) -> dict[str, torch.Tensor]:

@@ -14,6 +14,8 @@ from kernelgate.ops.integrations.vllm.experts import VllmExperts
 from kernelgate.ops.integrations.vllm.linear import VllmLinearLayers
 
 VLLM = Server("vLLM", oldest=(0, 36), tested=("0.36.0",))
+# For some 4-bit layers, naming one is the only way to a layout that we read. Both repack FP8, which is then left.
+_BACKENDS = {"auto", "humming", "marlin"}
 
 _seen: WeakSet[nn.Module] = WeakSet()  # a loader may hand its work to another
 
@@ -70,7 +72,7 @@ def _serve(model: nn.Module, config: Any, model_config: Any) -> None:
     overlap = VLLM.version in VLLM.tested and not _is_hand_tuned(model)
     if why_not_early:
         admission.forbid_early_start()
-    compilation.prepare(config.compilation_config, list(selection.fitting), starts_early=not why_not_early)
+    compilation.prepare(config.compilation_config, selection.limits(), starts_early=not why_not_early)
     selection.serve(why_not_early)
     their_routers.serve(overlap)
 
@@ -89,7 +91,7 @@ def _require_a_plain_engine(config: Any) -> None:
     kernels, offload = config.kernel_config, config.offload_config
     if envs.VLLM_BATCH_INVARIANT:
         raise DoesNotFit("in batch-invariant mode, the kernel must not depend on the batch")
-    if chosen := {kernels.linear_backend, *(kernels.linear_backend_per_quant or {}).values()} - {"auto"}:
+    if chosen := {kernels.linear_backend, *(kernels.linear_backend_per_quant or {}).values()} - _BACKENDS:
         raise DoesNotFit(f"a linear back end was chosen ({', '.join(sorted(chosen))})")
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         raise DoesNotFit("weights are offloaded")
@@ -98,7 +100,11 @@ def _require_a_plain_engine(config: Any) -> None:
 
 
 def _why_not_early(model: nn.Module, config: Any, model_config: Any, their_routers: routers.Routers) -> str:
-    """Kernels start early only among neighbours that are known to wait before they read: Inductor's, and attention."""
+    """Kernels start early only among neighbours that are known to wait before they read: Inductor's, and attention.
+
+    The dense kernels of Humming and Marlin are safe neighbours too, as they run between two limits. On Hopper neither
+    asks to start early, and where Humming's does, it waits before it reads x.
+    """
     if VLLM.version not in VLLM.tested:
         return f"vLLM {VLLM.version} has not been tested"
     if config.parallel_config.world_size_across_dp > 1:
