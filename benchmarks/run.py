@@ -14,6 +14,7 @@ import top_k
 import torch
 import unlisted
 import vllm_experts
+import vllm_fp4
 import whole_model
 from report import plot, show
 
@@ -34,10 +35,12 @@ SUITES = {
     "mixture": whole_model.mixture,
     "vllm": served.decode,
     "vllm-experts": vllm_experts.fp4,
+    "vllm-fp4": vllm_fp4.dense,
     "sglang": partial(served.decode, server=served.SGLANG),
     "cpu": cpu.fp8,
 }
-ONLY_WHEN_NAMED = ("mixture", "vllm", "vllm-experts", "sglang")  # they need most of an 80 GB GPU, or a server
+# They need most of an 80 GB GPU, or a server.
+ONLY_WHEN_NAMED = ("mixture", "vllm", "vllm-experts", "vllm-fp4", "sglang")
 
 
 def main() -> None:

@@ -33,6 +33,12 @@ COMPARISONS = {
         OURS: "experts-mxfp4",
         "vLLM's default": "experts-mxfp4-stock",
     },
+    "NVFP4": {OURS: "nvfp4", "vLLM's default": "nvfp4-stock"},
+    "MXFP4, with 16-bit activations": {
+        OURS: "mxfp4",
+        "vLLM's default": "mxfp4-stock",
+        "Humming with 16-bit activations": "mxfp4-unrounded-stock",
+    },
     "per-channel FP8": {OURS: "channels", "vLLM's default": "channels-stock"},
     "dense BF16": {OURS: "dense", "vLLM's default": "dense-stock"},
 }

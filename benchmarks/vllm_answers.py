@@ -4,7 +4,6 @@ The model is saved in the layout, and served. The default one is then reloaded w
 """
 
 import argparse
-import copy
 import os
 import sys
 import tempfile
@@ -13,54 +12,11 @@ from pathlib import Path
 
 import torch
 from answers import LIKELIEST, STEPS, Answer, check, dense_model, perturbed, saved, with_adapter
-from safetensors.torch import save_file
-from vllm_engine import MARLIN, NVFP4_EXPERTS, OFFLINE, captured_routes
+from vllm_checkpoints import FOUR_BITS, saved_in_4_bits
+from vllm_engine import OFFLINE, captured_routes
 
-from kernel_checks.four_bits import round_to_mxfp4, round_to_nvfp4
 from kernel_checks.fp8_checkpoint import widened
 from kernelgate.ops.routing import count_routes
-
-_MXFP4_WEIGHTS = {"type": "float", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 32}
-COMPRESSED_MXFP4 = {
-    "quant_method": "compressed-tensors",
-    "format": "mxfp4-pack-quantized",
-    "ignore": ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"],
-    "config_groups": {
-        "experts": {"targets": ["Linear"], "weights": _MXFP4_WEIGHTS | {"scale_dtype": "uint8"}}
-    },
-}
-
-
-def _modelopts(weight: torch.Tensor) -> dict[str, torch.Tensor]:
-    return round_to_nvfp4(weight) | {"input_scale": torch.tensor(1.0)}
-
-
-def _compressed(weight: torch.Tensor) -> dict[str, torch.Tensor]:
-    codes, scales = round_to_mxfp4(weight).values()
-    return {"weight_packed": codes, "weight_scale": scales.view(torch.uint8)}
-
-
-# layout: (what rounds a matrix and gives its tensors, the quantization_config, options of the engine)
-FOUR_BITS = {"nvfp4": (_modelopts, NVFP4_EXPERTS, {}), "mxfp4": (_compressed, COMPRESSED_MXFP4, MARLIN)}
-
-
-def saved_in_4_bits(dense: torch.nn.Module, layout: str, folder: Path) -> torch.nn.Module:
-    """Only the experts are rounded. Returns an FP32 model with the values that were saved."""
-    (rounded, quantization, _), twin = FOUR_BITS[layout], copy.deepcopy(dense).float()
-    tensors = {name: t for name, t in dense.state_dict().items() if ".experts." not in name}
-    for name, stack in twin.named_parameters():
-        prefix, _, projection = name.partition(".experts.")
-        parts = ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
-        for expert, weight in enumerate(stack if projection else ()):
-            for key, tensor in rounded(weight).items():
-                shares = tensor.chunk(len(parts)) if tensor.dim() else [tensor] * len(parts)
-                for part, share in zip(parts, shares, strict=True):
-                    tensors[f"{prefix}.experts.{expert}.{part}.{key}"] = share.clone()
-    config = copy.deepcopy(dense.config)
-    config.update({"quantization_config": quantization, "architectures": [type(dense).__name__]})
-    config.save_pretrained(folder)
-    save_file(tensors, folder / "model.safetensors")
-    return twin
 
 
 def ask(engine, prompts: list[list[int]], **options) -> list[Answer]:
@@ -90,17 +46,26 @@ def main(scratch: Path) -> bool:
     parser.add_argument("--folder", type=Path, help="for the checkpoints. Name one to reuse a compile cache")
     arguments = parser.parse_args()
     folder = arguments.folder or scratch
-    in_4_bits = arguments.layout in FOUR_BITS
-    save, options = (saved_in_4_bits, FOUR_BITS[arguments.layout][2]) if in_4_bits else (saved, {})
-    dense = dense_model(
-        arguments.model, "qwen3_moe" if in_4_bits or arguments.layout == "experts" else "llama"
+    four_bits = FOUR_BITS.get(arguments.layout)
+    save, options, expected = (
+        (saved_in_4_bits, four_bits.options, four_bits.routes) if four_bits else (saved, {}, ())
     )
+    dense = dense_model(
+        arguments.model, "qwen3_moe" if "experts" in (*expected, arguments.layout) else "llama"
+    )
+    if "fp4" in expected and not arguments.model:
+        for name, parameter in dense.named_parameters():
+            # vLLM reorders them, which zeros would not show. Its Qwen3-MoE has none on o_proj.
+            if name.endswith(".bias") and not ("experts" in expected and "o_proj" in name):
+                parameter.normal_(std=0.5)
     if arguments.model and arguments.layout == "blocks":
         dense = widened(dense)
     first = save(dense, arguments.layout, folder / "first")
     second = save(perturbed(dense), arguments.layout, folder / "second")
 
-    os.environ.update(OFFLINE | dict(os.environ))
+    # vLLM 0.36's default way to reload fails on Humming's dense NVFP4 layers, with or without the plugin.
+    reloading = {"VLLM_RELOAD_MODE": "layerwise"} if "fp4" in expected else {}
+    os.environ.update(OFFLINE | reloading | dict(os.environ))
     from vllm import LLM
     from vllm.lora.request import LoRARequest
 
@@ -116,14 +81,14 @@ def main(scratch: Path) -> bool:
             enable_prefix_caching=False,
             enable_lora=arguments.lora,
             enforce_eager=arguments.eager,
-            compilation_config={"cudagraph_capture_sizes": [1, 4, 16]},
-            **options,
+            **{"compilation_config": {"cudagraph_capture_sizes": [1, 4, 16]}} | options,
         )
         with count_routes() as outside_graphs:
             passed = check("loaded", partial(ask, engine), first, second)
     print(f"routes in CUDA graphs: {dict(routes)}", flush=True)
-    if in_4_bits and not arguments.lora and not (routes + outside_graphs)["experts"]:
-        print("FAIL: our kernel ran no experts. The engine's log line says why.", flush=True)
+    missing = [route for route in expected if not (routes + outside_graphs)[route]]
+    if missing and not arguments.lora:
+        print(f"FAIL: no call took the route {missing[0]}. The engine's log line says why.", flush=True)
         return False
     if arguments.lora:
         adapted, request = with_adapter(first, folder / "lora"), LoRARequest("lora", 1, str(folder / "lora"))

@@ -70,6 +70,21 @@ NVFP4_EXPERTS = {  # with BF16 elsewhere
     "quant_algo": "NVFP4",
     "ignore": ["lm_head", "*self_attn*", *ROUTERS],
 }
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "ignore": ["lm_head"]}
+FP4 = {"type": "float", "num_bits": 4, "symmetric": True}
+MXFP4 = {
+    "quant_method": "compressed-tensors",
+    "format": "mxfp4-pack-quantized",
+    "ignore": ["lm_head"],
+    "config_groups": {
+        "all": {
+            "targets": ["Linear"],
+            "weights": FP4 | {"strategy": "group", "group_size": 32, "scale_dtype": "uint8"},
+        }
+    },
+}
+# By default, Humming rounds a dense MXFP4 layer's activations to FP8, and has other tiles for that.
+UNROUNDED = {"quantization_config": {"linear": {"activation": None}}}
 MARLIN = {"moe_backend": "marlin"}
 STOCK = {"KERNELGATE_FP8_BACKEND": "torch", "KERNELGATE_BF16_BACKEND": "torch"}
 NO_DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "0"}
@@ -94,6 +109,11 @@ ARMS = {
     "experts-nvfp4-stock": (NVFP4_EXPERTS, STOCK, {}),
     "experts-nvfp4-marlin": (NVFP4_EXPERTS, {}, MARLIN),
     "experts-nvfp4-marlin-stock": (NVFP4_EXPERTS, STOCK, MARLIN),
+    "nvfp4": (NVFP4, {}, {}),
+    "nvfp4-stock": (NVFP4, STOCK, {}),
+    "mxfp4": (MXFP4, {}, UNROUNDED),
+    "mxfp4-stock": (MXFP4, STOCK, {}),
+    "mxfp4-unrounded-stock": (MXFP4, STOCK, UNROUNDED),
     "dense": (None, {}, {}),
     "dense-stock": (None, STOCK, {}),
 }

@@ -1,13 +1,9 @@
 """One of vLLM's own layers of 4-bit experts, with dummy weights and even routing: its kernel, and ours on its tiles."""
 
 import gc
-import json
-import os
-import tempfile
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import cycle
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +11,8 @@ from cases import require_agreement
 from experts import FP4_MODELS
 from gpu import GPU
 from report import OURS, Table
-from vllm_engine import MXFP4_EXPERTS, NVFP4_EXPERTS, OFFLINE
+from vllm_engine import MXFP4_EXPERTS, NVFP4_EXPERTS
+from vllm_layers import LayersAlone, is_served, loaded
 
 from kernelgate.ops.integrations.serving.tally import MOST_TOKENS
 from kernelgate.timing import calls
@@ -27,9 +24,7 @@ OPTIONS = {"gpt-oss-120b": {"activation": "swigluoai", "has_bias": True}}
 KERNELS = {"Humming": OURS, "Marlin": "ours, on Marlin's tiles"}
 
 
-class ExpertsAlone(torch.nn.Module):
-    """The least that vLLM takes for a model."""
-
+class ExpertsAlone(LayersAlone):
     def __init__(self, vllm_config: Any, prefix: str = "") -> None:
         from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 
@@ -38,30 +33,6 @@ class ExpertsAlone(torch.nn.Module):
         self.blocks = torch.nn.ModuleList(
             FusedMoEFactory(**options, prefix=f"{i}.experts") for i in range(LAYERS)
         )
-
-    def forward(self, input_ids: Any, positions: Any) -> None: ...
-
-    def embed_input_ids(self, input_ids: Any) -> None: ...
-
-    def compute_logits(self, hidden_states: Any) -> None: ...
-
-
-@cache
-def _start_a_worker() -> None:
-    os.environ.update(OFFLINE)
-    from vllm import ModelRegistry, distributed
-    from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
-    from vllm.plugins import load_general_plugins
-    from vllm.v1.worker.workspace import init_workspace_manager
-
-    load_general_plugins()
-    ModelRegistry.register_model(ExpertsAlone.__name__, ExpertsAlone)
-    with set_current_vllm_config(VllmConfig(device_config=DeviceConfig(GPU.type))):
-        distributed.init_distributed_environment(
-            1, 0, f"file://{tempfile.mkdtemp()}/store", 0, backend="gloo"
-        )
-        distributed.initialize_model_parallel()
-    init_workspace_manager(torch.empty(0, device=GPU).device)
 
 
 def load(model: str, kernel: str) -> list[Any]:
@@ -72,34 +43,12 @@ def load(model: str, kernel: str) -> list[Any]:
     return layers
 
 
-def is_served(layer: Any) -> bool:
-    return hasattr(layer.quant_method, "servers_apply")
-
-
 def layers_of(sizes: Any, layout: dict[str, Any], options: dict[str, Any], kernel: str = "auto") -> list[Any]:
-    _start_a_worker()
-    from vllm.config import DeviceConfig, LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
-    from vllm.model_executor.model_loader import get_model
-
     experts, top_k, hidden, inner, *_ = sizes
     block = {"num_experts": experts, "top_k": top_k, "hidden_size": hidden, "intermediate_size": inner}
-    settings = {
-        "architectures": [ExpertsAlone.__name__],
-        "model_type": "llama",
-        "num_local_experts": experts,
-        "quantization_config": layout,
-        "block": block | options,
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(settings))
-        config = VllmConfig(
-            model_config=ModelConfig(folder, dtype="bfloat16", skip_tokenizer_init=True),
-            device_config=DeviceConfig(GPU.type),
-            load_config=LoadConfig(load_format="dummy"),
-        )
-        config.kernel_config.moe_backend = kernel.lower()
-        with set_current_vllm_config(config):
-            return [block.routed_experts for block in get_model(vllm_config=config).blocks]
+    settings = {"num_local_experts": experts, "quantization_config": layout, "block": block | options}
+    model = loaded(ExpertsAlone, settings, {"moe_backend": kernel.lower()})
+    return [block.routed_experts for block in model.blocks]
 
 
 def _call(method: str, layer: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
@@ -112,11 +61,11 @@ def _call(method: str, layer: Any, x: torch.Tensor, weights: torch.Tensor, ids: 
 def times(model: str, kernels: dict[str, str] = KERNELS) -> dict[int, dict[str, float]]:
     """By the number of tokens and the contender."""
     gc.collect()  # the last model's layers
-    sizes, loaded, result = FP4_MODELS[model][0], {kernel: load(model, kernel) for kernel in kernels}, {}
+    sizes, held, result = FP4_MODELS[model][0], {kernel: load(model, kernel) for kernel in kernels}, {}
     for tokens in TOKENS:
         routings = [torch.rand(tokens, sizes.experts, device=GPU).topk(sizes.top_k) for _ in range(CALLS)]
         contenders = {}
-        for kernel, layers in loaded.items():
+        for kernel, layers in held.items():
             shape = tokens, layers[0].moe_config.hidden_dim  # with any padding
             copies = [
                 (layer, torch.randn(shape, dtype=torch.bfloat16, device=GPU), weights, ids.int())

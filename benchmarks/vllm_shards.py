@@ -6,7 +6,8 @@ from itertools import product
 from unittest.mock import patch
 
 from vllm_engine import BLOCKS, CHANNELS
-from vllm_experts import is_served, layers_of
+from vllm_experts import layers_of
+from vllm_layers import is_served
 
 SIZES = 16, 4, 1024, 1024  # experts, top-k, hidden and intermediate
 SHARES = {
