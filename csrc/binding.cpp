@@ -20,7 +20,7 @@ namespace {
 using python::Value;
 
 // Raise it, here and in kernelgate/ops/native/modules.py, with any change to a call, the kernels or the packed layout.
-constexpr int kInterface = 13;
+constexpr int kInterface = 14;
 
 void allow_early_start(const Value& allowed) { early_start_allowed = allowed; }
 
@@ -151,6 +151,12 @@ void fp4_strips_cuda(const Value& call) {
   fp4::run_strips(problem, groups_of(call, problem), dtype(call), {FIELD(plan, splits), FIELD(plan, paired)},
                   queue(call));
 }
+
+void fp4_repacked_cuda(const Value& call) {
+  const Value plan = FIELD(call, plan);
+  fp4::run_repacked(FIELD(call, x), stack(FIELD(call, w)), FIELD(call, y), FIELD(call, tokens),
+                    {FIELD(plan, splits), FIELD(plan, paired)}, queue(call));
+}
 #endif
 
 const void* bf16_load(const Value& cubin) { return bf16::load(FIELD(cubin, path).text(), FIELD(cubin, symbol).text()); }
@@ -186,6 +192,7 @@ PyMethodDef methods[] = {
 #ifdef KERNELGATE_PERSISTENT
     python::method<persistent_experts_cuda>("persistent_experts_cuda"),
     python::method<fp4_strips_cuda>("fp4_strips_cuda"),
+    python::method<fp4_repacked_cuda>("fp4_repacked_cuda"),
 #endif
     python::method<bf16_load>("bf16_load"),
     python::method<bf16_cuda>("bf16_cuda"),

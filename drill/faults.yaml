@@ -357,7 +357,23 @@ faults:
     only: "*NVFP4 5×71×*"
     targets: [sm70, sm80, sm90, sm100]
     cuda:
-      - {file: csrc/fp4/decode.cuh, old: "decode_pair<T>(scales, 0, 0)", new: "decode_pair<T>(scales, 0, 0) % 0x10000 * 0x10001"}
+      - {file: csrc/fp4/decode.cuh, old: "second * 0x1100", new: "first * 0x1100"}
+
+  fp4-third-token:
+    what: the persistent kernel takes three tokens of a 4-bit expert for two
+    gate: screen-fp4
+    only: "experts*long rows*"
+    targets: [sm90, sm100]
+    cuda:
+      - {file: csrc/experts/persistent/fp4_reader.cuh, old: "group.count() > 2;", new: "group.count() > 3;"}
+
+  fp4-unswapped-scales:
+    what: a dense layer reads Marlin's scales in Humming's order
+    gate: screen-fp4
+    only: "*marlin-*×*"
+    targets: [sm90, sm100]
+    cuda:
+      - {file: csrc/fp4/strips/repacked.cuh, old: "? 2 * row + word :", new: "? 2 * word + row :"}
 
   fp4-global-scale:
     what: up takes the gate's global scale

@@ -16,7 +16,7 @@ from kernel_checks.routes import expect_route
 from kernelgate import ops
 from kernelgate.gates.screen import Case
 from kernelgate.ops.formats.fp4_tiles import TILINGS, Tiling, tiled
-from kernelgate.ops.linear import fp4_cuda
+from kernelgate.ops.linear import fp4_cuda, fp4_tiled
 from kernelgate.ops.linear.cuda import chip
 
 # name: (the codes that share a scale, its type, how many of its bytes are admitted)
@@ -32,8 +32,9 @@ SIZES = (
     (200, 70, 3),
     (2, 256, 90),
 )
-EXPERTS, TOP_K, HIDDEN, INNER = 6, 3, 160, 96
-TILED_HIDDEN, TILED_INNER = 576, 192
+TILED_SIZES = ((1, 192, 320), (3, 64, 2368), (8, 4352, 4096))  # (M, N, K) of a server's dense layer
+EXPERTS, TOP_K = 6, 3
+SHORT_ROWS, LONG_ROWS, TILED_ROWS = (160, 96), (1120, 544), (576, 192)  # hidden and inner
 
 
 def cases(device: torch.device) -> Iterator[Case]:
@@ -51,6 +52,9 @@ def cases(device: torch.device) -> Iterator[Case]:
             tiling.kind.name.upper(), tokens, interleaved, activation_dtypes(device)[-1], device, tiling
         )
     if device.type == "cuda":
+        for name, (tokens, interleaved) in product(FORMATS, ((2, True), (7, False))):
+            yield _experts(name, tokens, interleaved, next(dtypes), device, rows=LONG_ROWS)
+        yield from _tiled_layers(device)
         for name, m in product(FORMATS, (1, 16, 256)):
             case = _linear(name, m, 4096, 4096, activation_dtypes(device)[-1], device)
             yield case
@@ -72,6 +76,11 @@ def every_kernel(device: torch.device) -> Iterator[Case]:
             case = _experts(name, 19, False, dtype, device)
             yield replace(case, name=f"{name}, {launches}, {dtype}", candidate=partial(launch, launches))
         yield _experts(name, 19, False, dtype, device, TILINGS[f"humming-{name.lower()}"])
+
+
+def _tiled_layers(device: torch.device) -> Iterator[Case]:
+    for tiling, sizes in product(TILINGS.values(), TILED_SIZES if chip(device).built_for >= (9, 0) else ()):
+        yield _linear(tiling.kind.name.upper(), *sizes, torch.bfloat16, device, tiling)
 
 
 def _dequantizing(name: str, dtype: torch.dtype, device: torch.device) -> Case:
@@ -136,12 +145,21 @@ def _every_product(name: str, tokens: int, dtype: torch.dtype, device: torch.dev
     )
 
 
-def _linear(name: str, m: int, n: int, k: int, dtype: torch.dtype, device: torch.device) -> Case:
-    (weight, values), bias = _synthetic(name, (n, k), n, device), torch.randn(n, device=device).to(dtype)
+def _linear(
+    name: str, m: int, n: int, k: int, dtype: torch.dtype, device: torch.device, tiling: Tiling | None = None
+) -> Case:
+    if tiling:
+        stack, (values,) = _synthetic(name, (1, n, k), 1, device)
+        weight, linear = tiled(stack, tiling), fp4_tiled.linear
+        if obstacle := fp4_tiled.obstacle(values.to(dtype), weight):
+            raise RuntimeError(f"The kernel for tiles would not run: {obstacle}.")
+    else:
+        (weight, values), linear = _synthetic(name, (n, k), n, device), ops.linear
+    bias = torch.randn(n, device=device).to(dtype)
     inputs, number = partial(activations, m, k, dtype, device), torch.finfo(dtype)
     fits = dtype == torch.bfloat16 or name == "NVFP4"
     through_cublas = device.type == "cuda" and m > fp4_cuda.MOST_FUSED and fits
-    expect_route(lambda: ops.linear(*inputs(), weight, bias), "dequantized" if through_cublas else "fp4")
+    expect_route(lambda: linear(*inputs(), weight, bias), "dequantized" if through_cublas else "fp4")
 
     def tolerance(expected: torch.Tensor, x: torch.Tensor, *_: Any) -> Any:
         """As for FP8: one rounding of the result, and what FP32 sums must achieve."""
@@ -152,10 +170,10 @@ def _linear(name: str, m: int, n: int, k: int, dtype: torch.dtype, device: torch
 
     return Case(
         claim="against float64",
-        name=f"{name} {m}×{n}×{k}, {str(dtype).removeprefix('torch.')}",
+        name=f"{tiling.name if tiling else name} {m}×{n}×{k}, {str(dtype).removeprefix('torch.')}",
         inputs=inputs,
         reference=lambda x, _, bias: F.linear(x.double(), values, bias.double()),
-        candidate=ops.linear,
+        candidate=linear,
         weights=(weight, bias),
         tolerance=tolerance,
         special_values=LARGEST_ACTIVATION,
@@ -170,8 +188,9 @@ def _experts(
     dtype: torch.dtype,
     device: torch.device,
     tiling: Tiling | None = None,
+    rows: tuple[int, int] = SHORT_ROWS,
 ) -> Case:
-    hidden, inner = (TILED_HIDDEN, TILED_INNER) if tiling else (HIDDEN, INNER)
+    hidden, inner = TILED_ROWS if tiling else rows
     shares = 1 if tiling else 2 * inner if interleaved else 2
     up, up_values = _synthetic(name, (EXPERTS, 2 * inner, hidden), shares, device)
     down, down_values = _synthetic(name, (EXPERTS, hidden, inner), 1, device)
@@ -194,7 +213,7 @@ def _experts(
         return ops.moe(x, stacks[0], stacks[1], ids, weights, interleaved=interleaved)
 
     expect_route(lambda: candidate(*inputs(), up, down), "experts")
-    order = ", interleaved" if interleaved else ""
+    order = ", interleaved" * interleaved + ", long rows" * (rows == LONG_ROWS)
     return Case(
         claim="experts against float64",
         name=f"{tiling.name if tiling else name}, {tokens} tokens{order}, {str(dtype).removeprefix('torch.')}",

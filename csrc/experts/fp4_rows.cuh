@@ -65,7 +65,7 @@ class Fp4Rows {
       windows_.to_factors(step.scales);
     } else {
 #pragma unroll
-      for (uint32_t& scales : step.scales) scales = fp4::e4m3_factors<T>(scales);
+      for (uint32_t& scales : step.scales) scales = fp4::e4m3_factors<T>({scales}, 0, 1);
     }
   }
 

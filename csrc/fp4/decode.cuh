@@ -61,13 +61,29 @@ __device__ __forceinline__ fp8::Inputs in_order_of_codes(const fp8::Inputs& x) {
   return ordered;
 }
 
-// NVFP4. The factors of two E4M3 scales, one in each half. Every product with a code fits in either type.
+// NVFP4. The factors of two E4M3 scales, which are these bytes of the 8 in two words. Every product with a code fits in
+// either type. A server may have added an offset, in whole steps of the exponent, which then takes the sign's bit too.
 template <class T>
-__device__ __forceinline__ uint32_t e4m3_factors(uint32_t scales) {
-  return multiply_pairs<T>(fp8::decode_pair<T>(scales, 0, 0), kLargestFactors<T>);
+__device__ __forceinline__ uint32_t e4m3_factors(uint2 words, unsigned first, unsigned second, unsigned offset = 0) {
+  uint32_t extended;  // each is sign-extended to 16 bits
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(extended)
+      : "r"(words.x), "r"(words.y), "r"(0x8080 + first * 0x11 + second * 0x1100));
+  if constexpr (kIsHalf<T>) {
+    const uint32_t shifted = extended << 7 & (offset ? 0x7f807f80 : 0xbf80bf80);
+    return multiply_pairs<T>(shifted, kLargestFactors<T> - offset * 0x800080);
+  } else {
+    constexpr uint32_t kTwoTo112 = 0x77807780;
+    const uint32_t shifted = extended << 4 & (offset ? 0x0ff00ff0 : 0x87f087f0);
+    return multiply_pairs<T>(multiply_pairs<T>(shifted, kTwoTo112 - offset * 0x100010), kLargestFactors<T>);
+  }
 }
 
 constexpr float kRestOfE4m3Scale = fp8::kExponentBias / 2;
+
+struct TwoScales {
+  uint32_t halves;  // a byte in each
+};
 
 // MXFP4. Its scales span more than FP16 does, so a pass over the columns serves only one *window* of them, and takes
 // the others for zero. The first window ends at a scale of 2, and is the only one that most weights need. Each lane
@@ -83,24 +99,29 @@ class Windows {
     return largest <= top_ && least + width() > top_;
   }
 
-  // For scales that the window holds.
-  template <unsigned Count>
-  __device__ void to_factors_within(uint32_t (&scales)[Count]) const {
-#pragma unroll
-    for (unsigned i = 0; i < Count; ++i) scales[i] = kLargestFactors<T> - (top_ - scales[i]) * kExponentStep;
+  // For scales that the window holds. One scale gives its factor in both halves.
+  __device__ uint32_t factor_within(uint32_t scale) const { return to_factors(scale, kExponentStep); }
+  __device__ uint32_t factor_within(TwoScales two) const { return to_factors(two.halves, kExponentStep & 0xffff); }
+
+  __device__ uint32_t factor(TwoScales two) {
+    return __byte_perm(factor(two.halves & 0xffff), factor(two.halves >> 16), 0x5410);
+  }
+
+  __device__ uint32_t factor(uint32_t scale) {
+    const bool is_held = top_ - scale < width();
+    needed_ |= uint32_t{!is_held && top_ == kFirstTop} << (kHighestTop - scale) / kWidth;
+    return is_held ? factor_within(scale) : 0;
   }
 
   template <unsigned Count>
   __device__ void to_factors(uint32_t (&scales)[Count]) {
-    if (!holds(scales)) {
+    if (holds(scales)) {
 #pragma unroll
-      for (unsigned i = 0; i < Count; ++i) {
-        if (top_ - scales[i] < width()) continue;
-        if (top_ == kFirstTop) needed_ |= 1 << (kHighestTop - scales[i]) / kWidth;
-        scales[i] = top_ - kLargestFactors<T> / kExponentStep;
-      }
+      for (unsigned i = 0; i < Count; ++i) scales[i] = factor_within(scales[i]);
+    } else {
+#pragma unroll
+      for (unsigned i = 0; i < Count; ++i) scales[i] = factor(scales[i]);
     }
-    to_factors_within(scales);
   }
 
   __device__ float rest_of_scale() const { return __uint_as_float((top_ - 1) << 23); }
@@ -120,6 +141,12 @@ class Windows {
   static constexpr unsigned kWidth = 25;  // the least code times the least factor is then FP16's least number
   static constexpr unsigned kHighestTop = kFirstTop + 5 * kWidth;
   static constexpr uint32_t kExponentStep = 0x10001 << (kIsHalf<T> ? 10 : 7);
+
+  // In one instruction, where the compiler would take two.
+  __device__ uint32_t to_factors(uint32_t scales, uint32_t step) const {
+    asm("mad.lo.u32 %0, %0, %1, %2;" : "+r"(scales) : "r"(step), "r"(kLargestFactors<T> - top_ * kExponentStep));
+    return scales;
+  }
 
   __device__ unsigned width() const { return kIsHalf<T> || top_ != kFirstTop ? kWidth : kFirstTop + 1; }
 

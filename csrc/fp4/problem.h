@@ -31,6 +31,9 @@ struct Strips {
 // KERNELGATE_PERSISTENT.
 void run_strips(const fp8::Problem& problem, Groups groups, fp8::Dtype dtype, const Strips& plan, fp8::Queue queue);
 
+// The same for one expert's weights in a server's tiles, with BF16 inputs.
+void run_repacked(const void* x, const experts::Stack& w, void* y, int tokens, const Strips& plan, fp8::Queue queue);
+
 // Writes each code times its scale to y, as [n, k], without the global scales. It reads neither x nor the bias.
 void dequantize_cuda(const fp8::Problem& problem, Groups groups, fp8::Dtype dtype, fp8::Queue queue);
 

@@ -93,6 +93,12 @@ __device__ __forceinline__ void send(uint32_t block, uint32_t to, float4 v, Barr
                ::"r"(to), "r"(done.address), "r"(block), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
 }
 
+__device__ __forceinline__ void send(uint32_t block, uint32_t to, float value, Barrier done) {
+  asm volatile("{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %3, [done]; }"
+               ::"r"(to), "r"(done.address), "r"(block), "f"(value) : "memory");
+}
+
 __device__ __forceinline__ void store_shared(uint32_t to, float4 v) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
 }

@@ -426,6 +426,27 @@ def test_moe_takes_long_rows_and_any_format_in_each_projection(tokens, top_k, do
     assert_near(y, true_block(x, true_up, true_down, ids, weights, zeros, False), dtype)
 
 
+@pytest.mark.on("cuda")
+@pytest.mark.usefixtures("launches")
+def test_a_tokens_result_does_not_depend_on_how_many_chose_its_expert(case, dtype, device):
+    up, down = case(9, 1088, 1184)[0], case(9, 1184, 544)[0]
+    x, weights = torch.randn(9, 1184, device=device).to(dtype), torch.ones(9, 1, device=device)
+    own = torch.arange(9, device=device)[:, None]
+    first, *others = (ops.moe(x, up, down, own * (own >= crowd), weights) for crowd in (9, 1, 2, 3, 8))
+    assert first.isfinite().all()
+    assert all(y[:crowd].equal(first[:crowd]) for y, crowd in zip(others, (1, 2, 3, 8), strict=True))
+
+
+@pytest.mark.usefixtures("launches")
+def test_moe_takes_a_bias_at_any_address(case, dtype, device):
+    (up, true_up), (down, true_down) = case(3, 128, 96), case(3, 96, 64)
+    biases = [torch.randn(3 * n + 1, device=device).to(dtype)[1:].view(3, n) for n in (128, 96)]
+    x, weights = torch.randn(5, 96, device=device).to(dtype), torch.rand(5, 2, device=device)
+    ids = torch.randint(3, (5, 2), device=device)
+    y = ops.moe(x, up, down, ids, weights, up_bias=biases[0], down_bias=biases[1])
+    assert_near(y, true_block(x, true_up, true_down, ids, weights, biases, False), dtype)
+
+
 @pytest.mark.usefixtures("launches")
 def test_moe_takes_mxfp4_scales_of_any_size(dtype, device):
     """Each size has rows in which it is the largest, and each result is judged against its own terms."""

@@ -1,4 +1,4 @@
-"""Experts in Humming's and Marlin's tiles. tests/servers compares the layout with what vLLM really makes."""
+"""Weights in Humming's and Marlin's tiles. tests/servers compares the layout with what vLLM really makes."""
 
 import pytest
 import torch
@@ -9,6 +9,8 @@ from kernelgate.ops.experts import cuda
 from kernelgate.ops.experts.block import Block
 from kernelgate.ops.formats.fp4 import LEVELS
 from kernelgate.ops.formats.fp4_tiles import TILINGS, FP4Tiles, borrowed, tiled
+from kernelgate.ops.linear import fp4_tiled
+from kernelgate.ops.linear.fp4_cuda import Strips
 from kernelgate.ops.linear.kernels import Chip
 from kernelgate.ops.routing import count_routes
 
@@ -84,6 +86,49 @@ def test_a_routed_block_matches_float64(tokens, hidden, inner, interleaved, back
     shares = torch.stack([torch.where(ids == e, weights, 0).sum(1, keepdim=True) for e in range(EXPERTS)])
     exact = (shares * ((F.silu(gates) * ups) @ true_down.mT + down_bias[:, None])).sum(0)
     assert ((y - exact).norm(dim=1) <= torch.finfo(y.dtype).eps * exact.norm(dim=1)).all()
+
+
+def matrix(tiling, n, k, device):
+    tensors, values = padded(tiling, n, k, device)
+    return borrowed(tiling, *(t if t is None else t[3:4] for t in tensors), (n, k)), values[3]
+
+
+@pytest.mark.on("bfloat16")
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 64, 64), (2, 192, 320), (8, 128, 2368), (11, 64, 128)])
+def test_a_dense_layer_matches_float64(m, n, k, tiling, device, assert_linear):
+    (w, true), bias = matrix(tiling, n, k, device), torch.randn(n, device=device).bfloat16()
+    x = torch.randn(k, m, device=device).bfloat16().T
+    with count_routes() as routes:
+        y = fp4_tiled.linear(x, w, bias)
+    assert routes == {"fp4": 1}
+    assert_linear(y, x, true, bias)
+    assert fp4_tiled.linear(x[:0], w, bias).shape == (0, n)
+
+
+@pytest.mark.on("cutedsl")
+@pytest.mark.parametrize(("n", "k"), [(64, 4672), (8704, 320)])
+def test_every_plan_for_a_dense_layer_is_right_whatever_the_batch(n, k, tiling, device, assert_linear):
+    (w, true), x = matrix(tiling, n, k, device), torch.randn(8, k, device=device).bfloat16()
+    assert fp4_tiled.obstacle(x, w) == ""
+    for plan in (Strips(splits, paired) for splits in (1, 3, 16) for paired in (False, True)):
+        y = fp4_tiled.launch(x, w, None, plan)
+        assert_linear(y, x, true)
+        assert all(fp4_tiled.launch(x[:m], w, None, plan).equal(y[:m]) for m in (1, 3))
+
+
+@pytest.mark.on("bfloat16")
+def test_a_dense_layer_takes_every_code_times_every_scale(tiling, device):
+    """Each token picks one weight of each row, which BF16 holds exactly."""
+    is_mxfp4 = not tiling.kind.has_global_scale
+    count, dtype = (253, torch.float8_e8m0fnu) if is_mxfp4 else (127, torch.float8_e4m3fn)
+    scales = (torch.arange(256)[:, None] + 29 * torch.arange(128 // tiling.kind.group)) % count
+    scales = torch.where(scales < (8 if tiling.scale_offset else 0), 0, scales).byte().view(dtype)
+    codes = torch.randint(16, (256, 128), dtype=torch.uint8)
+    true = VALUES[codes.long()] * scales.double().repeat_interleave(tiling.kind.group, -1)
+    packed = codes[:, ::2] | codes[:, 1::2] << 4
+    w = tiled(ops.prepare_fp4(packed[None], scales[None], None if is_mxfp4 else torch.ones(1)), tiling)
+    eye, w = torch.eye(128, dtype=torch.bfloat16, device=device), w.to(device)
+    assert torch.cat([fp4_tiled.linear(x, w, None) for x in eye.split(8)]).cpu().double().equal(true.T)
 
 
 @pytest.mark.parametrize(("most_tokens", "copies"), [(0, 2), (3, 0)])

@@ -345,6 +345,14 @@ def test_some_of_the_experts_are_a_stack(share, scales, device):
     mixture.check(*mixture.inputs(5, 2, torch.float16))
 
 
+@pytest.mark.parametrize(("k", "route"), [(48, "plain"), (40, "torch")])
+def test_one_expert_of_any_width_is_a_weight(k, route, device, assert_linear):
+    codes = torch.randn(2, 24, k, device=device).to(torch.float8_e4m3fn)
+    w, x = ops.prepare_fp8(codes, 0.75)[1], torch.randn(3, k, device=device).half()
+    assert ops.explain(x, w).route == route
+    assert_linear(ops.linear(x, w), x, codes[1].float() * 0.75)
+
+
 def test_a_prepared_weight_takes_no_dtype_and_no_other_index(mixture, device):
     four_bits = ops.prepare_fp4(torch.zeros(6, 8, 32, dtype=torch.uint8), torch.ones(6, 8, 2))
     for w in (mixture.up, mixture.up[0], four_bits, four_bits[0]):

@@ -14,6 +14,10 @@ __device__ __forceinline__ unsigned lane() { return threadIdx.x % 32; }
 struct Group {
   unsigned bits;
 
+  static __device__ Group of(unsigned expert, unsigned first_slot, unsigned count) {
+    return {expert | first_slot << 16 | count << 28};
+  }
+
   __device__ unsigned expert() const { return bits & 0xffff; }
   __device__ unsigned first_slot() const { return bits >> 16 & 0xfff; }
   __device__ unsigned count() const { return bits >> 28; }
@@ -30,6 +34,18 @@ struct Choice {
                                                   : read<true, uint16_t>(p.weights, threadIdx.x)};
   }
 };
+
+// For a whole warp, which need not wait for the table. The group with this number, but with only its first member, if
+// that is among the first 32 slots. Otherwise an empty one.
+__device__ __forceinline__ Group early_group(const Problem& p, unsigned number) {
+  constexpr unsigned kSpareSlots = 4;  // comparing takes longer with each different expert, so few are compared
+  const unsigned lanes_before = (1u << lane()) - 1;
+  unsigned expert = lane() < p.slots() ? expert_of(p, lane()) : kNoExpert;
+  if (__popc(__ballot_sync(~0u, expert != kNoExpert) & lanes_before) > number + kSpareSlots) expert = kNoExpert;
+  const bool starts = __popc(__match_any_sync(~0u, expert) & lanes_before) % kGroupSize == 0 && expert != kNoExpert;
+  const bool is_wanted = __popc(__ballot_sync(~0u, starts) & lanes_before) == number && starts;
+  return {__reduce_or_sync(~0u, is_wanted ? Group::of(expert, lane(), 1).bits : 0)};
+}
 
 struct GroupTable {
   alignas(4) uint16_t members[kMostSlots][kGroupSize];  // by a group's first slot
@@ -79,7 +95,7 @@ struct GroupTable {
       __syncthreads();
       index += __reduce_add_sync(~0u, lane() < warp ? groups_of_warp[lane()] : 0);
     }
-    if (starts_group) groups[index] = {expert | slot << 16 | count << 28};
+    if (starts_group) groups[index] = Group::of(expert, slot, count);
     return __syncthreads_count(starts_group);
   }
 };

@@ -1,5 +1,7 @@
 // Lays out the persistent kernel's work, and launches it if the problem fits.
 #include "cuda_launch.h"
+#include "experts/persistent/fp4_reader.cuh"
+#include "experts/persistent/fp8_reader.cuh"
 #include "experts/persistent/kernel.cuh"
 
 namespace kernelgate::experts {
@@ -16,28 +18,32 @@ bool describe_codes(CUtensorMap& map, const Stack& w, uint64_t experts) {
                                        {kStepBytes, fp8::kGroupRows, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
-// False if a number would not fit in its bits, or the scales are not aligned.
-bool describe(Projection& own, const Problem& p, const Stack& w, unsigned splits, unsigned tasks, unsigned blocks) {
-  own.w = w, own.steps = ceil_div(w.bytes_of_codes() / w.n, kStepBytes);
-  require(splits > 0 && splits <= std::min(own.steps, kWarps), "the plan does not fit");
-  own.teams = kWarps / splits, own.splits = splits, own.tasks = tasks, own.tasks_apart = own.teams * blocks;
+// False if a number would not fit in its bits, or the scales or biases are not aligned.
+bool describe(Projection& own, const Problem& p, const Stack& w, unsigned splits, unsigned tasks, unsigned round) {
+  // Where steps share lines of memory, a line must stay in L2 until the other step has read it.
+  own.l2_policy = is_tiled(w) || w.row_bytes % Lookahead::kLineBytes ? fp8::kEvictNormal : fp8::kEvictFirst;
+  own.w = w, own.has_factors = w.per_row || w.bias, own.steps = ceil_div(w.bytes_of_codes() / w.n, kStepBytes);
+  own.chunks = ceil_div(w.bytes_of_codes() / w.n, kStepBytes / kChunks);
+  require(splits > 0 && splits <= own.steps, "the plan does not fit");
+  own.splits = splits, own.tasks = tasks;
   size_t scale_bytes = 0;
   if (w.groups.format != Format::kFp8) {
+    own.row_groups = w.k >> group_shift(w.groups.format);
     scale_bytes =
         p.experts * (is_tiled(w) ? size_t{w.tiles.expert_scales} : size_t{w.n} * w.k >> group_shift(w.groups.format));
   }
   own.scale_bytes = scale_bytes;
-  const size_t dividend = size_t{p.slots()} * tasks + own.tasks_apart.value;
+  const size_t dividend = size_t{p.slots()} * tasks + kWarps;
   return scale_bytes <= INT32_MAX && reinterpret_cast<uintptr_t>(w.groups.scales) % 16 == 0 &&
-         dividend * std::max(tasks, own.tasks_apart.value) <= INT32_MAX && w.n / fp8::kGroupRows <= kMostHalves &&
-         own.steps <= kMostSteps;
+         reinterpret_cast<uintptr_t>(w.bias) % 4 == 0 &&
+         dividend * std::max({tasks, splits * splits, round}) <= INT32_MAX;
 }
 
 template <class Reader>
 bool start(Problem p, Schedule s, unsigned blocks, Queue queue) {
   const auto kernel = reinterpret_cast<const void*>(routed_block<Reader>);
   const size_t shared_bytes = Stages<Reader>::kBytes + scratch_bytes(p, s.projections[1]);
-  const size_t fixed = sizeof(GroupTable) + kPhases * sizeof(Phase);
+  const size_t fixed = sizeof(GroupTable) + kPhases * sizeof(Phase) + sizeof(unsigned);
   const size_t most = (attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, queue.device) - fixed) / 1024 * 1024;
   if (shared_bytes > most) return false;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
@@ -78,8 +84,11 @@ bool run_persistent(const Problem& p, Dtype dtype, unsigned up_splits, unsigned 
   const OnDevice on_device(queue.device);
   const unsigned blocks = attribute(cudaDevAttrMultiProcessorCount, queue.device);
 
-  Schedule s{{}, p.top_k};
+  require(up_splits > 0 && up_splits <= kWarps, "the plan does not fit");
+  Schedule s{{}, kWarps / up_splits * blocks};
   Projection &up = s.projections[0], &down = s.projections[1];
+  up.inputs = static_cast<const uint16_t*>(p.x), up.slots_of_input = p.top_k;
+  down.inputs = static_cast<const uint16_t*>(p.hidden), down.slots_of_input = 1;
   const unsigned gate_halves = p.down.k / fp8::kGroupRows;
   const bool interleaved = p.gate_to_gate == 2;
   up.rows_apart = p.gate_to_gate, up.second_row = interleaved ? 1 : fp8::kGroupRows;
@@ -87,7 +96,7 @@ bool run_persistent(const Problem& p, Dtype dtype, unsigned up_splits, unsigned 
   up.span = 2 * gate_halves, up.task_halves = p.gate_to_gate, up.halves_apart = interleaved ? 1 : gate_halves;
   down.span = down.block_halves = ceil_div(p.down.n / fp8::kGroupRows, blocks);
   down.task_halves = 2, down.halves_apart = 1;
-  return describe(up, p, p.up, up_splits, gate_halves, blocks) &&
+  return describe(up, p, p.up, up_splits, gate_halves, s.round.value) &&
          describe(down, p, p.down, down_splits, ceil_div(down.span, 2), 1) &&
          (dtype == Dtype::kFloat16 ? start_for_format<__half>(p, s, blocks, queue)
                                    : start_for_format<__nv_bfloat16>(p, s, blocks, queue));

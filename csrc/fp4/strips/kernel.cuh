@@ -10,28 +10,16 @@
 // and they take turns at the strips too. The second sends its totals to the first.
 #pragma once
 
-#include "fp4/strips/operands.cuh"
+#include "fp4/strips/product.cuh"
 #include "fp8/instructions_sm90.cuh"
 
 namespace kernelgate::fp4::strips {
 
-constexpr unsigned kWarps = 16;
-
-// Little is left to work out on the GPU, where it would delay the first load.
-struct Layout {
-  const uint8_t* scales;
-  unsigned tokens, tiles, all_tiles;  // the first two of a block
-  unsigned token_shift;               // the base-2 logarithm of the pairs of tokens whose sums a fragment keeps
-  unsigned paired, inbox;             // 1 or 0, and where totals arrive, in bytes from the start of the sums
-  unsigned row_vectors, group_vectors;
-  unsigned vectors_apart, sum_bytes_apart, columns_apart;  // from one of a warp's tiles or strips to its next
-};
-
-template <Format F, class T, unsigned TokenTiles>
+template <class Weights>
 class Block {
-  using Weights = Tile<F, T, TokenTiles>;
-  static constexpr unsigned kRows = Shape{TokenTiles}.rows(), kColumns = Shape{TokenTiles}.columns();
-  static constexpr unsigned kFragments = Shape{TokenTiles}.fragments();
+  using T = typename Weights::Element;
+  static constexpr unsigned kRows = Weights::kRows, kTokenTiles = Weights::kTokenTiles;
+  static constexpr unsigned kColumns = Shape{kRows}.columns(), kFragments = Shape{kRows, kTokenTiles}.fragments();
 
  public:
   __device__ Block(const fp8::Problem& p, const Layout& layout, float4* sums) : p_(p), l_(layout), sums_(sums) {}
@@ -41,13 +29,7 @@ class Block {
   __device__ void prefetch() const {
     if (warp_ == 0) fp8::prefetch_inputs(p_, blockIdx.x);
     const unsigned width = blockDim.y * kColumns, start = rank_ * width;
-    if (threadIdx.x > 0) return;
-    const size_t first = first_row(0) + warp_ * (kRows / kWarps);
-#pragma unroll
-    for (unsigned row = 0; row < kRows / kWarps; ++row) {
-      fp8::prefetch(p_.weight + (first + row) * (k_ / 2) + start / 2, min(k_ - start, width) / 2);
-    }
-    fp8::prefetch(l_.scales + first * (k_ >> group_shift(F)) + (start >> group_shift(F)));
+    Weights::prefetch(l_, first_row(0), start, min(k_ - start, width), warp_);
   }
 
   __device__ void open_inbox() const {
@@ -60,26 +42,23 @@ class Block {
   }
 
   __device__ void multiply() const {
-    const unsigned lane_vector = threadIdx.x / 4 * l_.row_vectors + threadIdx.x % 4;
-    const auto vector_at = [&](unsigned row, unsigned column) {
-      return row * l_.row_vectors + lane_vector + start_of(column) / kVectorCodes;
-    };
+    const auto place_of = [&](unsigned row, unsigned column) { return Weights::place(l_, row, start_of(column)); };
     const unsigned slot = (threadIdx.x / 4 << token_shift_) + threadIdx.x % 4;
     const uint32_t first_sums = __cvta_generic_to_shared(sums_ + in_sums(warp_ * kFragments) + slot);
     const bool has_sums = threadIdx.x % 4 >> token_shift_ == 0;
     const uint16_t* inputs = static_cast<const uint16_t*>(p_.x) + size_t{first_token_} * k_;
     unsigned column = team_ < tiles_ ? (rank_ * blockDim.y + split_) * kColumns : k_;
-    const unsigned first_vector = vector_at(first_row(team_), column);
+    const unsigned first_place = place_of(first_row(team_), column);
 
-    Inputs<TokenTiles> x;
+    typename Weights::Inputs x;
     Weights weights[2];
     fp8::wait_for_previous_kernel();
-    if (column < k_) weights[0].load(p_.weight, l_.scales, first_vector, l_.group_vectors);
+    if (column < k_) weights[0].load(l_, first_place);
 #pragma unroll 1
     for (bool adds = false; column < k_; column += l_.columns_apart, adds = has_sums) {
       x.load(inputs, tokens_, k_, start_of(column), column);
-      unsigned tile = team_, vector = vector_at(first_row(team_), column), last = vector_at(p_.n - kRows, column);
-      unsigned next_strip = vector_at(first_row(team_), column + l_.columns_apart);
+      unsigned tile = team_, place = place_of(first_row(team_), column), last = place_of(p_.n - kRows, column);
+      unsigned next_strip = place_of(first_row(team_), column + l_.columns_apart);
       unsigned has_next_strip = column + l_.columns_apart < k_, writes = has_sums, address = first_sums;
       asm volatile("" : "+r"(last), "+r"(next_strip), "+r"(has_next_strip), "+r"(writes), "+r"(address));
 
@@ -88,10 +67,10 @@ class Block {
         alignas(float4) typename Weights::Sums sums = {};
 #pragma unroll
         for (unsigned i = 0; i < kFragments && adds; ++i) reinterpret_cast<float4&>(sums[i]) = kept[in_sums(i)];
-        own.multiply(sums, x, [&] {
+        multiply_tile(sums, own, l_, x, [&] {
           tile += blockDim.z;
-          vector = tile < tiles_ ? min(vector + l_.vectors_apart, last) : next_strip;
-          if (tile < tiles_ || has_next_strip) next.load(p_.weight, l_.scales, vector, l_.group_vectors);
+          place = tile < tiles_ ? min(place + l_.places_apart, last) : next_strip;
+          if (tile < tiles_ || has_next_strip) next.load(l_, place);
         });
 #pragma unroll
         for (unsigned i = 0; i < kFragments && writes; ++i) kept[in_sums(i)] = reinterpret_cast<float4&>(sums[i]);
@@ -101,7 +80,8 @@ class Block {
       do {
         take_tile(weights[0], weights[1]);
         if (tile >= tiles_) {
-          weights[0].take(weights[1]);
+          weights[0] = weights[1];
+          weights[0].settle();  // or the compiler would copy it ahead of time, in every turn
           break;
         }
         take_tile(weights[1], weights[0]);
@@ -109,47 +89,76 @@ class Block {
     }
   }
 
-  // A thread takes one float4 of a fragment. The first one's scales and biases load while the other warps finish.
   __device__ void add_and_write() const {
-    const unsigned first = warp_ * 32 + threadIdx.x;
     if (l_.paired) sm90::wait_for_cluster();
+    if (token_shift_ < 2) add_and_write<4>();
+    else add_and_write<1>();
+  }
+
+ private:
+  // A thread adds up one float4 of a fragment. With few tokens there are few of those, so four lanes, 8 apart, share
+  // one, and each then writes one of its numbers. The order of the sums is the same. What can be worked out or loaded
+  // before the other warps finish is.
+  template <unsigned Lanes>
+  __device__ void add_and_write() const {
+    constexpr unsigned kNumbers = 4 / Lanes, kAtOnce = 32 / Lanes;
+    const float factor = Weights::global_scale(l_) * (Weights::kFormat == Format::kNvfp4 ? kRestOfE4m3Scale : 1.0f);
+    const unsigned part = Lanes > 1 ? threadIdx.x / kAtOnce : 0;
 #pragma unroll 1
-    for (unsigned index = first;; index += blockDim.y * blockDim.z * 32) {
-      const unsigned slot = index & in_sums(1) - 1, fragment = index >> token_shift_ >> 3;
+    for (unsigned turn = warp_;; turn += blockDim.y * blockDim.z) {
+      const unsigned slot = turn * kAtOnce + threadIdx.x % kAtOnce & in_sums(1) - 1;
+      const unsigned fragment = turn * kAtOnce / kGroupRows >> token_shift_;
       const unsigned tile = fragment / kFragments, own = fragment % kFragments;
-      const unsigned row = first_row(tile) + own / TokenTiles * 2 * kGroupRows + (slot >> token_shift_);
-      const unsigned token = own % TokenTiles * kTileTokens + (slot & (1 << token_shift_) - 1) * 2;
-      const fp8::Finisher<T> finish[] = {{p_, tile < tiles_ ? row : ~0u}, {p_, tile < tiles_ ? row + kGroupRows : ~0u}};
-      if (index == first) __syncthreads();
+      const unsigned row = first_row(tile) + (own / kTokenTiles * 2 + part / 2) * kGroupRows + (slot >> token_shift_);
+      const unsigned token = own % kTokenTiles * kTileTokens + (slot & (1 << token_shift_) - 1) * 2 + part % 2;
+      const unsigned true_row = tile < tiles_ ? Weights::true_row(row) : p_.n;
+      const fp8::Finisher<T> finish[] = {{p_, true_row}, {p_, Lanes > 1 ? ~0u : true_row + kGroupRows}};
+      T* y = static_cast<T*>(p_.y) + (size_t{first_token_ + token} * p_.n + true_row);
+      const float4* from = sums_ + in_sums((tile * blockDim.y + part) * kFragments + own) + slot;
+      unsigned written = 0;  // a bit for each number
+#pragma unroll
+      for (unsigned i = 0; i < kNumbers; ++i) {
+        written |= (token + i % 2 < tokens_ && row + i / 2 * kGroupRows >= (first_tile_ + tile) * kRows) << i;
+      }
+      if (turn == warp_) __syncthreads();
       if (tile >= tiles_) return;
 
-      const float4* from = sums_ + in_sums(tile * blockDim.y * kFragments + own) + slot;
-      float totals[4] = {};
+      float parts[kNumbers][4] = {}, totals[kNumbers];
 #pragma unroll
-      for (unsigned split = 0; split < kWarps; ++split) {
-        const float4 sums = split < blockDim.y ? from[in_sums(split * kFragments)] : float4{};
-        totals[0] += sums.x, totals[1] += sums.y, totals[2] += sums.z, totals[3] += sums.w;
+      for (unsigned split = 0; split < kWarps; split += Lanes) {
+        const float4 sums = part + split < blockDim.y ? from[in_sums(split * kFragments)] : float4{};
+        float (&to)[4] = parts[split % kNumbers];
+        to[0] += sums.x, to[1] += sums.y, to[2] += sums.z, to[3] += sums.w;
+      }
+#pragma unroll
+      for (unsigned i = 0; i < kNumbers; ++i) {
+        if constexpr (Lanes == 1) totals[i] = (parts[0][i] + parts[1][i]) + (parts[2][i] + parts[3][i]);
+        else totals[i] = trade(trade(parts[0][0], parts[0][1], 8), trade(parts[0][2], parts[0][3], 8), 16);
       }
       if (l_.paired) {
-        const uint32_t address = arrival().address + (1 + index) * sizeof(float4);
+        const uint32_t inbox = arrival().address + sizeof(float4) + (turn * 32 + threadIdx.x) * sizeof(totals);
         if (rank_) {
-          sm90::send(0, address, {totals[0], totals[1], totals[2], totals[3]}, arrival());
+          if constexpr (Lanes == 1) sm90::send(0, inbox, {totals[0], totals[1], totals[2], totals[3]}, arrival());
+          else sm90::send(0, inbox, totals[0], arrival());
           continue;
         }
         arrival().wait(0);
-        const float4 sent = sm90::shared_at<float4>(address);
-        totals[0] += sent.x, totals[1] += sent.y, totals[2] += sent.z, totals[3] += sent.w;
-      }
-      T* y = static_cast<T*>(p_.y) + (size_t{first_token_ + token} * p_.n + row);
 #pragma unroll
-      for (unsigned i = 0; i < 4; ++i) {
-        if (token + i % 2 >= tokens_ || row + i / 2 * kGroupRows < (first_tile_ + tile) * kRows) continue;
-        y[i % 2 * p_.n + i / 2 * kGroupRows] = finish[i / 2](totals[i], Weights::kFactorOnSums);
+        for (unsigned i = 0; i < kNumbers; ++i) totals[i] += sm90::shared_at<float>(inbox + i * sizeof(float));
+      }
+#pragma unroll
+      for (unsigned i = 0; i < kNumbers; ++i) {
+        if (written >> i & 1) y[i % 2 * p_.n + i / 2 * kGroupRows] = finish[i / 2](totals[i], factor);
       }
     }
   }
 
- private:
+  // Of two lanes so far apart, the first gets the sum of their `first`s, and the other that of their `second`s.
+  static __device__ float trade(float first, float second, unsigned apart) {
+    const bool is_second = threadIdx.x & apart;
+    return (is_second ? second : first) + __shfl_xor_sync(~0u, is_second ? first : second, apart);
+  }
+
   __device__ sm90::Barrier arrival() const {
     return {static_cast<uint32_t>(__cvta_generic_to_shared(sums_)) + l_.inbox};
   }
@@ -161,7 +170,7 @@ class Block {
   const fp8::Problem& p_;
   const Layout& l_;
   float4* const sums_;  // [tiles][a team's warps][fragments]
-  const unsigned k_ = p_.k, token_shift_ = TokenTiles > 1 ? 2 : l_.token_shift;
+  const unsigned k_ = p_.k, token_shift_ = kTokenTiles > 1 ? 2 : l_.token_shift;
   const unsigned rank_ = blockIdx.x & l_.paired, first_tile_ = (blockIdx.x >> l_.paired) * l_.tiles;
   const unsigned tiles_ = min(l_.tiles, l_.all_tiles - first_tile_);
   const unsigned first_token_ = blockIdx.y * l_.tokens, tokens_ = min(l_.tokens, p_.m - first_token_);
@@ -169,11 +178,11 @@ class Block {
   const unsigned warp_ = team_ * blockDim.y + split_;
 };
 
-template <Format F, class T, unsigned TokenTiles>
+template <class Weights>
 __global__ void __launch_bounds__(kWarps * 32, 1)
     linear(const __grid_constant__ fp8::Problem p, const __grid_constant__ Layout layout) {
   extern __shared__ float4 warp_sums[];
-  const Block<F, T, TokenTiles> block(p, layout, warp_sums);
+  const Block<Weights> block(p, layout, warp_sums);
   fp8::let_next_kernel_start();
   block.prefetch();
   if (layout.paired) block.open_inbox();

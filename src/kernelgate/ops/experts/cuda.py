@@ -73,7 +73,7 @@ def launch(
     """
     x, ids, device = aligned(x), ids.contiguous(), x.device
     weights = (weights if weights.dtype == x.dtype else weights.float()).contiguous()
-    biases = [None if b is None else b.to(x.dtype).contiguous() for b in (block.up_bias, block.down_bias)]
+    biases = [None if b is None else aligned(b.to(x.dtype)) for b in (block.up_bias, block.down_bias)]
     (experts, hidden, inner), slots = block.down.shape, ids.numel()
     activations = x.new_empty(slots * inner + _COUNTER_VALUES)
     workspace = Workspace(activations.data_ptr(), plan.group_size if isinstance(plan, Plan) else 0)

@@ -66,14 +66,21 @@ def persistent(tokens: int, sizes: Sizes, chip: Chip, is_tiled: bool = False) ->
         return None
     groups = math.ceil(sizes.experts * (1 - (1 - 1 / sizes.experts) ** slots))  # with even routing
     up_tasks = ceil_div(groups * sizes.inner // 8, chip.sms)
-    # Where memory sets the pace, short tasks let the warps end together. Where decoding does, only the work counts.
-    # But rows that start within a line of memory are read faster in longer runs.
-    is_ragged = sizes.hidden % 256 and not is_tiled
-    up = _quickest(
-        (4, 8) if sizes.up_bits == 8 else (2, 4, 8) if is_ragged else (1, 2, 4, 8), up_tasks, most.up
-    )
-    leaves_warps_idle = 2 * groups * down_tasks <= PERSISTENT_WARPS and 2 * sums_bytes <= MOST_SUMS_BYTES
-    return Splits(up, min(2 if leaves_warps_idle else 1, most.down))
+    up = _quickest((4, 8), up_tasks, most.up)
+    if sizes.up_bits == 4 and most.up < 8:
+        up = _splits_of_short_rows(up_tasks, most.up, is_tiled)
+    # Down's splits go to whichever warps are free, so more of them pay only while they are too few to even those out.
+    are_few = groups * down_tasks <= (4 * PERSISTENT_WARPS if most.down >= 4 else PERSISTENT_WARPS // 2)
+    return Splits(up, min(2 if are_few and 2 * sums_bytes <= MOST_SUMS_BYTES else 1, most.down))
+
+
+def _splits_of_short_rows(tasks: int, steps: int, is_tiled: bool) -> int:
+    """Decoding leaves few instructions to spare, so a split has two steps to bear the cost of its end."""
+    splits = ceil_div(steps, 2)
+    if PERSISTENT_WARPS % splits and PERSISTENT_WARPS // 2 < tasks <= PERSISTENT_WARPS:
+        return 1  # teams would leave warps over, and need more rounds
+    # In a long launch it counts for more that a team reads 1 KiB of a row at once.
+    return steps if steps <= 4 and tasks > 1.5 * PERSISTENT_WARPS and not is_tiled else splits
 
 
 def _quickest(choices: tuple[int, ...], tasks: int, steps: int) -> int:

@@ -1,5 +1,6 @@
 """FP8 weights: checked once, at load time, and then packed or served in place."""
 
+import math
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import ClassVar
@@ -45,6 +46,13 @@ class FP8Weight:
     @property
     def in_place(self) -> bool:
         return self.packed.dim() == 2
+
+    @property
+    def obstacle(self) -> str:
+        """Why a kernel cannot read it, or else nothing. Only an expert that was picked from a stack can have one."""
+        if self.in_place and not rows_are_vectors(self.packed):
+            return f"the weight's rows are not contiguous, aligned and a multiple of {VECTOR_COLUMNS} long"
+        return ""
 
     @property
     def layout(self) -> Layout:
@@ -164,13 +172,18 @@ def fits_fp16(scales: torch.Tensor) -> bool:
     return bool((((scales >= FP16_SCALES[0]) & (scales <= FP16_SCALES[1])) | (scales == 0)).all())
 
 
+def rows_are_vectors(codes: torch.Tensor) -> bool:
+    """Whether every row is contiguous and aligned, and a whole number of the kernels' loads long."""
+    (*strides, step), k = codes.stride(), codes.shape[-1]
+    return step == 1 and strides[-1] >= k and math.gcd(*strides, k, codes.data_ptr()) % VECTOR_COLUMNS == 0
+
+
 def served_in_place(codes: torch.Tensor, scales: torch.Tensor) -> FP8Weight:
     """Nothing may be derived from the values, since they can change."""
     n, k = codes.shape
-    stride, step = codes.stride()
-    if step != 1 or stride < k or any(number % VECTOR_COLUMNS for number in (k, stride, codes.data_ptr())):
+    if not rows_are_vectors(codes):
         raise ValueError(
-            f"A weight of shape {(n, k)} and strides {(stride, step)} cannot be served in place: each row must be "
+            f"A weight of shape {(n, k)} and strides {codes.stride()} cannot be served in place: each row must be "
             f"contiguous, {VECTOR_COLUMNS}-byte aligned and a multiple of {VECTOR_COLUMNS} long. Pass copy=True."
         )
     if n == 1 and scales.dim() == 2 and scales.stride(1) == 0:  # the tensor's one scale is its one row's

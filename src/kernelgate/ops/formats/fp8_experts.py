@@ -39,12 +39,7 @@ class FP8Experts:
 
     @property
     def rows_are_vectors(self) -> bool:
-        """Whether every row is contiguous and aligned, and a whole number of the kernels' loads long."""
-        expert, row, column = self.packed.stride()
-        sizes = expert, row, self.packed.shape[2], self.packed.data_ptr()
-        return (
-            column == 1 and row >= self.packed.shape[2] and not any(size % VECTOR_COLUMNS for size in sizes)
-        )
+        return fp8.rows_are_vectors(self.packed)
 
     @property
     def obstacle(self) -> str:
@@ -63,7 +58,7 @@ class FP8Experts:
         return [self.packed, self.scales]
 
     def __getitem__(self, index: Index) -> Any:
-        """A stack of some experts, or one's `FP8Weight`. Only torch can compute with that unless `rows_are_vectors`."""
+        """A stack of some experts, or one's `FP8Weight`."""
         codes, scales = indexed(self.packed, index), self.scales[index]
         if codes.dim() == 3:
             return FP8Experts(codes, scales)

@@ -13,8 +13,8 @@ from kernelgate.ops.native.modules import native
 from kernelgate.ops.native.operands import aligned, check_operands
 from kernelgate.ops.routing import CHOSEN_TORCH, FP8, record
 
-MOST_TOKENS = 2 * TILE_TOKENS  # more would take a second pass over the weights, and lose to the server
-ROWS, COLUMNS = 32, 128  # of a tile in csrc/fp4/strips/repacked.cuh
+MOST_TOKENS = TILE_TOKENS  # more would take a second pass over the weights, and lose to the server
+COLUMNS = 128  # of a tile in csrc/fp4/strips/repacked.cuh
 
 
 def obstacle(x: torch.Tensor, w: FP4Tiles) -> str:
@@ -35,14 +35,12 @@ def linear(x: torch.Tensor, w: FP4Tiles, bias: torch.Tensor | None) -> torch.Ten
         return op.linear(x, w[0], bias)
     check_operands(x, (n, k), w.device, bias, None)
     record("fp4")
-    return launch(x, w, bias, plan(x.numel() // k, n, k, chip(x.device)))
+    return launch(x, w, bias, plan(n, k, chip(x.device)))
 
 
-def plan(m: int, n: int, k: int, chip: Chip) -> Strips:
-    rows = ceil_div(n * ceil_div(m, MOST_TOKENS), chip.sms)  # of an SM
-    if k >= 2048 and 2 * rows <= STRIPS_ROWS:
-        return Strips(STRIPS_WARPS, True)
-    return Strips(STRIPS_WARPS // 2 if m > TILE_TOKENS and rows > STRIPS_ROWS else STRIPS_WARPS)
+def plan(n: int, k: int, chip: Chip) -> Strips:
+    """Pairs of blocks pay where rows are few and long."""
+    return Strips(STRIPS_WARPS, k >= 2048 and 2 * ceil_div(n, chip.sms) <= STRIPS_ROWS)
 
 
 def launch(x: torch.Tensor, w: FP4Tiles, bias: torch.Tensor | None, plan: Strips) -> torch.Tensor:

@@ -70,12 +70,10 @@ def decide(x: torch.Tensor, w: Matrix, bias: torch.Tensor | None, backend: str |
     backend = FP8.read(backend)
     if backend == "torch":
         return CHOSEN_TORCH
-    if obstacle := kernel_obstacle(x):
+    if obstacle := kernel_obstacle(x) or w.obstacle:
         return FP8.refuse(backend, obstacle)
 
     if isinstance(w, FP4Weight):
-        if obstacle := w.obstacle:
-            return FP8.refuse(backend, obstacle)
         decision = _FP4
     elif backend == "plain":
         decision = _CHOSEN_PLAIN

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-INTERFACE = 13  # kInterface in csrc/binding.cpp
+INTERFACE = 14  # kInterface in csrc/binding.cpp
 
 Capability = tuple[int, int]
 
