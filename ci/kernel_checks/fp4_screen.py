@@ -148,13 +148,14 @@ def _every_product(name: str, tokens: int, dtype: torch.dtype, device: torch.dev
 def _linear(
     name: str, m: int, n: int, k: int, dtype: torch.dtype, device: torch.device, tiling: Tiling | None = None
 ) -> Case:
+    linear: Any = fp4_tiled.linear if tiling else ops.linear
     if tiling:
         stack, (values,) = _synthetic(name, (1, n, k), 1, device)
-        weight, linear = tiled(stack, tiling), fp4_tiled.linear
+        weight = tiled(stack, tiling)
         if obstacle := fp4_tiled.obstacle(values.to(dtype), weight):
             raise RuntimeError(f"The kernel for tiles would not run: {obstacle}.")
     else:
-        (weight, values), linear = _synthetic(name, (n, k), n, device), ops.linear
+        weight, values = _synthetic(name, (n, k), n, device)
     bias = torch.randn(n, device=device).to(dtype)
     inputs, number = partial(activations, m, k, dtype, device), torch.finfo(dtype)
     fits = dtype == torch.bfloat16 or name == "NVFP4"
