@@ -420,7 +420,7 @@ faults:
     gate: gsm8k-fp4
     reason: KL
     cuda:
-      - {file: src/kernelgate/ops/experts/cuda.py, old: "expert_scales=n,", new: "expert_scales=0,"}
+      - {file: src/kernelgate/ops/linear/stacks.py, old: "expert_scales=n,", new: "expert_scales=0,"}
     cpu:
       - file: src/kernelgate/ops/experts/one_by_one.py
         old: block.down[expert], down_bias)
