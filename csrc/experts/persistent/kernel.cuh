@@ -49,10 +49,13 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
   warp.start(early.phase == 0);
   if (meets) meeting.wait();
 #pragma unroll 1
-  for (unsigned turn = 0; turn < 2 * kPhases; ++turn) {
-    const unsigned phase = turn % kPhases;
-    warp.run(turn, [&] { phases[phase].wait(counters[phase]); });
-    if (turn < kPhases) phases[phase].report(counters[phase]);
+  for (unsigned phase = 0; phase < kPhases; ++phase) {
+    warp.template run<false>(phase, [] {});
+    phases[phase].report(counters[phase]);
+  }
+#pragma unroll 1
+  for (unsigned phase = 0; phase < kPhases; ++phase) {
+    warp.template run<true>(kPhases + phase, [&] { phases[phase].wait(counters[phase]); });
   }
   __syncthreads();
   warp.store_outputs(number);

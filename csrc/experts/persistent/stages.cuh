@@ -48,7 +48,8 @@ class Stages {
 
   // Once the turn before has been waited for.
   __device__ void begin(unsigned turn, const Schedule& s, const Step& step) const {
-    if (step.phase < Step::kAfterLast) copy(turn, s.projections[step.is_down()], step);
+    if (!step.is_down()) copy(turn, s.projections[0], step);
+    else if (step.phase < Step::kAfterLast) copy(turn, s.projections[1], step);
   }
 
   // Before the first turn's copy. The inputs are loaded only later, and would otherwise wait behind all the weights.

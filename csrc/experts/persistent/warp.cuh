@@ -42,12 +42,11 @@ class Warp {
   }
 
   // One of up's phases or, after those, of down's. There `wait` is called first, unless the warp has nothing to do.
-  template <class Callback>
+  template <bool Down, class Callback>
   __device__ void run(unsigned phase, Callback wait) {
     if (step_.phase != phase) return;
-    const bool is_down = phase >= kPhases;
-    const Projection& own = s_.projections[is_down];
-    if (is_down) wait(), reader_.start(own, step_);
+    const Projection& own = s_.projections[Down];
+    if (Down) wait(), reader_.start(own, step_);
 #pragma unroll 1
     do {
       const bool ends_task = step_.ends_task(own);
@@ -61,7 +60,7 @@ class Warp {
       if (ends_task) {
         Sums sums;
         reader_.take_sums(sums, step_.group);
-        if (is_down) keep(sums, stage);
+        if (Down) keep(sums, stage);
         else activate_and_store(sums, stage);
       }
       step_ = next;
