@@ -3,7 +3,9 @@
 That code reads the tiles as we do. The true results come from the checkpoint's values, before anything is repacked.
 """
 
+import gc
 import json
+import weakref
 from collections import Counter
 from dataclasses import replace
 
@@ -13,6 +15,7 @@ import torch
 from torch import nn
 from vllm import ModelRegistry, _custom_ops
 from vllm.compilation.passes import inductor_pass
+from vllm.config import set_current_vllm_config
 from vllm.config.quantization import QuantizationConfigArgs
 from vllm.config.utils import Range
 from vllm.model_executor.kernels import linear as kernels
@@ -26,10 +29,12 @@ from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.model_executor.layers.quantization.utils.humming import priority
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import DummyModelLoader
+from vllm.model_executor.model_loader.reload import layerwise
 from vllm.platforms import PlatformEnum, current_platform
 
 from kernelgate import ops
 from kernelgate.ops.formats.fp4_tiles import TILINGS, borrowed, plain_bias
+from kernelgate.ops.integrations.serving.linear import method_of
 from kernelgate.ops.linear import fp4_tiled
 from kernelgate.ops.routing import count_routes
 
@@ -203,6 +208,25 @@ def test_small_batches_are_served_from_vllms_tiles(layout, backend, dense, log):
     for tokens, expected in ((1, "fp4"), (MOST, "fp4"), (MOST + 1, theirs)):
         assert [who_runs(layer, tokens) for layer in model.children()] == [[expected]] * 3
     assert log()[1:] == [f"kernelgate: serves 3 {layout[-5:]} layers up to {MOST} tokens."]
+
+
+@pytest.mark.parametrize("layout", ["compressed weight-only NVFP4", "compressed MXFP4"])
+def test_a_reload_frees_no_locks_that_a_cuda_graph_may_use(layout, dense):
+    """Humming's kernel waits for ever on locks that something else has written."""
+    model = dense(DENSE[layout], options=UNROUNDED if "MXFP4" in layout else None)
+    captured = [weakref.ref(method_of(layer).kernel.locks) for layer in model.children()]
+    with set_current_vllm_config(model.config):
+        layerwise.initialize_layerwise_reload(model)
+        for layer in model.children():
+            layerwise.materialize_layer(layer, layerwise.get_layerwise_info(layer))
+            layer.truth = load_random(layer)
+            layerwise.get_layerwise_info(layer).load_numel = 1
+        layerwise.finalize_layerwise_reload(model, model.config.model_config)
+    gc.collect()
+    for layer, locks in zip(model.children(), captured, strict=True):
+        assert locks() is not method_of(layer).kernel.locks
+        assert locks() is not None
+        assert (who_runs(layer, 1), who_runs(layer, MOST + 1)) == (["fp4"], ["humming"])
 
 
 @pytest.mark.parametrize("method", ["nvfp4_weight_only", "mxfp4"])

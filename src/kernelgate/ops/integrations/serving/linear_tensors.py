@@ -17,9 +17,8 @@ class LinearTensors(ABC):
     """It keeps nothing of a layer, so it reads a layer's copies too. torch.compile traces `operands`."""
 
     format: str  # a key of `weight_formats.FORMATS`
-    kernel_writes_locks = (
-        False  # whether the server's op tells torch.compile that it writes to a tensor of its own
-    )
+    # Whether the server's op tells torch.compile that it writes to its kernel's `locks`.
+    kernel_writes_locks = False
 
     @abstractmethod
     def check(self, layer: Any, activations: torch.dtype) -> None:

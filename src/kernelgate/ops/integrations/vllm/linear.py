@@ -37,7 +37,7 @@ class VllmLinearLayers(linear.LinearLayers):
     def serve(self, layer: Any) -> None:
         super().serve(layer)
         if layer.kernelgate_tensors.kernel_writes_locks:
-            pure_calls.admit(layer)
+            pure_calls.admit(layer, linear.method_of(layer).kernel.locks)
         # Or the norm or activation before it would round x to FP8 for vLLM's kernel, whatever the batch.
         if getattr(layer, "_input_quant_key", None) is not None:
             layer.requires_unquantized_input = True

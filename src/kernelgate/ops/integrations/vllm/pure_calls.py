@@ -5,26 +5,29 @@ would stay in a small batch's graph and run beside ours. It leaves them as it fo
 """
 
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import nn
 
-_layers: WeakSet[nn.Module] = WeakSet()
+_locks: WeakKeyDictionary[nn.Module, torch.Tensor] = WeakKeyDictionary()
 # A name or a number in the graph would make each block's graph differ, and vLLM would compile them one by one.
 _by_address: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
-def admit(layer: nn.Module) -> None:
-    """Lets `kernelgate::servers_linear` find the layer by its weight."""
-    _layers.add(layer)
+def admit(layer: nn.Module, locks: torch.Tensor) -> None:
+    """Lets `kernelgate::servers_linear` find the layer by its weight, and keeps its locks for as long as it lives.
+
+    A reload gives the layer new locks, while CUDA graphs go on using these. Freed, they would make the kernel hang.
+    """
+    _locks[layer] = locks
 
 
 def _owner(weight: torch.Tensor) -> Any:
     address = weight.data_ptr()
     layer: Any = _by_address.get(address)
     if layer is None or layer.weight.data_ptr() != address:  # a reload may move weights
-        layers: list[Any] = list(_layers)
+        layers: list[Any] = list(_locks)
         _by_address.clear()
         _by_address.update({layer.weight.data_ptr(): layer for layer in layers})
     return _by_address[address]
