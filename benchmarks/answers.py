@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -13,6 +13,11 @@ from kernelgate import ops
 
 MARGIN = 4  # the log-probabilities must be this many times closer to the right model than to a perturbed one
 STEPS, LIKELIEST = 8, 10
+# By the layout, the routes that some of its calls must take.
+ROUTES = dict.fromkeys(("blocks", "channels", "online"), ("plain",)) | {
+    "dense": ("cutedsl",),
+    "experts": ("plain", "experts"),
+}
 CASES = {
     "one short prompt": (1, 24),
     "a batch of 3": (3, 4),
@@ -116,3 +121,11 @@ def check(stage: str, ask: Ask, right, wrong) -> bool:
         verdict = "pass" if good else "FAIL"
         print(f"{verdict}: {stage}, {case}: {error:.4f}, other weights {control:.2f}, {digest}", flush=True)
     return passed
+
+
+def took(expected: Iterable[str], routes: Mapping[str, int]) -> bool:
+    """Right answers say nothing of our kernels unless those ran."""
+    missing = [route for route in expected if not routes.get(route)]
+    for route in missing:
+        print(f"FAIL: no call took the route {route}. The engine's log line says why.", flush=True)
+    return not missing

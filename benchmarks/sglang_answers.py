@@ -13,7 +13,7 @@ from pathlib import Path
 
 import sglang_engine
 import torch
-from answers import LIKELIEST, STEPS, Answer, check, dense_model, perturbed, saved, with_adapter
+from answers import LIKELIEST, ROUTES, STEPS, Answer, check, dense_model, perturbed, saved, took, with_adapter
 
 
 def ask(engine, prompts: list[list[int]], **options) -> list[Answer]:
@@ -70,7 +70,9 @@ def main(folder: Path) -> bool:
         options["lora_paths"] = [f"lora={folder / 'lora'}"]
     with sglang_engine.start(folder / "first", **options | arguments.options) as engine:
         passed = check("loaded", partial(ask, engine), first, second)
-        print(f"routes: {sglang_engine.usage(engine)['routes']}", flush=True)
+        routes = sglang_engine.usage(engine)["routes"]
+        print(f"routes: {routes}", flush=True)
+        passed &= took(ROUTES[arguments.layout], routes)
         if arguments.lora:
             passed &= check("adapted", partial(ask, engine, lora_path="lora"), adapted, first)
         if arguments.reload:

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from answers import LIKELIEST, STEPS, Answer, check, dense_model, perturbed, saved, with_adapter
+from answers import LIKELIEST, ROUTES, STEPS, Answer, check, dense_model, perturbed, saved, took, with_adapter
 from vllm_checkpoints import FOUR_BITS, saved_in_4_bits
 from vllm_engine import OFFLINE, captured_routes
 
@@ -48,11 +48,11 @@ def main(scratch: Path) -> bool:
     folder = arguments.folder or scratch
     four_bits = FOUR_BITS.get(arguments.layout)
     save, options, expected = (
-        (saved_in_4_bits, four_bits.options, four_bits.routes) if four_bits else (saved, {}, ())
+        (saved_in_4_bits, four_bits.options, four_bits.routes)
+        if four_bits
+        else (saved, {}, ROUTES[arguments.layout])
     )
-    dense = dense_model(
-        arguments.model, "qwen3_moe" if "experts" in (*expected, arguments.layout) else "llama"
-    )
+    dense = dense_model(arguments.model, "qwen3_moe" if "experts" in expected else "llama")
     if "fp4" in expected and not arguments.model:
         for name, parameter in dense.named_parameters():
             # vLLM reorders them, which zeros would not show. Its Qwen3-MoE has none on o_proj.
@@ -86,9 +86,7 @@ def main(scratch: Path) -> bool:
         with count_routes() as outside_graphs:
             passed = check("loaded", partial(ask, engine), first, second)
     print(f"routes in CUDA graphs: {dict(routes)}", flush=True)
-    missing = [route for route in expected if not (routes + outside_graphs)[route]]
-    if missing and not arguments.lora:
-        print(f"FAIL: no call took the route {missing[0]}. The engine's log line says why.", flush=True)
+    if not arguments.lora and not took(expected, routes + outside_graphs):
         return False
     if arguments.lora:
         adapted, request = with_adapter(first, folder / "lora"), LoRARequest("lora", 1, str(folder / "lora"))
