@@ -97,6 +97,56 @@ def fp8_case(dense):
     return make
 
 
+@pytest.fixture(params=["mxfp4", "nvfp4"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def fp4_parts():
+    """Makes random arguments for `prepare_fp4`. Each share of the rows has a global scale of its own."""
+
+    def make(kind, *shape, shares=1):
+        *rows, k = shape
+        codes = torch.randint(256, (*rows, k // 2), dtype=torch.uint8)
+        if kind == "mxfp4":
+            return codes, torch.randint(118, 123, (*rows, k // 32), dtype=torch.uint8).view(
+                torch.float8_e8m0fnu
+            )
+        scales = torch.randint(0x60, 0x7F, (*rows, k // 16), dtype=torch.uint8).view(torch.float8_e4m3fn)
+        return codes, scales, (torch.rand(*rows[:-1], shares) + 0.5) / 8192
+
+    return make
+
+
+@pytest.fixture
+def fp4_values():
+    """The true weights in float64, by a table and torch's own casts."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    e2m1 = torch.cat([magnitudes, -magnitudes])
+
+    def expand(codes, scales, global_scale=None):
+        levels = e2m1[torch.stack((codes % 16, codes // 16), -1).flatten(-2).long()]
+        values = levels * scales.double().repeat_interleave(levels.shape[-1] // scales.shape[-1], -1)
+        if global_scale is None:
+            return values
+        shares = global_scale.double().reshape(*codes.shape[:-2], -1)
+        return values * shares.repeat_interleave(codes.shape[-2] // shares.shape[-1], -1)[..., None]
+
+    return expand
+
+
+@pytest.fixture
+def fp4_case(kind, fp4_parts, fp4_values):
+    """Makes (prepared weight, true weight)."""
+
+    def make(*shape, shares=1):
+        parts = fp4_parts(kind, *shape, shares=shares)
+        return ops.prepare_fp4(*(part.to(DEVICE) for part in parts)), fp4_values(*parts).to(DEVICE)
+
+    return make
+
+
 @pytest.fixture
 def assert_linear():
     """y may be off by one rounding to its dtype, plus FP32's error in the sum."""
