@@ -11,11 +11,10 @@ from vllm_engine import FP4, MARLIN, MXFP4, NVFP4_EXPERTS, ROUTERS, UNROUNDED
 
 from kernel_checks.four_bits import round_to_mxfp4, round_to_nvfp4
 
-MXFP4_EXPERTS = MXFP4 | {"ignore": ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"]}
+COMPRESSED_MXFP4_EXPERTS = MXFP4 | {"ignore": ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"]}
+# Without the routers, whose names would match a Llama's gate_up_proj.
 MODELOPTS_NVFP4 = NVFP4_EXPERTS | {"ignore": ["lm_head"]}
-NVFP4_THROUGHOUT = NVFP4_EXPERTS | {
-    "ignore": ["lm_head", *ROUTERS]
-}  # in a Llama, those would match gate_up_proj
+NVFP4_THROUGHOUT = NVFP4_EXPERTS | {"ignore": ["lm_head", *ROUTERS]}
 WEIGHT_ONLY_NVFP4 = MXFP4 | {
     "format": "nvfp4-pack-quantized",
     "config_groups": {
@@ -52,7 +51,7 @@ class Layout(NamedTuple):
 
 FOUR_BITS = {
     "nvfp4": Layout(_modelopts, NVFP4_EXPERTS, {}, ("experts",)),
-    "mxfp4": Layout(_compressed_mxfp4, MXFP4_EXPERTS, MARLIN, ("experts",)),
+    "mxfp4": Layout(_compressed_mxfp4, COMPRESSED_MXFP4_EXPERTS, MARLIN, ("experts",)),
     "nvfp4-throughout": Layout(_modelopts, NVFP4_THROUGHOUT, BETWEEN_THE_LIMITS, ("experts", "fp4")),
     "dense-nvfp4": Layout(_compressed_nvfp4, WEIGHT_ONLY_NVFP4, {}, ("fp4",)),
     "dense-nvfp4-marlin": Layout(_modelopts, MODELOPTS_NVFP4, DENSE_MARLIN, ("fp4",)),

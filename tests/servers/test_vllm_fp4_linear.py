@@ -34,7 +34,7 @@ from vllm.platforms import PlatformEnum, current_platform
 
 from kernelgate import ops
 from kernelgate.ops.formats.fp4_tiles import TILINGS, borrowed, plain_bias
-from kernelgate.ops.integrations.serving.linear import method_of
+from kernelgate.ops.integrations.serving.layers import method_of
 from kernelgate.ops.linear import fp4_tiled
 from kernelgate.ops.routing import count_routes
 

@@ -66,9 +66,10 @@ def persistent(tokens: int, sizes: Sizes, chip: Chip, is_tiled: bool = False) ->
         return None
     groups = math.ceil(sizes.experts * (1 - (1 - 1 / sizes.experts) ** slots))  # with even routing
     up_tasks = ceil_div(groups * sizes.inner // 8, chip.sms)
-    up = _quickest((4, 8), up_tasks, most.up)
     if sizes.up_bits == 4 and most.up < 8:
         up = _splits_of_short_rows(up_tasks, most.up, is_tiled)
+    else:
+        up = _quickest((4, 8), up_tasks, most.up)
     # Down's splits go to whichever warps are free, so more of them pay only while they are too few to even those out.
     are_few = groups * down_tasks <= (4 * PERSISTENT_WARPS if most.down >= 4 else PERSISTENT_WARPS // 2)
     return Splits(up, min(2 if are_few and 2 * sums_bytes <= MOST_SUMS_BYTES else 1, most.down))

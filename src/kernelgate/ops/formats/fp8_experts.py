@@ -38,13 +38,9 @@ class FP8Experts:
         return self.packed.nbytes + self.scales.nbytes
 
     @property
-    def rows_are_vectors(self) -> bool:
-        return fp8.rows_are_vectors(self.packed)
-
-    @property
     def obstacle(self) -> str:
         """Why a kernel cannot read it, or else nothing."""
-        if not self.rows_are_vectors:
+        if not fp8.rows_are_vectors(self.packed):
             return (
                 f"the experts' rows are not contiguous, {VECTOR_COLUMNS}-byte aligned and "
                 f"a multiple of {VECTOR_COLUMNS} long"

@@ -49,6 +49,13 @@ def is_served(layer: Any, x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.dtype == getattr(layer, "kernelgate_activations", None)
 
 
+def method_of(layer: Any) -> Any:
+    """For compressed-tensors, the layer's method only passes calls on to its scheme."""
+    name = type(layer.quant_method).__name__
+    passes_on = name in ("CompressedTensorsLinearMethod", "CompressedTensorsFusedMoEMethod")
+    return layer.scheme if passes_on else layer.quant_method
+
+
 def name_in_use(layer: Any, name: str, otherwise: str) -> str:
     """Of a tensor that servers keep under either name."""
     return otherwise if getattr(layer, name, None) is None else name

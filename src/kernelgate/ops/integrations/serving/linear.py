@@ -38,12 +38,6 @@ def is_plain_call(layer: Any, x: Any, more: tuple[Any, ...], options: dict[str, 
     return not more and not options and layers.is_served(layer, x)
 
 
-def method_of(layer: Any) -> Any:
-    """For compressed-tensors, the layer's method only passes calls on to its scheme."""
-    passes_on = type(layer.quant_method).__name__ == "CompressedTensorsLinearMethod"
-    return layer.scheme if passes_on else layer.quant_method
-
-
 @dataclass(frozen=True)
 class LinearLayers:
     base: type[nn.Module]
@@ -51,7 +45,7 @@ class LinearLayers:
     apply: Callable[..., Any] = apply
 
     def tensors(self, layer: Any) -> LinearTensors:
-        if (name := type(method_of(layer)).__name__) not in _METHODS:
+        if (name := type(layers.method_of(layer)).__name__) not in _METHODS:
             raise DoesNotFit(f"they use {name}")
         return in_rows(layer)
 

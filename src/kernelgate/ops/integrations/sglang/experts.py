@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from kernelgate.ops.integrations.serving.experts import Activation, ExpertLayers
+from kernelgate.ops.integrations.serving.layers import method_of
 
 # By exact name, as a subclass is another thing. Other kernels reorder the weights, or talk to other GPUs.
 _METHODS = ("Fp8MoEMethod", "CompressedTensorsW8A8Fp8MoE")
@@ -27,11 +28,11 @@ class SglangExperts(ExpertLayers):
     def obstacle(self, layer: Any) -> str:
         from sglang.srt.runtime_context import get_exec
 
-        if (name := type(_scheme(layer)).__name__) not in _METHODS:
+        if (name := type(method_of(layer)).__name__) not in _METHODS:
             return f"their experts use {name}"
         if (backend := get_exec().moe.moe_runner_backend) != "auto":
             return f"--moe-runner-backend is {backend}"
-        runner = _scheme(layer).runner
+        runner = method_of(layer).runner
         if getattr(runner.fused_func, "__name__", None) != _KERNEL or layer._dwdp_bound:
             return "their experts' tokens or weights travel between GPUs, or their kernel is not Triton's"
         if runner.config.apply_router_weight_on_input:
@@ -55,7 +56,7 @@ class SglangExperts(ExpertLayers):
         config = {
             name: value for name, value in vars(_config(layer)).items() if name not in ("layer", "layer_id")
         }
-        return type(_scheme(layer)), repr(config)
+        return type(method_of(layer)), repr(config)
 
     def held_here(self, layer: Any) -> torch.Tensor:
         """A probe numbers this GPU's experts first."""
@@ -86,11 +87,5 @@ def _is_plain(dispatched: Any) -> bool:
     )
 
 
-def _scheme(layer: Any) -> Any:
-    """For compressed-tensors, the layer's method only passes calls on to its scheme."""
-    method = layer.quant_method
-    return layer.scheme if type(method).__name__ == "CompressedTensorsFusedMoEMethod" else method
-
-
 def _config(layer: Any) -> Any:
-    return _scheme(layer).runner.config
+    return method_of(layer).runner.config

@@ -6,7 +6,7 @@ import torch
 
 from kernelgate.ops.formats.fp4 import MXFP4, NVFP4, Format
 from kernelgate.ops.formats.fp4_tiles import plain_bias
-from kernelgate.ops.integrations.serving.linear import method_of
+from kernelgate.ops.integrations.serving.layers import method_of
 from kernelgate.ops.integrations.serving.linear_tensors import LinearTensors, width
 from kernelgate.ops.integrations.serving.probes import Probe
 from kernelgate.ops.integrations.serving.server import DoesNotFit

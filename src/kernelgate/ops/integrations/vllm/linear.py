@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kernelgate.ops.integrations.serving import linear
+from kernelgate.ops.integrations.serving.layers import method_of
 from kernelgate.ops.integrations.serving.linear_tensors import LinearTensors
 from kernelgate.ops.integrations.vllm import fp4_linear, pure_calls
 
@@ -29,7 +30,7 @@ class VllmLinearLayers(linear.LinearLayers):
     apply: Callable[..., Any] = _apply
 
     def tensors(self, layer: Any) -> LinearTensors:
-        method = linear.method_of(layer)
+        method = method_of(layer)
         if type(method).__name__ in fp4_linear.METHODS:
             return fp4_linear.in_tiles(method)
         return super().tensors(layer)
@@ -37,7 +38,7 @@ class VllmLinearLayers(linear.LinearLayers):
     def serve(self, layer: Any) -> None:
         super().serve(layer)
         if layer.kernelgate_tensors.kernel_writes_locks:
-            pure_calls.admit(layer, linear.method_of(layer).kernel.locks)
+            pure_calls.admit(layer, method_of(layer).kernel.locks)
         # Or the norm or activation before it would round x to FP8 for vLLM's kernel, whatever the batch.
         if getattr(layer, "_input_quant_key", None) is not None:
             layer.requires_unquantized_input = True
